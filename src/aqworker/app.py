@@ -1,0 +1,182 @@
+"""The app: a set of tasks, and the settings by which they are sent and run."""
+
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeVar, Unpack, overload
+
+from aqworker import lanes, names
+from aqworker.calls import NO_OPTIONS, Call, CallOptions, Target, enqueue_all
+from aqworker.client import Client
+from aqworker.codec import TaskCodec, encode_untyped
+from aqworker.dead_letters import DeadLetters
+from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.jobs import Job
+from aqworker.queues import Queues
+from aqworker.settings import Settings
+from aqworker.tasks import (
+    AsyncTask,
+    SyncTask,
+    Task,
+    TaskDecorator,
+    TaskOptions,
+    TaskSpec,
+    job_by_id,
+)
+
+if TYPE_CHECKING:
+    from aqworker.worker import Worker
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class App:
+    """Declare one at the top of a module. Nothing connects until it is used.
+
+    `name` is only a label. `broker` and `store` are URLs, and any other setting can be given by
+    keyword. One app may be used from several event loops and threads, and across a fork.
+    """
+
+    instances: ClassVar[weakref.WeakSet["App"]] = weakref.WeakSet()
+    """Every app in this process. A pool child finds its tasks through it."""
+
+    def __init__(
+        self,
+        name: str = "aqworker",
+        *,
+        broker: str | None = None,
+        store: str | None = None,
+        **settings: object,
+    ) -> None:
+        if not isinstance(name, str) or "://" in name:
+            raise ImproperlyConfigured("App takes a name first. Give a URL as App(broker=...)")
+        urls = {"broker_url": broker, "store_url": store}
+        given = {key: url for key, url in urls.items() if url is not None} | settings
+        self.name = name
+        self._client = Client(Settings.load(given))
+        self._tasks: dict[str, Task[..., Any]] = {}
+        self.tasks: Mapping[str, Task[..., Any]] = MappingProxyType(self._tasks)
+        """The registered tasks, by name."""
+        self.queues = Queues(self._client, self.declared_queues)
+        self.dead_letters = DeadLetters(self._client, self.queues, self._find_codec)
+        App.instances.add(self)
+
+    @property
+    def conf(self) -> Settings:
+        """The app's settings."""
+        return self._client.settings
+
+    @overload
+    def task(  # type: ignore[overload-overlap]
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
+    ) -> AsyncTask[P, R]: ...
+    @overload
+    def task(
+        self, function: Callable[P, R], /, **options: Unpack[TaskOptions]
+    ) -> SyncTask[P, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+    def task(
+        self, function: Callable[..., Any] | None = None, /, **options: Unpack[TaskOptions]
+    ) -> object:
+        """Register a task. A coroutine runs on the worker's loop, a plain function in its pool."""
+        if function is None:
+            return lambda function: self.task(function, **options)
+        spec = TaskSpec.of(function, options)
+        taken = self._tasks.get(spec.name)
+        # The same function comes twice if its module is reloaded, or also runs as __main__.
+        if taken is not None and _origin(taken.function) != _origin(function):
+            raise ImproperlyConfigured(
+                f"the task name {spec.name!r} is taken by {_origin(taken.function)}. "
+                f"Give {_origin(function)} another with name="
+            )
+        kind = AsyncTask if spec.executor == "loop" else SyncTask
+        self._tasks[spec.name] = kind(function, spec, self._client, self._find_codec)
+        return self._tasks[spec.name]
+
+    async def send(
+        self,
+        name: str,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Job[Any]:
+        """Enqueue a task by name, without importing it.
+
+        Plain JSON may stand for an annotated type, such as a dict for a dataclass. If this app
+        does not have the task, only the worker can check the arguments.
+        """
+        kwargs = {} if kwargs is None else kwargs
+        if not isinstance(args, list | tuple):
+            raise InvalidArgument(f"args must be a list, not {type(args).__name__}")
+        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+            raise InvalidArgument("kwargs must be a dict whose keys are str")
+        try:
+            target = Target(self._client, self._find_codec, names.name(name), lanes.INLINE)
+        except ValueError as error:
+            raise InvalidArgument(f"a task's name {error}") from None
+        arguments = encode_untyped(name, args, kwargs, self.conf.max_message_size)
+        if task := self._tasks.get(name):
+            typed_args, typed_kwargs = task.codec.decode_arguments(*arguments)
+            call = task.call(*typed_args, **typed_kwargs)
+        else:
+            call = Call(target, arguments, NO_OPTIONS)
+        return await call.options(**options).enqueue()
+
+    async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
+        """Enqueue calls in batches, and return their jobs in the same order.
+
+        If one is invalid, none is sent. If the broker fails midway, EnqueueFailed lists the ids
+        of the jobs that it accepted.
+        """
+        return await enqueue_all(self._client, list(calls))
+
+    def job(self, id: str) -> Job[Any]:
+        """Return a handle for a job, in any process."""
+        return job_by_id(id, self._client, self._find_codec)
+
+    def declared_queues(self) -> list[str]:
+        """Return the default queue and those that the registered tasks name."""
+        named = [task.spec.queue for task in self._tasks.values() if task.spec.queue]
+        return list(dict.fromkeys([self.conf.task_default_queue, *named]))
+
+    def worker(
+        self,
+        *,
+        queues: Iterable[str] | None = None,
+        hostname: str | None = None,
+        **settings: object,
+    ) -> "Worker":
+        """Return a worker to run in this process, with `async with app.worker():`.
+
+        Keywords override the app's `worker_*` and `task_*` settings for this worker alone.
+        """
+        from aqworker.worker import Worker
+
+        return Worker(self, queues=queues, hostname=hostname, overrides=settings)
+
+    async def close(self) -> None:
+        """Close this event loop's connections. They open again if the app is used again."""
+        await self._client.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._client.session().backend.connect()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<App {self.name!r} on {self.conf.broker}>"
+
+    def _find_codec(self, name: str) -> TaskCodec | None:
+        return self._tasks[name].codec if name in self._tasks else None
+
+
+def _origin(function: Callable[..., object]) -> str:
+    return f"{names.importable_name(function.__module__)}.{function.__qualname__}"

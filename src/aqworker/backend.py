@@ -1,0 +1,102 @@
+"""A broker and its store, chosen by URL. A driver is imported only when its URL is used."""
+
+import contextlib
+import functools
+import logging
+from typing import TYPE_CHECKING, ClassVar
+
+from aqworker.brokers.base import Broker, BrokerOptions
+from aqworker.errors import ImproperlyConfigured
+from aqworker.settings import Settings
+from aqworker.stores.base import Store
+from aqworker.urls import Url
+
+if TYPE_CHECKING:
+    from aqworker.connections.redis import RedisConnection
+    from aqworker.connections.sqlite import SqliteConnection
+
+logger = logging.getLogger("aqworker")
+
+
+class Backend:
+    """Belongs to the event loop on which it was made. Nothing connects until it is used."""
+
+    forbidden: ClassVar[str | None] = None
+    """Why no backend may be made in this process just now, if there is a reason."""
+
+    def __init__(self, settings: Settings) -> None:
+        if self.forbidden:
+            raise ImproperlyConfigured(self.forbidden)
+        self._namespace = settings.namespace
+        self._timeout = settings.broker_connection_timeout
+        self._cleanup = contextlib.AsyncExitStack()
+        self._redis = functools.cache(self._open_redis)
+        self._sqlite = functools.cache(self._open_sqlite)
+        if settings.broker_url is None:
+            _warn_of_embedded_broker(settings.broker)
+        options = BrokerOptions(
+            namespace=settings.namespace,
+            lease=settings.worker_lease,
+            dead_letter_expires=settings.dead_letter_expires,
+            allow_eviction=settings.broker_allow_eviction,
+        )
+        self.broker = self._open_broker(settings.broker, options)
+        self._cleanup.push_async_callback(self.broker.close)
+        self.store = None if settings.store is None else self._open_store(settings.store)
+        if self.store is not None:
+            self._cleanup.push_async_callback(self.store.close)
+        self.shares_connection = settings.store == settings.broker
+        """If so, requests that are made together reach both in one round trip, in order."""
+
+    async def connect(self) -> None:
+        await self.broker.connect()
+        if self.store is not None:
+            await self.store.connect()
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()
+
+    def _open_broker(self, url: Url, options: BrokerOptions) -> Broker:
+        if url.driver == "redis":
+            from aqworker.brokers.redis import RedisBroker
+
+            return RedisBroker(self._redis(url), options)
+        if url.driver == "amqp":
+            from aqworker.brokers.amqp import AmqpBroker
+
+            return AmqpBroker(url, self._timeout, options)
+        from aqworker.brokers.sqlite import SqliteBroker
+
+        return SqliteBroker(self._sqlite(url), options)
+
+    def _open_store(self, url: Url) -> Store:
+        if url.driver == "redis":
+            from aqworker.stores.redis import RedisStore
+
+            return RedisStore(self._redis(url), self._namespace)
+        from aqworker.stores.sqlite import SqliteStore
+
+        return SqliteStore(self._sqlite(url), self._namespace)
+
+    def _open_redis(self, url: Url) -> "RedisConnection":
+        from aqworker.connections.redis import RedisConnection
+
+        connection = RedisConnection(url, self._timeout)
+        self._cleanup.push_async_callback(connection.close)
+        return connection
+
+    def _open_sqlite(self, url: Url) -> "SqliteConnection":
+        from aqworker.connections.sqlite import SqliteConnection
+
+        connection = SqliteConnection(url, self._timeout)
+        self._cleanup.push_async_callback(connection.close)
+        return connection
+
+
+@functools.cache  # once in each process
+def _warn_of_embedded_broker(url: Url) -> None:
+    logger.warning(
+        "no broker URL is set, so tasks go through %s. "
+        "Set broker= or AQWORKER_BROKER_URL to choose a broker",
+        url.address,
+    )

@@ -1,0 +1,1 @@
+"""Broker drivers: bytes in, bytes out, with no knowledge of tasks."""

@@ -1,0 +1,180 @@
+"""Taking messages from quorum queues, and settling them."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, cast
+
+from aiormq.exceptions import ChannelNotFoundEntity
+
+from aqworker.brokers.amqp.publisher import Publisher
+from aqworker.brokers.amqp.session import ChannelSession, Receipt
+from aqworker.brokers.amqp.topology import CRASHES_HEADER, Parcel, Topology
+from aqworker.brokers.base import (
+    RELEASE,
+    Ack,
+    Action,
+    Bury,
+    Consumer,
+    Delivery,
+    Lane,
+    Replace,
+)
+from aqworker.connections.amqp import AmqpConnection
+from aqworker.timing import spawn, stop, wait_for_event
+
+logger = logging.getLogger("aqworker")
+
+_PULL_INTERVAL = 1.0
+
+
+class AmqpConsumer(Consumer):
+    def __init__(
+        self,
+        connection: AmqpConnection,
+        publisher: Publisher,
+        topology: Topology,
+        lanes: Sequence[Lane],
+        *,
+        window: int,
+        dead_letter_expires: float,
+        on_lost: Callable[[], None],
+    ) -> None:
+        self._connection = connection
+        self._publisher = publisher
+        self._topology = topology
+        self._lanes = deque(lanes)
+        self._window = min(window, 2**16 - 1)
+        self._dead_letter_ms = str(round(dead_letter_expires * 1000))
+        self._on_lost = on_lost
+        self._session: ChannelSession | None = None
+        self._wake = asyncio.Event()
+        self._request: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._shielded(self._open)
+
+    async def fetch(self, limit: int) -> list[Delivery]:
+        while True:
+            self._wake.clear()
+            session = self._session
+            if session is None or not self._is_ready(session):
+                await self._shielded(self._open)
+            elif deliveries := session.take(limit):
+                return deliveries
+            elif self._window:
+                await self._wake.wait()
+            else:
+                await self._shielded(self._pull)
+                await wait_for_event(self._wake, _PULL_INTERVAL)
+
+    async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]:
+        return [_is_held(delivery) for delivery in deliveries]
+
+    async def settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]:
+        held = [_is_held(delivery) for delivery, _ in batch]
+        live = [settlement for settlement, ours in zip(batch, held, strict=True) if ours]
+        await self._ack([delivery for delivery, action in live if type(action) is Ack])
+        if moves := [(delivery, action) for delivery, action in live if type(action) is not Ack]:
+            parcels = [self._successor(delivery, action) for delivery, action in moves]
+            errors = await self._publisher.send(parcels, patient=True)
+            await self._ack(
+                [move[0] for move, error in zip(moves, errors, strict=True) if not error]
+            )
+            for error in filter(None, errors):
+                raise error
+        return held
+
+    async def stop(self) -> None:
+        if self._request is not None:
+            await asyncio.gather(self._request, return_exceptions=True)
+        if self._session is not None and self._session.is_open:
+            async with self._connection.guard():
+                await self._session.cancel()
+            await self.settle([(delivery, RELEASE) for delivery in self._session.take(sys.maxsize)])
+
+    async def close(self) -> None:
+        await stop(self._request)
+        session, self._session = self._session, None
+        if session is not None:
+            await self._connection.close_channel(session.channel)
+
+    def _is_ready(self, session: ChannelSession) -> bool:
+        return session.is_open and (not self._window or all(map(session.is_consuming, self._lanes)))
+
+    async def _shielded(self, request: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Cancelling a command would close its channel, and so take back the running tasks."""
+        if self._request is None or self._request.done():
+            self._request = spawn(request())
+            self._request.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._request)
+
+    async def _open(self) -> None:
+        session = self._session if self._session and self._session.is_open else None
+        lanes = [lane for lane in self._lanes if not (session and session.is_consuming(lane))]
+        async with self._connection.scratch_channel() as scratch:
+            for lane in lanes:
+                async with self._connection.guard():
+                    await self._topology.declare(scratch, self._topology.lane(lane))
+        async with self._connection.guard(patience=3):
+            if session is None:
+                channel = await self._connection.open_channel()
+                self._session = session = ChannelSession(channel, self._wake.set)
+                channel.closing.add_done_callback(lambda end: self._on_closed(session, end))
+                await channel.basic_qos(prefetch_count=self._window)
+            for lane in lanes if self._window else ():
+                await session.consume(lane, self._topology.lane(lane).queue)
+
+    async def _pull(self) -> None:
+        for lane in list(self._lanes):
+            self._lanes.rotate(-1)
+            async with self._connection.guard(patience=3):
+                assert self._session is not None
+                with contextlib.suppress(ChannelNotFoundEntity):  # `fetch` declares it again
+                    if not await self._session.pull(lane, self._topology.lane(lane).queue):
+                        continue
+            return
+
+    def _on_closed(self, session: ChannelSession, end: asyncio.Future[object]) -> None:
+        reason = None if end.cancelled() else end.exception()
+        if session is not self._session:
+            return
+        if "delivery acknowledgement" in str(reason):
+            logger.warning(
+                "RabbitMQ took back this worker's tasks, because one ran for longer than the "
+                "server's consumer_timeout. Raise that setting in rabbitmq.conf"
+            )
+        self._on_lost()
+        self._wake.set()
+
+    def _successor(self, delivery: Delivery, action: Action) -> Parcel:
+        """Headers are always built anew: with the x-death that came, the server would drop it."""
+        if isinstance(action, Replace):
+            successor = action.successor
+            return self._topology.parcel(successor.lane, successor.body, successor.delay)
+        session, tag = cast(Receipt, delivery.receipt)
+        headers = session.foreign_headers(tag)
+        if isinstance(action, Bury):
+            dead = self._topology.dead(delivery.lane.queue)
+            return Parcel(dead, action.letter, headers, self._dead_letter_ms)
+        # A nack would count as a delivery, so a released message is published again.
+        headers[CRASHES_HEADER] = delivery.crashes
+        return Parcel(self._topology.lane(delivery.lane), delivery.body, headers)
+
+    async def _ack(self, deliveries: list[Delivery]) -> None:
+        tags: dict[ChannelSession, list[int]] = defaultdict(list)
+        for delivery in deliveries:
+            session, tag = cast(Receipt, delivery.receipt)
+            tags[session].append(tag)
+        for session, finished in tags.items():
+            if session.is_open:
+                async with self._connection.guard():
+                    await session.ack(finished)
+
+
+def _is_held(delivery: Delivery) -> bool:
+    session, tag = cast(Receipt, delivery.receipt)
+    return session.holds(tag)

@@ -1,0 +1,149 @@
+"""Confirmed publishing, on a connection of its own, so that an alarm does not hold up acks."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+
+from aiormq import Channel
+from aiormq.exceptions import DeliveryError, PublishError
+from pamqp.commands import Basic
+
+from aqworker.brokers.amqp.topology import Destination, Parcel, Topology
+from aqworker.connections.amqp import AmqpConnection
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
+from aqworker.timing import stop
+
+_PERSISTENT = 2
+_MAX_REMEMBERED = 10_000
+
+
+class _Unroutable(BrokerUnavailable):
+    """A queue or exchange was deleted after it was declared."""
+
+
+class Publisher:
+    def __init__(self, connection: AmqpConnection, topology: Topology) -> None:
+        self._connection = connection
+        self._topology = topology
+        self._channel: Channel | None = None
+        self._preparing = asyncio.Lock()
+        self._declared: set[str] = set()
+        self._rungs = 0
+
+    async def open(self) -> Channel:
+        if self._channel is None or self._channel.is_closed:
+            async with self._preparing, self._connection.guard():
+                if self._channel is None or self._channel.is_closed:
+                    self._forget_declarations()
+                    channel = await self._connection.open_channel(confirms=True)
+                    await self._topology.declare_broadcast(channel)
+                    self._channel = channel
+        if await self._connection.is_blocked():
+            raise self._connection.blocked_error()
+        return self._channel
+
+    async def send(
+        self, parcels: Sequence[Parcel], *, patient: bool = False
+    ) -> list[AqworkerError | None]:
+        """Return None for each parcel that the server confirmed, and an error for any other.
+
+        A publish that an alarm holds up still arrives in the end, so a caller that would only
+        send it again should be `patient`, and wait the alarm out.
+        """
+        errors = await self._send_once(parcels, patient)
+        if again := [index for index, error in enumerate(errors) if isinstance(error, _Unroutable)]:
+            self._forget_declarations()
+            try:
+                second = await self._send_once([parcels[index] for index in again], patient)
+            except AqworkerError as error:
+                second = [error] * len(again)
+            for index, outcome in zip(again, second, strict=True):
+                errors[index] = outcome
+        return errors
+
+    async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        channel = await self.open()
+        exchange = self._topology.broadcast
+        publishes = [
+            channel.basic_publish(body, exchange=exchange, routing_key=topic, wait=False)
+            for topic, body in messages
+        ]
+        for error in await self._confirm(publishes, patient=False):
+            if error is not None:
+                raise error
+
+    async def _send_once(
+        self, parcels: Sequence[Parcel], patient: bool
+    ) -> list[AqworkerError | None]:
+        channel = await self.open()
+        refusals = {to: await self._prepare(to) for to in {parcel.to for parcel in parcels}}
+        publishes = [self._publish(channel, each) for each in parcels if not refusals[each.to]]
+        confirms = iter(await self._confirm(publishes, patient))
+        return [refusals[parcel.to] or next(confirms) for parcel in parcels]
+
+    async def _prepare(self, to: Destination) -> ImproperlyConfigured | None:
+        if to.queue in self._declared and to.rungs <= self._rungs:
+            return None
+        try:
+            async with self._preparing, self._connection.scratch_channel() as channel:
+                if len(self._declared) >= _MAX_REMEMBERED:
+                    self._forget_declarations()
+                async with self._connection.guard():
+                    await self._topology.declare(channel, to)
+                self._declared.add(to.queue)
+                for rung in range(self._rungs, to.rungs):
+                    async with self._connection.guard():
+                        await self._topology.declare_rung(channel, rung)
+                    self._rungs = rung + 1
+        except ImproperlyConfigured as error:
+            return error
+        return None
+
+    def _forget_declarations(self) -> None:
+        self._declared.clear()
+        self._rungs = 0
+
+    def _publish(self, channel: Channel, parcel: Parcel) -> Awaitable[object]:
+        return channel.basic_publish(
+            parcel.body,
+            exchange=self._topology.exchange_for(parcel.to),
+            routing_key=parcel.to.queue,
+            # Left without an id, each gets a unique one, by which a return is matched to it.
+            properties=Basic.Properties(
+                delivery_mode=_PERSISTENT, headers=parcel.headers, expiration=parcel.expiration
+            ),
+            mandatory=True,
+            wait=False,
+        )
+
+    async def _confirm(
+        self, publishes: Sequence[Awaitable[object]], patient: bool
+    ) -> list[AqworkerError | None]:
+        tasks = [asyncio.ensure_future(publish) for publish in publishes]
+        waiting = set(tasks)
+        failure: AqworkerError | None = None
+        try:
+            while waiting and failure is None:
+                try:
+                    async with self._connection.guard(patience=3 if patient else 1):
+                        _, waiting = await asyncio.wait(waiting)
+                except BrokerUnavailable as error:
+                    if not (patient and await self._connection.is_blocked()):
+                        failure = error
+        finally:
+            await stop(*waiting)
+        return [self._outcome(task, failure) for task in tasks]
+
+    def _outcome(
+        self, task: asyncio.Task[object], failure: AqworkerError | None
+    ) -> AqworkerError | None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is None:
+            return None
+        url = self._connection.url
+        if isinstance(error, PublishError):
+            return _Unroutable(f"{url} has no queue for the message")
+        if isinstance(error, DeliveryError):
+            return BrokerUnavailable(f"{url} refused the message: its queue is full or is down")
+        return BrokerUnavailable(
+            str(failure or self._connection.explain(error)), outcome_unknown=True
+        )

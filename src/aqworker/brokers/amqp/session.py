@@ -1,0 +1,114 @@
+"""One consuming channel, from its opening to its end."""
+
+import asyncio
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage
+from pamqp.commands import Basic
+
+from aqworker.brokers.amqp.topology import CRASHES_HEADER
+from aqworker.brokers.base import Delivery, Lane
+
+
+class Receipt(NamedTuple):
+    """Delivery tags start again on each channel, so a tag means nothing without its own."""
+
+    session: "ChannelSession"
+    tag: int
+
+
+class ChannelSession:
+    def __init__(self, channel: Channel, wake: Callable[[], None]) -> None:
+        self.channel = channel
+        self._wake = wake
+        self._consumers: dict[Lane, str] = {}
+        self._arrived: dict[Lane, deque[Delivery]] = {}
+        self._unsettled: dict[int, dict[str, Any] | None] = {}  # tag -> headers, in order of tag
+        self._last_tag = 0
+        channel.on_consumer_cancel_callbacks.add(self._on_cancelled)
+
+    @property
+    def is_open(self) -> bool:
+        return not self.channel.is_closed
+
+    def is_consuming(self, lane: Lane) -> bool:
+        return lane in self._consumers
+
+    async def consume(self, lane: Lane, queue: str) -> None:
+        reply = await self.channel.basic_consume(queue, functools.partial(self._on_message, lane))
+        self._consumers[lane] = reply.consumer_tag or ""
+
+    async def pull(self, lane: Lane, queue: str) -> bool:
+        """Ask for one message, and say whether there was one."""
+        message = await self.channel.basic_get(queue)
+        if found := isinstance(message.delivery, Basic.GetOk):
+            await self._on_message(lane, message)
+        return found
+
+    async def cancel(self) -> None:
+        while self._consumers:
+            await self.channel.basic_cancel(self._consumers.popitem()[1])
+        await asyncio.sleep(0)  # deliveries that came before the reply each have a task to run
+
+    def take(self, limit: int) -> list[Delivery]:
+        """Remove deliveries that have arrived, going round the lanes."""
+        taken: list[Delivery] = []
+        while self._arrived and len(taken) < limit:
+            lane = next(iter(self._arrived))
+            waiting = self._arrived.pop(lane)
+            taken += [waiting.popleft() for _ in range(min(len(waiting), limit - len(taken)))]
+            if waiting:
+                self._arrived[lane] = waiting
+        return taken
+
+    def holds(self, tag: int) -> bool:
+        return self.is_open and tag in self._unsettled
+
+    def foreign_headers(self, tag: int) -> dict[str, Any]:
+        """Return the headers that neither RabbitMQ nor this driver put there."""
+        headers = self._unsettled.get(tag) or {}
+        return {key: value for key, value in headers.items() if not key.startswith(("x-", "aq-"))}
+
+    async def ack(self, tags: Iterable[int]) -> None:
+        """Acknowledge each tag once, since a second time would close the channel."""
+        finished = sorted(tag for tag in set(tags) if tag in self._unsettled)
+        for tag in finished:
+            del self._unsettled[tag]
+        # One frame can cover every tag below the oldest message that is still in hand.
+        oldest = next(iter(self._unsettled), self._last_tag + 1)
+        prefix = [tag for tag in finished if tag < oldest]
+        await self._send_acks(prefix[-1:], multiple=True)
+        await self._send_acks(finished[len(prefix) :], multiple=False)
+
+    async def _send_acks(self, tags: Sequence[int], multiple: bool) -> None:
+        for tag in tags:
+            await self.channel.basic_ack(tag, multiple=multiple, wait=tag == tags[-1])
+
+    async def _on_message(self, lane: Lane, message: DeliveredMessage) -> None:
+        tag = message.delivery_tag or 0
+        # The library drops what comes for a cancelled consumer. No multiple ack may cover those.
+        for skipped in range(self._last_tag + 1, tag):
+            self._unsettled[skipped] = None
+        self._last_tag = tag
+        self._unsettled[tag] = headers = message.header.properties.headers
+        delivery = Delivery(lane, message.body, Receipt(self, tag), _crashes(headers))
+        self._arrived.setdefault(lane, deque()).append(delivery)
+        self._wake()
+
+    def _on_cancelled(self, frame: Basic.Cancel) -> None:
+        """The server ended a consumer, for example because its queue was deleted."""
+        self._consumers = {
+            lane: tag for lane, tag in self._consumers.items() if tag != frame.consumer_tag
+        }
+        self._wake()
+
+
+def _crashes(headers: dict[str, Any] | None) -> int:
+    if not headers:
+        return 0
+    counts = (headers.get("x-delivery-count"), headers.get(CRASHES_HEADER))
+    return sum(count for count in counts if isinstance(count, int))

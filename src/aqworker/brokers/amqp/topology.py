@@ -1,0 +1,138 @@
+"""The queues and exchanges on the server, and how a message is addressed to them.
+
+Delays need no plugin. A per-message TTL expires only at the head of a queue, so each rung of a
+ladder has one fixed TTL, twice that of the rung below. A delay is a sum of rungs, and the message
+carries a header for each. A rung's exchange routes it to the rung's queue if it has that header,
+and otherwise straight on to the rung below, which is also where the queue sends it on expiry.
+Below the last rung, the routing key finds the lane.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from aiormq import Channel
+from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
+
+from aqworker.brokers.base import Lane
+from aqworker.connections.amqp import AmqpConnection
+from aqworker.errors import ImproperlyConfigured
+from aqworker.names import slug
+
+RUNGS = 28
+_TICK_MS = 100
+MAX_DELAY = (2**RUNGS - 1) * _TICK_MS / 1000
+
+CRASHES_HEADER = "aq-crashes"
+
+_QUORUM = {
+    "x-queue-type": "quorum",
+    # RabbitMQ 4 drops a message after 20 deliveries by default. Workers count crashes themselves.
+    "x-delivery-limit": 2**31 - 1,
+}
+_LANE = _QUORUM | {"x-consumer-timeout": 2**31 - 1}
+
+
+class Destination(NamedTuple):
+    """A queue that must exist for a publish to arrive."""
+
+    queue: str
+    is_lane: bool
+    rungs: int = 0
+    """How much of the ladder the message needs on its way there."""
+
+
+class Parcel(NamedTuple):
+    to: Destination
+    body: bytes
+    headers: dict[str, Any] | None = None
+    expiration: str | None = None
+
+
+class Topology:
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self.broadcast = f"{namespace}.broadcast"
+        self.unrouted = f"{namespace}.unrouted"
+        """Catches a delayed message whose lane was deleted meanwhile, and would block its rung."""
+
+    def lane(self, lane: Lane) -> Destination:
+        return Destination(f"{self._namespace}.{slug(lane.queue)}.{lane.track}", is_lane=True)
+
+    def dead(self, queue: str) -> Destination:
+        return Destination(f"{self._namespace}.{slug(queue)}.dead", is_lane=False)
+
+    def parcel(self, lane: Lane, body: bytes, delay: float) -> Parcel:
+        if not delay:
+            return Parcel(self.lane(lane), body)
+        ticks = min(math.ceil(delay * 1000 / _TICK_MS), 2**RUNGS - 1)
+        rungs = ticks.bit_length()
+        headers = {f"aq-wait-{rung}": True for rung in range(rungs) if ticks >> rung & 1}
+        return Parcel(self.lane(lane)._replace(rungs=rungs), body, headers)
+
+    def exchange_for(self, to: Destination) -> str:
+        return self._below(to.rungs) if to.rungs else ""
+
+    async def declare(self, channel: Channel, to: Destination) -> None:
+        await _declare_queue(channel, to.queue, _LANE if to.is_lane else _QUORUM)
+        if to.is_lane:
+            await self._declare_foot(channel)
+            await channel.queue_bind(to.queue, self._below(0), routing_key=to.queue)
+
+    async def declare_rung(self, channel: Channel, rung: int) -> None:
+        name, below = self._below(rung + 1), self._below(rung)
+        await _declare_exchange(channel, name, "headers", otherwise=below)
+        waiting = {
+            "x-message-ttl": _TICK_MS * 2**rung,
+            "x-dead-letter-exchange": below,
+            # Without these two, moving on is at most once.
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",
+        }
+        await _declare_queue(channel, name, _QUORUM | waiting)
+        await channel.queue_bind(name, name, arguments={"x-match": "all", f"aq-wait-{rung}": True})
+
+    async def declare_broadcast(self, channel: Channel) -> None:
+        await _declare_exchange(channel, self.broadcast, "direct")
+
+    async def _declare_foot(self, channel: Channel) -> None:
+        await _declare_exchange(channel, self.unrouted, "fanout")
+        await _declare_queue(channel, self.unrouted, _QUORUM)
+        await channel.queue_bind(self.unrouted, self.unrouted)
+        await _declare_exchange(channel, self._below(0), "direct", otherwise=self.unrouted)
+
+    def _below(self, rung: int) -> str:
+        return f"{self._namespace}.delay-{rung - 1:02}" if rung else f"{self._namespace}.due"
+
+
+async def count_ready(connection: AmqpConnection, queue: str) -> int:
+    """Count a queue's waiting messages, without creating it."""
+    # Patient, because a timeout drops the connection, and with it every task that is running.
+    async with connection.scratch_channel() as channel, connection.guard(patience=3):
+        try:
+            return (await channel.queue_declare(queue, passive=True)).message_count or 0
+        except ChannelNotFoundEntity:
+            return 0
+
+
+async def _declare_queue(channel: Channel, name: str, arguments: dict[str, Any]) -> None:
+    try:
+        await channel.queue_declare(name, durable=True, arguments=arguments)
+    except ChannelPreconditionFailed as error:
+        raise _conflict("queue", name, error) from None
+
+
+async def _declare_exchange(
+    channel: Channel, name: str, kind: str, otherwise: str | None = None
+) -> None:
+    arguments: dict[str, Any] = {"alternate-exchange": otherwise} if otherwise else {}
+    try:
+        await channel.exchange_declare(name, exchange_type=kind, durable=True, arguments=arguments)
+    except ChannelPreconditionFailed as error:
+        raise _conflict("exchange", name, error) from None
+
+
+def _conflict(kind: str, name: str, error: Exception) -> ImproperlyConfigured:
+    return ImproperlyConfigured(
+        f"the {kind} {name!r} exists on RabbitMQ with other arguments. "
+        f"Delete it, or change the namespace setting. The server says: {error}"
+    )

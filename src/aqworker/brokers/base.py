@@ -1,0 +1,164 @@
+"""What every broker does. tests/brokers/test_contract.py holds each driver to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from aqworker.connections.subscriptions import Listener, Unsubscribe
+from aqworker.errors import AqworkerError
+
+
+class Lane(NamedTuple):
+    """One physical queue. The lanes of a logical queue share its dead letters."""
+
+    queue: str
+    track: str
+
+
+class Outgoing(Struct, frozen=True, gc=False):
+    lane: Lane
+    body: bytes
+    delay: float = 0
+
+
+class Delivery(Struct, frozen=True, gc=False):
+    lane: Lane
+    body: bytes
+    receipt: Hashable
+    """Means something only to the consumer that gave it out."""
+    crashes: int = 0
+    """How many holders have vanished without settling it."""
+
+
+class Ack(Struct, frozen=True):
+    """Forget the message."""
+
+
+class Release(Struct, frozen=True):
+    """Give the message back as it came, with no crash counted."""
+
+
+class Replace(Struct, frozen=True):
+    """Publish another message for the same logical queue, and then forget this one."""
+
+    successor: Outgoing
+
+
+class Bury(Struct, frozen=True):
+    """Add a dead letter, and then forget the message."""
+
+    letter: bytes
+
+
+Action = Ack | Release | Replace | Bury
+ACK = Ack()
+RELEASE = Release()
+
+
+class Depth(NamedTuple):
+    """Counts for one logical queue. None where the broker cannot tell."""
+
+    ready: int
+    unacked: int | None
+    delayed: int | None
+    dead: int
+
+
+class Buried(NamedTuple):
+    letter: bytes
+    remove: Callable[[], Awaitable[object]]
+    """Deletes the letter. Call it before asking for the next one."""
+
+
+class BrokerOptions(NamedTuple):
+    namespace: str
+    lease: float
+    dead_letter_expires: float
+    allow_eviction: bool = False
+
+
+class Consumer(ABC):
+    """Takes messages from some lanes, none of which starves another, and settles them.
+
+    What it has given out stays its own for as long as its process lives, however busy the event
+    loop is. After a method raises BrokerUnavailable, calling it again reconnects.
+    """
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Create whatever the lanes need on the server."""
+
+    @abstractmethod
+    async def fetch(self, limit: int) -> list[Delivery]:
+        """Wait for messages and return from one to `limit`. Cancelling it loses none."""
+
+    @abstractmethod
+    async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]:
+        """Say of each delivery whether it is still this consumer's to settle."""
+
+    @abstractmethod
+    async def settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]:
+        """Carry out the actions, and say of each whether it took effect. Safe to repeat.
+
+        Release, Replace and Bury do nothing to a message that another consumer has taken over.
+        """
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Take no more, and give back what was taken but never returned by `fetch`."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Give up whatever is unsettled. Does not raise."""
+
+
+class Broker(ABC):
+    max_delay: float
+    """The longest delay that `publish` honours, in seconds."""
+
+    @abstractmethod
+    async def connect(self) -> None:
+        """Reach the server now. Every other method does so when it needs to."""
+
+    async def check_durability(self) -> None:  # noqa: B027 (most servers need no check)
+        """Raise ImproperlyConfigured if the server is set up to discard queued messages."""
+
+    @abstractmethod
+    async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
+        """Return None for each message that the server now has, and an error for any other."""
+
+    @abstractmethod
+    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
+        """Make a consumer.
+
+        A server that pushes may send `window` unsettled messages per lane. With 0, no message is
+        taken before `fetch` asks for it, at the price of up to a second's wait.
+        `on_lost` is called when the consumer finds that the server took its messages back.
+        """
+
+    @abstractmethod
+    async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        """Send each (topic, body) to whoever is listening now."""
+
+    @abstractmethod
+    def subscribe(self, topic: str, listener: Listener) -> Unsubscribe: ...
+
+    @abstractmethod
+    async def known_queues(self) -> set[str]:
+        """Return the logical queues that have been used, as far as the server can list them."""
+
+    @abstractmethod
+    async def depth(self, queue: str, tracks: Sequence[str]) -> Depth: ...
+
+    @abstractmethod
+    def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
+        """Remove the waiting messages, and delayed ones if it can, and yield them in batches."""
+
+    @abstractmethod
+    def dead(self, queue: str) -> AsyncGenerator[Buried]:
+        """Yield the dead letters that are there now, oldest first."""
+
+    @abstractmethod
+    async def close(self) -> None: ...

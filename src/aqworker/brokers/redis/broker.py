@@ -1,0 +1,147 @@
+"""Publishing to Redis, and looking after its queues."""
+
+import asyncio
+import functools
+import re
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+
+from aqworker import units
+from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth, Lane, Outgoing
+from aqworker.brokers.redis import layout
+from aqworker.brokers.redis.consumer import RedisConsumer
+from aqworker.brokers.redis.leases import RedisLeases
+from aqworker.connections.redis import RedisConnection, Word
+from aqworker.connections.subscriptions import Listener, Unsubscribe
+from aqworker.errors import AqworkerError, ImproperlyConfigured
+
+_PAGE = 100
+_REGISTER_INTERVAL = 5.0
+
+
+class RedisBroker(Broker):
+    max_delay = units.LONGEST
+
+    def __init__(self, connection: RedisConnection, options: BrokerOptions) -> None:
+        self._redis = connection
+        self._options = options
+        self._layout = layout.Layout(options.namespace, connection.db)
+        self._leases = RedisLeases(connection, options.lease)
+        self._registered: set[str] = set()
+        self._registered_until = 0.0
+
+    async def connect(self) -> None:
+        await self._redis.call("PING")
+
+    async def check_durability(self) -> None:
+        memory = await self._redis.call("INFO", "memory")
+        policy = re.search(rb"maxmemory_policy:(allkeys-\w+)", memory)
+        if policy and not self._options.allow_eviction:
+            raise ImproperlyConfigured(
+                f"{self._redis.url} has maxmemory-policy {policy[1].decode()}, which deletes "
+                "whole queues when memory runs short. Set it to noeviction, or accept the risk "
+                "with the setting broker_allow_eviction"
+            )
+
+    async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
+        by_lane: dict[Lane, list[Word]] = defaultdict(list)
+        for message in batch:
+            by_lane[message.lane] += layout.enqueue_args(message)
+        self._register(lane.queue for lane in by_lane)
+        if len(by_lane) == 1:
+            return [await self._add(*by_lane.popitem())] * len(batch)
+        errors = await asyncio.gather(*(self._add(*item) for item in by_lane.items()))
+        by_lane_error = dict(zip(by_lane, errors, strict=True))
+        return [by_lane_error[message.lane] for message in batch]
+
+    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
+        self._register(lane.queue for lane in lanes)
+        return RedisConsumer(
+            self._redis,
+            self._layout,
+            self._leases,
+            lanes,
+            blocking=window > 0,
+            dead_letter_expires=self._options.dead_letter_expires,
+            on_lost=on_lost,
+        )
+
+    async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        channel = self._layout.channel
+        await asyncio.gather(
+            *(self._redis.call("PUBLISH", channel(topic), body) for topic, body in messages)
+        )
+
+    def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
+        return self._redis.subscriptions.add(self._layout.channel(topic), listener)
+
+    async def known_queues(self) -> set[str]:
+        return {name.decode() for name in await self._redis.call("SMEMBERS", self._layout.queues)}
+
+    async def depth(self, queue: str, tracks: Sequence[str]) -> Depth:
+        lanes = await asyncio.gather(*(self._lane_depth(Lane(queue, track)) for track in tracks))
+        ready, unacked, delayed = map(sum, zip(*lanes, strict=True))
+        return Depth(ready, unacked, delayed, await self._count_dead(queue))
+
+    async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
+        keys = self._layout.lane(lane)
+        ready, _, delayed = await self._lane_depth(lane)
+        left = ready + delayed
+        while left > 0:
+            entries = await self._redis.run(
+                layout.PURGE, [keys.stream, keys.delayed], [min(left, 5 * _PAGE)]
+            )
+            if not entries:
+                return
+            left -= len(entries)
+            yield [layout.body_of(fields) for fields in entries]
+
+    async def dead(self, queue: str) -> AsyncGenerator[Buried]:
+        key = self._layout.dead(queue)
+        if not await self._count_dead(queue):
+            return
+        newest = await self._redis.call("XREVRANGE", key, "+", "-", "COUNT", 1)
+        start = b"-"
+        while newest and (
+            page := await self._redis.call("XRANGE", key, start, newest[0][0], "COUNT", _PAGE)
+        ):
+            for entry_id, fields in page:
+                remove = functools.partial(self._redis.call, "XDEL", key, entry_id)
+                yield Buried(layout.body_of(fields), remove)
+            start = b"(" + page[-1][0]
+
+    async def close(self) -> None:
+        await self._leases.close()
+
+    async def _add(self, lane: Lane, args: list[Word]) -> AqworkerError | None:
+        keys = self._layout.lane(lane)
+        try:
+            await self._redis.run(
+                layout.PUBLISH, [keys.stream, keys.delayed], [keys.due_channel, *args]
+            )
+        except AqworkerError as error:
+            return error
+        return None
+
+    def _register(self, queues: Iterable[str]) -> None:
+        """Note queues in a set, now and then, so that listing them needs no scan of the keys."""
+        if (now := time.monotonic()) > self._registered_until:
+            self._registered, self._registered_until = set(), now + _REGISTER_INTERVAL
+        if new := set(queues) - self._registered:
+            self._registered |= new
+            # It travels ahead of the caller's own command, which reports any failure.
+            noted = self._redis.call("SADD", self._layout.queues, *new)
+            noted.add_done_callback(self._on_registered)
+
+    def _on_registered(self, noted: asyncio.Future[object]) -> None:
+        if noted.exception() is not None:
+            self._registered.clear()
+
+    async def _lane_depth(self, lane: Lane) -> list[int]:
+        keys = self._layout.lane(lane)
+        counts: list[int] = await self._redis.run(layout.DEPTH, [keys.stream, keys.delayed], [])
+        return counts
+
+    async def _count_dead(self, queue: str) -> int:
+        return int(await self._redis.run(layout.COUNT_DEAD, [self._layout.dead(queue)], []))

@@ -1,0 +1,84 @@
+"""Where things are in Redis, and the scripts that move them."""
+
+import functools
+import secrets
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from aqworker.brokers.base import Lane, Outgoing
+from aqworker.connections.redis import Script, milliseconds
+from aqworker.names import slug
+
+GROUP = "workers"
+
+
+def _script(name: str) -> Script:
+    return Script(__package__, "lua/common.lua", f"lua/{name}.lua")
+
+
+PUBLISH = _script("publish")
+PROMOTE = _script("promote")
+TAKE = _script("take")
+ACK = _script("ack")
+SETTLE = _script("settle")
+HELD = _script("held")
+RENEW = _script("renew")
+LEAVE = _script("leave")
+DEPTH = _script("depth")
+PURGE = _script("purge")
+COUNT_DEAD = _script("count_dead")
+
+
+class LaneKeys(NamedTuple):
+    stream: str
+    delayed: str
+    leases: str
+    dead: str
+    due_channel: str
+    """Announces that the earliest delayed message has changed."""
+
+
+class Layout:
+    """All keys of a logical queue share a hash tag, so that one script may touch them."""
+
+    def __init__(self, namespace: str, db: int) -> None:
+        self._namespace = namespace
+        self._db = db
+        self.queues = f"{namespace}:queues"
+        self.lane = functools.lru_cache(maxsize=4096)(self._lane)
+
+    def dead(self, queue: str) -> str:
+        return f"{self._namespace}:{{{slug(queue)}}}:dead"
+
+    def channel(self, topic: str) -> str:
+        return f"{self._namespace}:{self._db}:{topic}"  # pub/sub knows no database numbers
+
+    def _lane(self, lane: Lane) -> LaneKeys:
+        name = f"{{{slug(lane.queue)}}}:{lane.track}"
+        stream = f"{self._namespace}:{name}"
+        return LaneKeys(
+            stream=stream,
+            delayed=f"{stream}:delayed",
+            leases=f"{stream}:leases",
+            dead=self.dead(lane.queue),
+            due_channel=self.channel(f"due:{name}"),
+        )
+
+
+def body_of(fields: Sequence[bytes]) -> bytes:
+    """Return an entry's message. An entry that another program shaped is spelled out whole."""
+    if len(fields) == 2 and fields[0] == b"m":
+        return fields[1]
+    return msgspec.json.encode([field.decode("latin-1") for field in fields])
+
+
+def enqueue_args(message: Outgoing) -> tuple[int, bytes, bytes]:
+    """Return the delay, prefix and body that `enqueue` in common.lua takes."""
+    if not message.delay:
+        return 0, b"", message.body
+    # Members that are due in the same millisecond sort by prefix, so it starts with the time.
+    prefix = b"%016x%08x" % (time.time_ns(), secrets.randbits(32))
+    return milliseconds(message.delay), prefix, message.body

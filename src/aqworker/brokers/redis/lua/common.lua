@@ -1,0 +1,86 @@
+-- Shared by every script of the broker. Messages are opaque strings: no script looks inside one.
+
+local GROUP = 'workers'
+
+-- Messages that were given back, or freed from a dead worker, wait in the pending list of this
+-- consumer, and so keep their place at the head of the lane. While one waits there, its delivery
+-- counter is the number of holders that vanished with it.
+local RETURNED = 'returned'
+
+-- A member of a delayed set is a prefix of this length, which makes it unique, and the message.
+local PREFIX = 24
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function whole(number)
+  return string.format('%.0f', number)
+end
+
+-- The reply of a command on a stream's group, or an empty list if the group is gone.
+local function of_group(...)
+  local reply = redis.pcall(...)
+  if type(reply) == 'table' and reply.err then
+    if string.find(reply.err, 'NOGROUP') or string.find(reply.err, 'no such key') then
+      return {}
+    end
+    error(reply)
+  end
+  return reply or {}
+end
+
+local function pending(stream, consumer, count)
+  return of_group('XPENDING', stream, GROUP, '-', '+', count, consumer)
+end
+
+-- Up to `count` new entries, now pending for `consumer`. A missing group starts at the beginning.
+local function read_new(stream, consumer, count)
+  local command = {'XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', count, 'STREAMS', stream, '>'}
+  local reply = redis.pcall(unpack(command))
+  if reply and reply.err then
+    if not string.find(reply.err, 'NOGROUP') then error(reply) end
+    redis.call('XGROUP', 'CREATE', stream, GROUP, 0, 'MKSTREAM')
+    reply = redis.call(unpack(command))
+  end
+  return reply and reply[1] and reply[1][2] or {}
+end
+
+local function give_back(stream, id, crashes)
+  redis.call('XCLAIM', stream, GROUP, RETURNED, 0, id, 'RETRYCOUNT', crashes, 'JUSTID')
+end
+
+-- Gives back all that a consumer holds, and forgets it. `pardon` is 1 if it did not crash.
+local function dismiss(stream, consumer, pardon)
+  repeat
+    local entries = pending(stream, consumer, 1000)
+    for _, entry in ipairs(entries) do
+      if #redis.call('XRANGE', stream, entry[1], entry[1]) == 0 then
+        redis.call('XACK', stream, GROUP, entry[1])  -- deleted by hand
+      else
+        give_back(stream, entry[1], entry[4] - pardon)
+      end
+    end
+  until #entries == 0
+  redis.pcall('XGROUP', 'DELCONSUMER', stream, GROUP, consumer)
+end
+
+local function remove(stream, ids)
+  if #ids > 0 then
+    redis.call('XACK', stream, GROUP, unpack(ids))
+    redis.call('XDEL', stream, unpack(ids))
+  end
+end
+
+local function enqueue(stream, delayed, due_channel, delay, prefix, body)
+  if delay == '0' then
+    redis.call('XADD', stream, '*', 'm', body)
+    return
+  end
+  local member = prefix .. body
+  redis.call('ZADD', delayed, whole(now_ms() + delay + 1), member)
+  if redis.call('ZRANK', delayed, member) == 0 then
+    redis.call('PUBLISH', due_channel, '')
+  end
+end

@@ -1,0 +1,37 @@
+-- Releases, replaces and buries messages of one lane. Returns 1 or 0 for each: was it done?
+-- KEYS: stream, dead letters, then the stream and delayed set of each successor's lane
+-- ARGV: consumer, lifetime of a dead letter in ms, then for each message:
+--       action, entry id, index in KEYS of the successor's stream, due channel, delay, prefix, body
+-- Only an entry's owner can do any of this, so a repeat, or a worker that slept, does nothing.
+-- What follows an entry is written before the entry is removed, since an error undoes nothing.
+
+local stream, dead, consumer, lifetime = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local done = {}
+
+-- A dead letter's id is the time at which it expires, and the key expires with the last of them.
+local function bury(letter)
+  local now = now_ms()
+  local expires = whole(now + lifetime)
+  local id = redis.pcall('XADD', dead, expires .. '-0', 'm', letter)
+  if type(id) == 'table' then  -- a letter with that id or a later one exists: follow it
+    id = redis.call('XADD', dead, '*', 'm', letter)
+  end
+  redis.call('XTRIM', dead, 'MINID', whole(now))
+  redis.call('PEXPIREAT', dead, string.match(id, '%d+'))
+end
+
+for i = 3, #ARGV, 7 do
+  local action, id, target, due_channel, delay, prefix, body = unpack(ARGV, i, i + 6)
+  local owned = of_group('XPENDING', stream, GROUP, id, id, 1, consumer)[1]
+  done[#done + 1] = owned and 1 or 0
+  if owned and action == 'release' then
+    give_back(stream, id, owned[4] - 1)
+  elseif owned and action == 'replace' then
+    enqueue(KEYS[target + 0], KEYS[target + 1], due_channel, delay, prefix, body)
+    remove(stream, {id})
+  elseif owned then
+    bury(body)
+    remove(stream, {id})
+  end
+end
+return done

@@ -1,0 +1,29 @@
+-- Takes messages from lanes, in the order given, without waiting.
+-- KEYS: streams
+-- ARGV: consumer, limit
+-- Returns {index of the stream, crashes, entries} for each run of entries.
+-- Never takes more than `limit` in all, and takes a lane's returned messages before its new ones.
+
+local consumer, room = ARGV[1], tonumber(ARGV[2])
+local runs = {}
+
+for index, stream in ipairs(KEYS) do
+  for _, waiting in ipairs(pending(stream, RETURNED, room)) do
+    local claimed = redis.call('XCLAIM', stream, GROUP, consumer, 0, waiting[1])
+    if claimed[1] then
+      runs[#runs + 1] = {index, waiting[4], claimed}
+      room = room - 1
+    else
+      redis.call('XACK', stream, GROUP, waiting[1])  -- deleted by hand
+    end
+  end
+  if room > 0 then
+    local entries = read_new(stream, consumer, room)
+    if #entries > 0 then
+      runs[#runs + 1] = {index, 0, entries}
+      room = room - #entries
+    end
+  end
+  if room == 0 then break end
+end
+return runs

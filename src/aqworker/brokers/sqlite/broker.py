@@ -1,0 +1,141 @@
+"""Publishing to the SQLite file, and looking after its queues."""
+
+import functools
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from sqlite3 import Connection
+from typing import NoReturn
+
+from aqworker import units
+from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth, Lane, Outgoing
+from aqworker.brokers.sqlite import rows
+from aqworker.brokers.sqlite.consumer import SqliteConsumer
+from aqworker.brokers.sqlite.leases import SqliteLeases
+from aqworker.connections.sqlite import SqliteConnection
+from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
+from aqworker.errors import AqworkerError, BrokerUnavailable
+
+_PAGE = 100
+_BROADCAST_LIFETIME = 60.0
+
+
+class SqliteBroker(Broker):
+    max_delay = units.LONGEST
+
+    def __init__(self, connection: SqliteConnection, options: BrokerOptions) -> None:
+        self._sqlite = connection
+        self._options = options
+        self._ns = options.namespace
+        self._leases = SqliteLeases(connection, options.lease)
+        self._broadcasts = _Broadcasts(connection)
+
+    async def connect(self) -> None:
+        await self._sqlite.read(lambda db: None)
+
+    async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
+        await self._sqlite.write(lambda db: rows.insert(db, self._ns, batch))
+        return [None] * len(batch)
+
+    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
+        return SqliteConsumer(self._sqlite, self._options, self._leases, lanes, on_lost)
+
+    async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        expires = time.time() + _BROADCAST_LIFETIME
+        values = [(f"{self._ns}:{topic}", expires, body) for topic, body in messages]
+        insert = "INSERT INTO broadcasts (topic, expires, body) VALUES (?, ?, ?)"
+        await self._sqlite.write(lambda db: db.executemany(insert, values).close())
+
+    def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
+        return self._broadcasts.add(f"{self._ns}:{topic}", listener)
+
+    async def known_queues(self) -> set[str]:
+        query = """
+            SELECT queue FROM messages WHERE ns = :ns AND owner IS NULL
+            UNION SELECT queue FROM messages WHERE ns = :ns AND owner IS NOT NULL
+            UNION SELECT queue FROM dead WHERE ns = :ns
+        """
+        return await self._sqlite.read(
+            lambda db: {queue for (queue,) in db.execute(query, {"ns": self._ns})}
+        )
+
+    async def depth(self, queue: str, tracks: Sequence[str]) -> Depth:
+        query = """
+            WITH here AS NOT MATERIALIZED
+                (SELECT * FROM messages WHERE ns = :ns AND queue = :queue)
+            SELECT (SELECT count(*) FROM here WHERE owner IS NULL AND due <= :now),
+                   (SELECT count(*) FROM here WHERE owner IS NOT NULL),
+                   (SELECT count(*) FROM here WHERE owner IS NULL AND due > :now),
+                   (SELECT count(*) FROM dead WHERE ns = :ns AND queue = :queue AND expires > :now)
+        """
+        values = {"ns": self._ns, "queue": queue, "now": time.time()}
+        return await self._sqlite.read(lambda db: Depth(*db.execute(query, values).fetchone()))
+
+    async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
+        last = await self._sqlite.read(lambda db: rows.last_id(db, "messages"))
+        query = """
+            DELETE FROM messages WHERE id IN (
+                SELECT id FROM messages
+                WHERE ns = ? AND queue = ? AND track = ? AND owner IS NULL AND +id <= ? LIMIT ?
+            ) RETURNING CAST(body AS BLOB)
+        """
+        values = (self._ns, *lane, last, 5 * _PAGE)
+        while removed := await self._sqlite.write(lambda db: db.execute(query, values).fetchall()):
+            yield [body for (body,) in removed]
+
+    async def dead(self, queue: str) -> AsyncGenerator[Buried]:
+        last = await self._sqlite.read(lambda db: rows.last_id(db, "dead"))
+        after = 0
+
+        def next_page(db: Connection) -> list[tuple[int, bytes]]:
+            query = """
+                SELECT id, letter FROM dead
+                WHERE ns = ? AND queue = ? AND id > ? AND id <= ? AND expires > ?
+                ORDER BY id LIMIT ?
+            """
+            return db.execute(query, (self._ns, queue, after, last, time.time(), _PAGE)).fetchall()
+
+        while page := await self._sqlite.read(next_page):
+            for after, letter in page:
+                yield Buried(letter, functools.partial(self._remove_letter, after))
+
+    async def close(self) -> None:
+        await self._broadcasts.close()
+        await self._leases.close()
+
+    async def _remove_letter(self, row: int) -> None:
+        await self._sqlite.write(
+            lambda db: db.execute("DELETE FROM dead WHERE id = ?", [row]).close()
+        )
+
+
+class _Broadcasts(Subscriptions):
+    """Follows the end of the broadcasts table."""
+
+    def __init__(self, connection: SqliteConnection) -> None:
+        super().__init__()
+        self._sqlite = connection
+
+    async def _serve(self) -> NoReturn:
+        unwatch = self._sqlite.watch(self._changed)
+        try:
+            seen = await self._sqlite.read(lambda db: rows.last_id(db, "broadcasts"))
+            while True:
+                added, _ = self._take_changes()
+                seen = await self._catch_up(seen)
+                for topic in added:
+                    self._confirm(topic)
+                await self._changed.wait()
+        finally:
+            unwatch()
+
+    async def _catch_up(self, seen: int) -> int:
+        query = "SELECT id, topic, body FROM broadcasts WHERE id > ? ORDER BY id LIMIT ?"
+        while True:
+            page = await self._sqlite.read(lambda db: db.execute(query, (seen, _PAGE)).fetchall())  # noqa: B023
+            if page and page[0][0] != seen + 1:
+                raise BrokerUnavailable("broadcasts expired before this process read them")
+            for seen, topic, body in page:  # noqa: B007
+                if topic in self._confirmed:
+                    self._deliver(topic, body)
+            if len(page) < _PAGE:
+                return seen

@@ -1,0 +1,146 @@
+"""Taking messages from the SQLite file, and settling them."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from sqlite3 import Connection
+
+from aqworker.brokers.base import (
+    RELEASE,
+    Ack,
+    Action,
+    BrokerOptions,
+    Bury,
+    Consumer,
+    Delivery,
+    Lane,
+    Release,
+    Replace,
+)
+from aqworker.brokers.sqlite import rows
+from aqworker.brokers.sqlite.leases import SqliteLeases
+from aqworker.connections.sqlite import SqliteConnection
+from aqworker.errors import AqworkerError
+from aqworker.timing import wait_for_event
+
+_WAITING = "ns = ? AND queue = ? AND track = ? AND owner IS NULL"
+
+
+class SqliteConsumer(Consumer):
+    def __init__(
+        self,
+        connection: SqliteConnection,
+        options: BrokerOptions,
+        leases: SqliteLeases,
+        lanes: Sequence[Lane],
+        on_lost: Callable[[], None],
+    ) -> None:
+        self._sqlite = connection
+        self._ns = options.namespace
+        self._dead_letter_expires = options.dead_letter_expires
+        self._leases = leases
+        self._lanes = deque(lanes)
+        self._on_lost = on_lost
+        self._owner = ""
+        self._changed = asyncio.Event()
+        self._unwatch = connection.watch(self._changed)
+        self._given_out: set[Hashable] = set()
+        self._interrupted = False
+
+    async def start(self) -> None:
+        self._owner = await self._leases.acquire()
+        self._leases.thread.on_lost.add(self._on_lost)
+
+    async def fetch(self, limit: int) -> list[Delivery]:
+        if self._interrupted:
+            await self._release_unseen()
+        while True:
+            self._changed.clear()
+            # Look before claiming, so that idle workers do not queue for the write lock.
+            wait = await self._sqlite.read(self._next_due) - time.time()
+            if wait > 0:
+                await wait_for_event(self._changed, min(wait, 1))
+                continue
+            self._interrupted = True
+            deliveries = await self._sqlite.write(functools.partial(self._claim, limit))
+            self._interrupted = False
+            if deliveries:
+                self._given_out.update([delivery.receipt for delivery in deliveries])
+                return deliveries
+
+    async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]:
+        held = await self._sqlite.read(self._held)
+        return [delivery.receipt in held for delivery in deliveries]
+
+    async def settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]:
+        done = await self._sqlite.write(
+            lambda db: [self._apply(db, *settlement) for settlement in batch]
+        )
+        self._given_out.difference_update([delivery.receipt for delivery, _ in batch])
+        return done
+
+    async def stop(self) -> None:
+        await self._release_unseen()
+
+    async def close(self) -> None:
+        self._unwatch()
+        self._leases.thread.on_lost.discard(self._on_lost)
+        with contextlib.suppress(AqworkerError):  # the lease will lapse instead
+            await self._leases.surrender(self._owner)
+
+    async def _release_unseen(self) -> None:
+        """Give back rows that were claimed for a `fetch` that had been cancelled."""
+        # As a write, so that it runs after that claim.
+        unseen = await self._sqlite.write(self._held) - self._given_out
+        await self.settle([(Delivery(self._lanes[0], b"", row), RELEASE) for row in unseen])
+        self._interrupted = False
+
+    def _held(self, db: Connection) -> set[Hashable]:
+        query = "SELECT id FROM messages WHERE owner = ?"
+        return {row for (row,) in db.execute(query, [self._owner])}
+
+    def _next_due(self, db: Connection) -> float:
+        query = f"SELECT due FROM messages WHERE {_WAITING} ORDER BY due LIMIT 1"
+        firsts = [db.execute(query, (self._ns, *lane)).fetchone() for lane in self._lanes]
+        return min((first[0] for first in firsts if first), default=math.inf)
+
+    def _claim(self, limit: int, db: Connection) -> list[Delivery]:
+        query = f"""
+            SELECT CAST(body AS BLOB), id, crashes FROM messages
+            WHERE {_WAITING} AND due <= ? ORDER BY due, id LIMIT ?
+        """
+        deliveries: list[Delivery] = []
+        for lane in list(self._lanes):
+            self._lanes.rotate(-1)  # the lane after the last one served goes first
+            values = (self._ns, *lane, time.time(), limit - len(deliveries))
+            deliveries += [Delivery(lane, *row) for row in db.execute(query, values)]
+            if len(deliveries) == limit:
+                break
+        db.executemany(
+            "UPDATE messages SET owner = ? WHERE id = ?",
+            [(self._owner, delivery.receipt) for delivery in deliveries],
+        )
+        return deliveries
+
+    def _apply(self, db: Connection, delivery: Delivery, action: Action) -> bool:
+        if isinstance(action, Ack):  # whoever holds it now, the work has been done
+            db.execute("DELETE FROM messages WHERE id = ?", [delivery.receipt])
+            return True
+        change = "UPDATE messages SET owner = NULL" if isinstance(action, Release) else None
+        statement = f"{change or 'DELETE FROM messages'} WHERE id = ? AND owner = ?"
+        if not db.execute(statement, (delivery.receipt, self._owner)).rowcount:
+            return False
+        match action:
+            case Replace(successor):
+                rows.insert(db, self._ns, [successor])
+            case Bury(letter):
+                expires = time.time() + self._dead_letter_expires
+                db.execute(
+                    "INSERT INTO dead (ns, queue, expires, letter) VALUES (?, ?, ?, ?)",
+                    (self._ns, delivery.lane.queue, expires, letter),
+                )
+        return True

@@ -1,0 +1,21 @@
+"""Statements that the SQLite broker and its consumers share."""
+
+import time
+from collections.abc import Iterable
+from sqlite3 import Connection
+
+from aqworker.brokers.base import Outgoing
+
+
+def insert(db: Connection, ns: str, messages: Iterable[Outgoing]) -> None:
+    now = time.time()
+    db.executemany(
+        "INSERT INTO messages (ns, queue, track, due, body) VALUES (?, ?, ?, ?, ?)",
+        [(ns, *message.lane, now + message.delay, message.body) for message in messages],
+    )
+
+
+def last_id(db: Connection, table: str) -> int:
+    """Return the highest id that a table has ever had."""
+    row = db.execute("SELECT seq FROM sqlite_sequence WHERE name = ?", [table]).fetchone()
+    return int(row[0]) if row else 0

@@ -1,0 +1,129 @@
+"""`aqworker dead`."""
+
+from typing import Annotated
+
+import typer
+
+from aqworker.cli.output import (
+    JsonFlag,
+    as_json,
+    confirm,
+    connected,
+    counted,
+    print_json,
+    print_table,
+    say,
+    warn,
+)
+from aqworker.cli.queues import Force
+from aqworker.cli.target import Target
+from aqworker.dead_letters import DeadLetter
+from aqworker.errors import InvalidArgument
+from aqworker.names import printable
+from aqworker.records import clip
+
+Queue = Annotated[str | None, typer.Option("-Q", "--queue", help="Only this queue. Default: all.")]
+Ids = Annotated[list[str] | None, typer.Argument(help="The ids of dead letters.")]
+Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
+
+
+def dead(target: Target) -> None:
+    """List, show, replay or discard the tasks that could not run or failed for good."""
+
+
+def list_letters(
+    target: Target,
+    queue: Queue = None,
+    limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 100,
+    json: JsonFlag = False,
+) -> None:
+    """List dead letters, oldest first."""
+    app = target.load()
+    found = connected(app, lambda: app.dead_letters.list(queue, limit=limit + 1))
+    letters = found[:limit]
+    if json:
+        print_json([_summary(letter) for letter in letters])
+    elif letters:
+        rows = [
+            (each.id, each.queue, each.task, each.reason, _when(each), clip(str(each.failure), 200))
+            for each in letters
+        ]
+        print_table(["id", "queue", "task", "reason", "died", "error"], rows)
+    else:
+        say("No dead letters.")
+    if len(found) > limit:
+        warn(f"Only the first {limit} are shown. Raise --limit for more.")
+
+
+def show(
+    target: Target,
+    id: Annotated[str, typer.Argument(help="The dead letter's id.")],
+    queue: Queue = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show one dead letter, with its arguments and traceback."""
+    app = target.load()
+    letter = connected(app, lambda: app.dead_letters.get(id, queue=queue))
+    arguments = letter.arguments()
+    contents: dict[str, object] = (
+        {"args": arguments[0], "kwargs": arguments[1]}
+        if arguments
+        else {"body": letter.body.decode(errors="backslashreplace")}
+    )
+    if json:
+        print_json(_summary(letter) | contents)
+        return
+    shown = _summary(letter) | {"died": _when(letter)}
+    for label, value in (shown | {key: as_json(each) for key, each in contents.items()}).items():
+        if value is not None:
+            say(f"{label:9}{printable(str(value))}")
+    if letter.failure.traceback:
+        say(f"\n{letter.failure.traceback.rstrip()}")
+
+
+def replay(
+    target: Target, ids: Ids = None, everything: Everything = False, queue: Queue = None
+) -> None:
+    """Enqueue dead letters again as new jobs, and print the new ids."""
+    _require_choice(ids, everything)
+    app = target.load()
+    letters = app.dead_letters
+    jobs = connected(
+        app, lambda: letters.replay(*ids, queue=queue) if ids else letters.replay_all(queue)
+    )
+    for job in jobs:
+        say(job.id)
+    warn(f"Replayed {counted(len(jobs), 'dead letter')}.")
+
+
+def discard(
+    target: Target,
+    ids: Ids = None,
+    everything: Everything = False,
+    queue: Queue = None,
+    force: Force = False,
+) -> None:
+    """Delete dead letters."""
+    _require_choice(ids, everything)
+    app = target.load()
+    if everything and not force:
+        confirm(f"Delete every dead letter in {queue or 'every queue'} on {app.conf.broker}?")
+    letters = app.dead_letters
+    count = connected(
+        app, lambda: letters.discard(*ids, queue=queue) if ids else letters.discard_all(queue)
+    )
+    say(f"Discarded {counted(count, 'dead letter')}.")
+
+
+def _require_choice(ids: list[str] | None, everything: bool) -> None:
+    if bool(ids) == everything:
+        raise InvalidArgument("give either the ids of dead letters or --all")
+
+
+def _summary(letter: DeadLetter) -> dict[str, object]:
+    names = ("id", "queue", "task", "reason", "attempt", "died", "failure")
+    return {name: getattr(letter, name) for name in names}
+
+
+def _when(letter: DeadLetter) -> str:
+    return f"{letter.died:%Y-%m-%d %H:%M:%S}Z"

@@ -1,0 +1,118 @@
+"""`aqworker call` and `aqworker result`."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from aqworker import names, units
+from aqworker.app import App
+from aqworker.cli.output import connected, print_json, say, warn
+from aqworker.cli.target import Target
+from aqworker.errors import InvalidArgument, TaskFailed
+from aqworker.jobs import Job
+
+Timeout = Annotated[
+    str | None,
+    typer.Option("-t", "--timeout", metavar="TIME", help="Give up waiting after this long."),
+]
+Traceback = Annotated[bool, typer.Option("--traceback", help="Show a failure's traceback.")]
+
+
+def call(
+    target: Target,
+    name: Annotated[str, typer.Argument(help="The task's name.")],
+    args: Annotated[
+        str, typer.Option("-a", "--args", metavar="JSON", help="Positional arguments, as a list.")
+    ] = "[]",
+    kwargs: Annotated[
+        str, typer.Option("-k", "--kwargs", metavar="JSON", help="Named arguments, as an object.")
+    ] = "{}",
+    queue: Annotated[str | None, typer.Option("-Q", "--queue", help="The queue to use.")] = None,
+    countdown: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Run after this long, such as 30 or 5min.")
+    ] = None,
+    eta: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Run at a time, such as 2030-01-31T09:00Z.")
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Do not start after this long.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("-w", "--wait", help="Wait, and print the result.")] = False,
+    timeout: Timeout = None,
+    traceback: Traceback = False,
+) -> None:
+    """Enqueue a task by name, and print the job's id."""
+    app = target.load()
+    positional = _read_json("--args", args, list[Any], """'[1, "two"]'""")
+    named = _read_json("--kwargs", kwargs, dict[str, Any], """'{"size": 64}'""")
+    _check_name(app, name)
+    start, patience = _read_eta(eta), _read_timeout(timeout)
+
+    async def send() -> None:
+        job = await app.send(
+            name, positional, named, queue=queue, countdown=countdown, eta=start, expires=expires
+        )
+        if wait or patience is not None:
+            await _print_result(job, patience, traceback)
+        else:
+            say(job.id)
+
+    connected(app, send)
+
+
+def result(
+    target: Target,
+    id: Annotated[str, typer.Argument(help="The job's id.")],
+    timeout: Timeout = None,
+    traceback: Traceback = False,
+) -> None:
+    """Wait for a job to end, and print its result as JSON."""
+    app = target.load()
+    patience = _read_timeout(timeout)
+    connected(app, lambda: _print_result(app.job(id), patience, traceback))
+
+
+async def _print_result(job: Job[Any], timeout: float | None, traceback: bool) -> None:
+    try:
+        print_json(await job.result(timeout))
+    except TaskFailed as failure:
+        if traceback and failure.traceback:
+            warn(failure.traceback.rstrip())
+        raise
+
+
+def _check_name(app: App, name: str) -> None:
+    if app.tasks and name not in app.tasks:
+        hint = names.suggestion(name, app.tasks) or " Leave out -A to send it all the same."
+        raise InvalidArgument(f"the app has no task named {name!r}.{hint}")
+
+
+def _read_json(flag: str, text: str, shape: Any, example: str) -> Any:
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{flag} must be JSON such as {example}: {error}") from None
+
+
+def _read_timeout(text: str | None) -> float | None:
+    try:
+        return None if text is None else units.seconds(text)
+    except ValueError as error:
+        raise InvalidArgument(f"--timeout {error}") from None
+
+
+def _read_eta(text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo is None:
+        raise InvalidArgument(
+            f"--eta must be a date and time with a zone, such as 2030-01-31T09:00Z or "
+            f"'2030-01-31 09:00+01:00', not {text!r}"
+        )
+    return moment

@@ -1,0 +1,78 @@
+"""Printing. Whatever came from a user or a broker is shown as text, never obeyed."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Annotated, TypeVar
+
+import msgspec
+import typer
+
+from aqworker.app import App
+from aqworker.names import printable
+
+T = TypeVar("T")
+
+JsonFlag = Annotated[bool, typer.Option("-j", "--json", help="Print JSON.")]
+
+
+def connected(app: App, work: Callable[[], Awaitable[T]]) -> T:
+    """Do a command's work on a fresh event loop, with the app connected."""
+
+    async def main() -> T:
+        async with app:
+            return await work()
+
+    return asyncio.run(main())
+
+
+def say(text: str) -> None:
+    print(printable(text, keep="\n\t"), flush=True)
+
+
+def warn(text: str) -> None:
+    print(printable(text, keep="\n\t"), file=sys.stderr, flush=True)
+
+
+def as_json(value: object) -> str:
+    """Spell any decoded value as JSON that is safe to show. What JSON lacks becomes text."""
+    try:
+        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=str)
+    except TypeError:  # a dict with keys that have no spelling, such as tuples
+        plain = repr(value)
+    return printable(json.dumps(plain, ensure_ascii=False))
+
+
+def print_json(value: object) -> None:
+    print(as_json(value), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    rows = list(rows)
+    for index, heading in enumerate(headings):
+        numeric = all(isinstance(row[index], int | None) for row in rows)
+        last = index == len(headings) - 1
+        table.add_column(
+            heading, justify="right" if numeric else "left", overflow="fold", no_wrap=not last
+        )
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def confirm(question: str) -> None:
+    typer.confirm(f"{printable(question)} (-f skips this question)", abort=True, err=True)
+
+
+def split_names(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]

@@ -1,0 +1,67 @@
+"""`aqworker queues` and `aqworker purge`."""
+
+from dataclasses import astuple
+from typing import Annotated
+
+import typer
+
+from aqworker.cli.output import (
+    JsonFlag,
+    confirm,
+    connected,
+    counted,
+    print_json,
+    print_table,
+    say,
+    split_names,
+)
+from aqworker.cli.target import Target
+from aqworker.errors import InvalidArgument
+
+Only = Annotated[
+    list[str] | None,
+    typer.Option("-Q", "--queues", metavar="A,B", help="Only these queues. Default: all."),
+]
+Force = Annotated[bool, typer.Option("-f", "--force", help="Do not ask first.")]
+
+
+def queues(target: Target, only: Only = None, json: JsonFlag = False) -> None:
+    """Show how many tasks each queue holds. A blank is a count that the broker cannot give."""
+    app = target.load()
+    stats = connected(app, lambda: app.queues.stats(*_named(only)))
+    if json:
+        print_json(stats)
+    else:
+        rows = [(name, *astuple(counts)) for name, counts in stats.items()]
+        print_table(["queue", "ready", "unacked", "delayed", "dead"], rows)
+
+
+def purge(
+    target: Target,
+    only: Only = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option("-X", "--exclude-queues", metavar="A,B", help="Leave these queues alone."),
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Delete the tasks that are waiting. Their jobs become REVOKED."""
+    app = target.load()
+    spared = _named(exclude)
+    found = connected(app, lambda: app.queues.names(*_named(only)))
+    if not (chosen := [name for name in found if name not in spared]):
+        say("No queue is left to purge.")
+        return
+    if not force:
+        confirm(f"Delete every waiting task in {', '.join(chosen)} on {app.conf.broker}?")
+    count = connected(app, lambda: app.queues.purge(*chosen))
+    say(f"Purged {counted(count, 'task')} from {', '.join(chosen)}.")
+    if app.conf.broker.driver == "amqp":
+        say("Delayed tasks are left: on RabbitMQ they wait outside their queues.")
+
+
+def _named(options: list[str] | None) -> list[str]:
+    names = split_names(",".join(options or ()))
+    if options and not names:  # an unset shell variable must not come to mean every queue
+        raise InvalidArgument("-Q and -X need the name of a queue")
+    return names

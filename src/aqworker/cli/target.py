@@ -1,0 +1,121 @@
+"""The options that say which app and which broker a command is about."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+import typer
+
+from aqworker.app import App
+from aqworker.errors import AqworkerError, ImproperlyConfigured
+
+_PANEL = "App and broker"
+
+
+@dataclass
+class Target:
+    app: Annotated[
+        str | None,
+        typer.Option(
+            "-A",
+            "--app",
+            metavar="MODULE[:ATTR]",
+            help="The module that holds the App. Also read from AQWORKER_APP.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+    broker: Annotated[
+        str | None,
+        typer.Option("-b", "--broker", metavar="URL", help="The broker.", rich_help_panel=_PANEL),
+    ] = None
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The store for results.", rich_help_panel=_PANEL),
+    ] = None
+
+    @property
+    def app_spec(self) -> str | None:
+        return self.app or os.environ.get("AQWORKER_APP", "").strip() or None
+
+    @property
+    def module_name(self) -> str:
+        """The module that -A names. Tab completion gives pkg/tasks.py, which will do."""
+        path = (self.app_spec or "").partition(":")[0].strip()
+        name = ".".join(Path(path.removesuffix(".py")).parts)
+        if not name or name.startswith((".", "/")):
+            raise ImproperlyConfigured(
+                f"-A takes a module's name, such as shop.tasks, and {path!r} is not one"
+            )
+        return name
+
+    def load(self) -> App:
+        """Return the named app with the flags applied, or without -A an app that has no tasks."""
+        attribute = (self.app_spec or "").partition(":")[2].strip()
+        app = _find_app(self.module_name, attribute) if self.app_spec else App()
+        for module in app.conf.imports:
+            import_user_module(module)
+        urls = {"broker_url": self.broker, "store_url": self.store}
+        app.conf.update(**{name: url for name, url in urls.items() if url is not None})
+        return app
+
+
+def with_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command, whose first parameter is a Target, the options that fill that in.
+
+    They count at any level, so they work before and after the name of a sub-command.
+    """
+
+    @functools.wraps(command)
+    def wrapper(context: typer.Context, **options: Any) -> None:
+        target = context.ensure_object(Target)
+        for field in fields(Target):
+            if (value := options.pop(field.name)) is not None:
+                setattr(target, field.name, value)
+        command(target, **options)
+
+    own = list(inspect.signature(command).parameters.values())[1:]
+    shared = inspect.signature(Target).parameters.values()
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (context, *own, *shared)]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+def import_user_module(name: str) -> ModuleType:
+    """Import from the working directory too. A failure becomes one line that says where it was."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except AqworkerError as error:
+        raise ImproperlyConfigured(f"cannot import {name!r}: {error}") from None
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            cause = f"there is no such module in {Path.cwd()} or on Python's path"
+        else:
+            cause = f"{type(error).__name__}: {error}"
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            if not isinstance(error, SyntaxError) and "importlib" not in last.filename:
+                cause += f" ({last.filename}, line {last.lineno})"
+        raise ImproperlyConfigured(f"cannot import {name!r}: {cause}") from None
+
+
+def _find_app(name: str, attribute: str) -> App:
+    members = vars(import_user_module(name))
+    apps = {key: value for key, value in members.items() if isinstance(value, App)}
+    if (attribute or "app") in apps:
+        return apps[attribute or "app"]
+    if not attribute and len(set(apps.values())) == 1:
+        return apps.popitem()[1]
+    wanted = f"App named {attribute!r}" if attribute else "single App"
+    hint = f" Use -A {' or '.join(f'{name}:{key}' for key in apps)}" if apps else ""
+    raise ImproperlyConfigured(f"the module {name!r} has no {wanted}.{hint}")

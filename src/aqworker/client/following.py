@@ -1,0 +1,81 @@
+"""Following a job's record in the store."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator
+
+from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
+from aqworker.message import Undecodable
+from aqworker.records import Record, decode_record
+from aqworker.stores.base import Store
+from aqworker.timing import pauses, wait_for_event
+
+_RECHECK_INTERVAL = 10.0
+"""A record that expires or is flushed away sends no notice."""
+
+_READ = b""
+
+
+class _Notices:
+    def __init__(self) -> None:
+        self._waiting: deque[bytes] = deque(maxlen=64)  # a slow reader skips old progress
+        self._arrived = asyncio.Event()
+
+    def on_listening(self) -> None:
+        self.on_message(_READ)
+
+    def on_message(self, body: bytes) -> None:
+        self._waiting.append(body)
+        self._arrived.set()
+
+    def on_lost(self, error: AqworkerError) -> None:
+        pass
+
+    async def next(self) -> bytes:
+        if not self._waiting:
+            self._arrived.clear()
+            await wait_for_event(self._arrived, _RECHECK_INTERVAL)
+        return self._waiting.popleft() if self._waiting else _READ
+
+
+async def read(store: Store, id: str) -> Record | None:
+    body = await store.read(id)
+    return None if body is None else _decode(id, body)
+
+
+async def follow(store: Store, id: str) -> AsyncGenerator[Record | None]:
+    """Yield a job's record now and after each change, through any outage of the store."""
+    record = await _read_patiently(store, id)
+    yield record
+    notices = _Notices()
+    unfollow = store.follow(id, notices)
+    try:
+        while True:
+            if (body := await notices.next()) == _READ:
+                record = await _read_patiently(store, id)
+            elif _follows(pushed := _decode(id, body), record):
+                record = pushed
+            yield record
+    finally:
+        unfollow()
+
+
+def _follows(pushed: Record, known: Record | None) -> bool:
+    """A read travels on another connection than the notices, and can overtake them."""
+    return known is None or pushed.state.final or (pushed.step, pushed.at) > (known.step, known.at)
+
+
+async def _read_patiently(store: Store, id: str) -> Record | None:
+    waits = pauses()
+    while True:
+        with contextlib.suppress(BrokerUnavailable):
+            return await read(store, id)
+        await asyncio.sleep(next(waits))
+
+
+def _decode(id: str, body: bytes) -> Record:
+    try:
+        return decode_record(body)
+    except Undecodable as error:
+        raise ResultUnavailable(f"the record of job {id!r} cannot be read: {error}") from None

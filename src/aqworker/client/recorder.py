@@ -1,0 +1,44 @@
+"""Writing down what happens to jobs, in the store and to senders who have none."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from aqworker import units
+from aqworker.backend import Backend
+from aqworker.message import encode
+from aqworker.records import FINAL_STATES, Record
+from aqworker.stores.base import Entry
+
+UNFINISHED_TTL = 30 * units.DAY
+"""How long a record outlives its job's due time. The task itself waits for ever."""
+
+
+class Note(Struct, frozen=True, gc=False):
+    record: Record
+    reply_to: str | None = None
+    delay: float = 0
+
+
+class Recorder:
+    def __init__(self, backend: Backend, result_expires: float) -> None:
+        self._broker = backend.broker
+        self._store = backend.store
+        self._result_expires = result_expires
+
+    async def write(self, notes: Sequence[Note]) -> None:
+        entries = [self.entry(note.record, note.delay) for note in notes]
+        if self._store is not None and entries:
+            await self._store.write(entries)
+        replies = [
+            (note.reply_to, entry.body)
+            for note, entry in zip(notes, entries, strict=True)
+            if note.reply_to
+        ]
+        if replies:
+            await self._broker.broadcast(replies)
+
+    def entry(self, record: Record, delay: float = 0) -> Entry:
+        final = record.state in FINAL_STATES
+        ttl = self._result_expires if final else UNFINISHED_TTL + delay
+        return Entry(record.id, record.token, record.step, final, ttl, encode(record))

@@ -1,0 +1,120 @@
+"""One set of connections per event loop, so that an app works across loops, threads and forks."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from aqworker.backend import Backend
+from aqworker.client.producer import Producer
+from aqworker.client.recorder import Recorder
+from aqworker.client.replies import Replies
+from aqworker.settings import Settings
+from aqworker.timing import spawn
+
+if TYPE_CHECKING:
+    from anyio.from_thread import BlockingPortal
+
+T = TypeVar("T")
+
+
+class Session:
+    """An app's connections on one event loop. They close when the loop cancels its tasks."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.backend = Backend(settings)
+        self.recorder = Recorder(self.backend, settings.result_expires)
+        self._replies = Replies(self.backend.broker, 2 * settings.broker_connection_timeout)
+        self.producer = Producer(self.backend, self.recorder, self._replies, settings)
+        self._closing = asyncio.Event()
+        self._keeper = spawn(self._keep())
+
+    @property
+    def closed(self) -> bool:
+        return self._keeper.done()
+
+    async def close(self) -> None:
+        self._closing.set()
+        await asyncio.shield(self._keeper)
+
+    async def _keep(self) -> None:
+        try:
+            await self._closing.wait()
+            await self.producer.flush()
+        finally:
+            self._replies.close()
+            await self.producer.close()
+            await self.backend.close()
+
+
+class Client:
+    _sessions: dict[asyncio.AbstractEventLoop, Session]
+    _portal: "BlockingPortal | None"
+    _portal_scope: contextlib.ExitStack
+    _portal_lock: threading.Lock
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._start_afresh()
+        _clients.add(self)
+
+    def session(self) -> Session:
+        loop = asyncio.get_running_loop()
+        session = self._sessions.get(loop)
+        if session is None or session.closed:
+            for ended in [other for other in list(self._sessions) if other.is_closed()]:
+                self._sessions.pop(ended, None)
+            session = self._sessions[loop] = Session(self.settings)
+        return session
+
+    def run_sync(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await a call on a loop that all synchronous callers share, in a thread of its own."""
+        with self._portal_lock:
+            if self._portal is None:
+                from anyio.from_thread import start_blocking_portal
+
+                self._portal = self._portal_scope.enter_context(start_blocking_portal())
+            portal = self._portal
+        return portal.call(function)
+
+    async def close(self) -> None:
+        """Close this loop's connections, and those of synchronous callers."""
+        if session := self._sessions.pop(asyncio.get_running_loop(), None):
+            await session.close()
+        if self._portal is not None:
+            await asyncio.to_thread(self._close_portal)
+
+    def _close_portal(self) -> None:
+        with self._portal_lock:
+            self._portal = None
+            self._portal_scope.close()
+
+    def _start_afresh(self) -> None:
+        self._sessions = {}
+        self._portal = None
+        self._portal_scope = contextlib.ExitStack()
+        self._portal_lock = threading.Lock()
+
+
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+def _disown_after_fork() -> None:
+    for client in _clients:
+        # Kept from the garbage collector, whose clean-up would act on the parent's sockets.
+        _inherited.append(dict(vars(client)))
+        client._start_afresh()
+
+
+@atexit.register
+def _close_portals() -> None:
+    for client in list(_clients):
+        client._close_portal()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,149 @@
+"""One AMQP connection, opened when it is used and opened again after it drops."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any, cast
+
+import aiormq
+from aiormq import Channel, exceptions
+from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
+
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
+from aqworker.timing import Deadline
+from aqworker.urls import Url
+
+# It logs what we report ourselves, and at DEBUG every frame, with the tasks' arguments.
+if logging.getLogger("aiormq").level == logging.NOTSET:
+    logging.getLogger("aiormq").setLevel(logging.CRITICAL)
+
+_MISCONFIGURED = (
+    exceptions.AuthenticationError,
+    exceptions.ProbableAuthenticationError,
+    exceptions.ChannelAccessRefused,
+    ssl.SSLCertVerificationError,
+)
+
+
+class _Socket(TransportFactory):
+    """Keeps hold of the transport, because a polite close waits minutes on a silent server."""
+
+    def __init__(self) -> None:
+        self._writer: asyncio.StreamWriter | None = None
+
+    async def create(
+        self, url: Any, **kwargs: Any
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
+        reader, self._writer = await factory.create(url, **kwargs)
+        return reader, self._writer
+
+    def abort(self) -> None:
+        if self._writer is not None:
+            self._writer.transport.abort()
+
+
+class AmqpConnection:
+    def __init__(self, url: Url, timeout: float) -> None:
+        self.url = url
+        self.timeout = timeout
+        self._connection: aiormq.Connection | None = None
+        self._socket = _Socket()
+        self._connecting = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def guard(self, *, patience: float = 1) -> AsyncIterator[None]:
+        """Give the block a deadline, and turn whatever the library raises into our errors."""
+        try:
+            async with Deadline(self.timeout * patience):
+                yield
+        except AqworkerError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            # aiormq cancels whoever waits on a channel that closes.
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                raise asyncio.CancelledError from None
+            if isinstance(error, TimeoutError):
+                if await self.is_blocked():
+                    raise self.blocked_error() from None
+                await self.drop()
+            raise self.explain(error) from None
+
+    async def open_channel(self, *, confirms: bool = False) -> Channel:
+        """Call this inside `guard`."""
+        async with self._connecting:
+            if self._connection is None or not self._connection.is_opened:
+                await self.drop()
+                self._connection = await self._connect()
+            connection = self._connection
+        return cast(Channel, await connection.channel(publisher_confirms=confirms))
+
+    @contextlib.asynccontextmanager
+    async def scratch_channel(self) -> AsyncIterator[Channel]:
+        """Lend a channel for commands that may close it. What it holds goes back at the end."""
+        async with self.guard():
+            channel = await self.open_channel()
+        try:
+            yield channel
+        finally:
+            await self.close_channel(channel)
+
+    async def close_channel(self, channel: Channel) -> None:
+        with contextlib.suppress(AqworkerError):
+            async with self.guard():
+                await channel.close()
+
+    async def is_blocked(self) -> bool:
+        """Whether the server has said that it will not read from this connection for now."""
+        if self._connection is None or not self._connection.is_opened:
+            return False
+        try:
+            async with asyncio.timeout(0):
+                await self._connection.ready()
+        except TimeoutError:
+            return True
+        return False
+
+    def blocked_error(self) -> BrokerUnavailable:
+        return BrokerUnavailable(f"{self.url} is blocking publishers: it is low on memory or disk")
+
+    def explain(self, error: BaseException) -> AqworkerError:
+        if isinstance(error, _MISCONFIGURED) or isinstance(error.__cause__, _MISCONFIGURED):
+            return ImproperlyConfigured(f"cannot use {self.url}: {error}")
+        if isinstance(error, TimeoutError):
+            reason = f"no answer within {self.timeout:g} s"
+        elif isinstance(error, exceptions.AMQPError | OSError) and error.args:
+            reason = str(error)
+        else:
+            reason = "the connection was closed"
+        return BrokerUnavailable(f"cannot reach {self.url}: {reason}")
+
+    async def drop(self) -> None:
+        """Cut the connection. The server takes back every delivery that its channels hold."""
+        connection, self._connection = self._connection, None
+        self._socket.abort()
+        if connection is not None:
+            await connection.close(ConnectionError("the connection was closed"))
+
+    async def close(self) -> None:
+        if self._connection is not None and not await self.is_blocked():
+            with contextlib.suppress(AqworkerError):
+                async with self.guard():
+                    await self._connection.close(ConnectionError("the connection was closed"))
+        await self.drop()
+
+    async def _connect(self) -> aiormq.Connection:
+        connection = aiormq.Connection(self.url.address, transport_factory=self._socket)
+        try:
+            await connection.connect({"connection_name": "aqworker"})
+        except exceptions.InvalidFrameError as error:
+            if "Connection.OpenOk" not in str(error):
+                raise
+            raise ImproperlyConfigured(
+                f"cannot use {self.url}: the virtual host {connection.vhost!r} "
+                "does not exist, or this user has no access to it"
+            ) from None
+        return connection

@@ -1,0 +1,50 @@
+-- Version 1 of the SQLite file. Times are Unix seconds.
+
+-- Queued, delayed and running tasks. A row is ready when it is due and has no owner.
+CREATE TABLE messages (
+    id      INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused, so a stale receipt matches nothing
+    ns      TEXT NOT NULL,
+    queue   TEXT NOT NULL,
+    track   TEXT NOT NULL,
+    due     REAL NOT NULL,
+    owner   TEXT,
+    crashes INTEGER NOT NULL DEFAULT 0,
+    body    BLOB NOT NULL
+);
+CREATE INDEX messages_waiting ON messages (ns, queue, track, due) WHERE owner IS NULL;
+CREATE INDEX messages_held ON messages (owner) WHERE owner IS NOT NULL;
+
+CREATE TABLE leases (
+    owner   TEXT PRIMARY KEY,
+    expires REAL NOT NULL
+);
+
+CREATE TABLE dead (
+    id      INTEGER PRIMARY KEY AUTOINCREMENT,
+    ns      TEXT NOT NULL,
+    queue   TEXT NOT NULL,
+    expires REAL NOT NULL,
+    letter  BLOB NOT NULL
+);
+CREATE INDEX dead_by_queue ON dead (ns, queue);
+CREATE INDEX dead_expiry ON dead (expires);
+
+CREATE TABLE broadcasts (
+    id      INTEGER PRIMARY KEY AUTOINCREMENT,  -- consecutive, so a listener can tell a gap
+    topic   TEXT NOT NULL,
+    expires REAL NOT NULL,
+    body    BLOB NOT NULL
+);
+CREATE INDEX broadcasts_expiry ON broadcasts (expires);
+
+CREATE TABLE jobs (
+    ns      TEXT NOT NULL,
+    id      TEXT NOT NULL,
+    token   TEXT NOT NULL,
+    step    INTEGER NOT NULL,
+    final   INTEGER NOT NULL,
+    expires REAL NOT NULL,
+    body    BLOB NOT NULL,
+    PRIMARY KEY (ns, id)
+);
+CREATE INDEX jobs_expiry ON jobs (expires);

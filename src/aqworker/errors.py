@@ -1,0 +1,107 @@
+"""Every exception that aqworker raises, and those that a task raises to steer its own fate."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+
+class AqworkerError(Exception):
+    """The base of aqworker's errors."""
+
+
+class ImproperlyConfigured(AqworkerError, ValueError):
+    """A setting, URL, declaration or server is wrong in a way that waiting will not cure."""
+
+
+class InvalidArgument(AqworkerError, TypeError, ValueError):
+    """An argument or option cannot be sent. The message names it, and nothing was enqueued."""
+
+
+class PayloadTooLarge(InvalidArgument):
+    """A message or result is larger than the `max_message_size` setting."""
+
+
+class BrokerUnavailable(AqworkerError, ConnectionError):
+    """The broker or the store did not do what was asked. A later call may succeed."""
+
+    def __init__(self, message: str, *, outcome_unknown: bool = False) -> None:
+        super().__init__(message)
+        self.outcome_unknown = outcome_unknown
+        """True if the request had left this process, so the server may have carried it out."""
+
+
+class EnqueueFailed(AqworkerError):
+    """The broker did not confirm a task."""
+
+    def __init__(
+        self, message: str, *, unconfirmed: Sequence[str] = (), accepted: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.unconfirmed = list(unconfirmed)
+        """The ids of the jobs that the broker may or may not have."""
+        self.accepted = list(accepted)
+        """After `enqueue_many`, the ids of the jobs that the broker did confirm."""
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """True if a task may run in spite of this error."""
+        return bool(self.unconfirmed)
+
+
+class JobExists(EnqueueFailed):
+    """The id given in `options(id=...)` belongs to a job that has not ended."""
+
+
+class TaskFailed(AqworkerError):
+    """A job failed for the last time. The remote exception comes as text."""
+
+    def __init__(self, job_id: str, type: str, message: str, traceback: str = "") -> None:
+        super().__init__(job_id, type, message, traceback)
+        self.job_id = job_id
+        self.type = type
+        """The name of the remote exception's class, such as `ValueError`."""
+        self.message = message
+        self.traceback = traceback
+        if traceback:
+            self.add_note(f"\nIn the worker:\n{traceback.rstrip()}")
+
+    def __str__(self) -> str:
+        return f"job {self.job_id!r} failed with {self.type}: {self.message}"
+
+
+class TaskRevoked(AqworkerError):
+    """A job was called off: it expired, or its queue was purged."""
+
+
+class ResultUnavailable(AqworkerError):
+    """No result can come for this job, so there is no point in waiting."""
+
+
+class DeadLetterNotFound(AqworkerError, LookupError):
+    """No dead letter has the given id."""
+
+
+class SoftTimeLimitExceeded(AqworkerError):
+    """Raised inside a task at its `soft_time_limit`. The task may catch it and clean up."""
+
+
+class TimeLimitExceeded(AqworkerError):
+    """The failure of a task that was stopped at its `time_limit`."""
+
+
+class RetryLater(Exception):
+    """Raise this in a task to run it again after `delay` seconds. It counts as an attempt."""
+
+    def __init__(self, delay: float | timedelta | str = 0) -> None:
+        super().__init__(delay)
+        self.delay = delay
+
+    def __str__(self) -> str:
+        return f"the task asked to be retried (delay: {self.delay})"
+
+
+class Reject(Exception):
+    """Raise this in a task to send it to the dead letters, or with `requeue` back to its queue."""
+
+    def __init__(self, reason: str = "the task rejected itself", *, requeue: bool = False) -> None:
+        super().__init__(reason)
+        self.requeue = requeue

@@ -1,0 +1,153 @@
+"""The handle by which a sender follows a job."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar, cast
+
+from aqworker import units
+from aqworker.client import Client, following
+from aqworker.client.producer import Draft
+from aqworker.codec import TaskCodec, read_plain
+from aqworker.errors import (
+    ImproperlyConfigured,
+    InvalidArgument,
+    ResultUnavailable,
+    TaskFailed,
+    TaskRevoked,
+)
+from aqworker.records import Failure, JobState, Progress, Record
+from aqworker.stores.base import Store
+
+R_co = TypeVar("R_co", covariant=True)
+
+FindCodec = Callable[[str], TaskCodec | None]
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """A job at one moment."""
+
+    id: str
+    state: JobState
+    attempt: int = 0
+    """The attempt that is waiting, is running or was the last. 0 if the job is UNKNOWN."""
+    progress: Progress | None = None
+    failure: Failure | None = None
+    """Why the job failed or was revoked, or in RETRY, why the previous attempt failed."""
+
+
+class Job(Generic[R_co]):
+    """One enqueued call. `enqueue` returns it, and `task.job(id)` makes one in any process."""
+
+    __slots__ = ("_client", "_find_codec", "_mailbox", "_token", "_tracked", "id")
+
+    def __init__(
+        self, id: str, client: Client, find_codec: FindCodec, sent: Draft | None = None
+    ) -> None:
+        self.id = id
+        self._client = client
+        self._find_codec = find_codec
+        self._token = sent.message.token if sent else None
+        self._tracked = sent.message.tracked if sent else True
+        self._mailbox = sent.mailbox if sent else None
+
+    async def status(self) -> JobStatus:
+        """Return where the job stands now."""
+        if not self._tracked:
+            return self._status(None)
+        if self._mailbox is not None:
+            return self._status(self._mailbox.read())
+        record = await following.read(self._store(), self.id)
+        return self._status(record if record and self._is_mine(record) else None)
+
+    async def watch(self) -> AsyncGenerator[JobStatus]:
+        """Yield the job's status now and as it changes, until it ends. Brief states may be skipped.
+
+        Raises ResultUnavailable if there is no record to watch.
+        """
+        last = None
+        async with aclosing(self._records()) as records:
+            async for record in records:
+                if (status := self._status(self._require(record))) != last:
+                    yield (last := status)
+                if status.state.final:
+                    return
+
+    async def result(self, timeout: units.Duration | None = None) -> R_co:
+        """Wait for the job to end, and return what the task returned.
+
+        Raises TaskFailed, TaskRevoked, TimeoutError, or ResultUnavailable where no result can come.
+        Giving up the wait does not affect the job.
+        """
+        try:
+            seconds = None if timeout is None else units.seconds(timeout)
+        except ValueError as error:
+            raise InvalidArgument(f"timeout {error}") from None
+        record = None
+        # A timeout of 0 asks for one look, which still takes a round trip.
+        patience = self._client.settings.broker_connection_timeout if seconds == 0 else seconds
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience), aclosing(self._records()) as records:
+                async for found in records:
+                    record = self._require(found)
+                    if record.state.final:
+                        return self._outcome(record)
+                    if seconds == 0:
+                        break
+        seen = f"it is {record.state}" if record else "the store has not answered"
+        raise TimeoutError(f"job {self.id!r} did not end within {seconds:g} s: {seen}")
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def _records(self) -> AsyncGenerator[Record | None]:
+        if not self._tracked:
+            raise self._keeps_no_result()
+        if self._mailbox is not None:
+            return self._mailbox.watch()
+        return following.follow(self._store(), self.id)
+
+    def _store(self) -> Store:
+        if (store := self._client.session().backend.store) is None:
+            raise ImproperlyConfigured(
+                "looking a job up by id needs a store, and RabbitMQ cannot be one. "
+                "Set store='redis://...' on the App, or AQWORKER_STORE_URL"
+            )
+        return store
+
+    def _is_mine(self, record: Record) -> bool:
+        return self._token is None or self._token == record.token
+
+    def _require(self, record: Record | None) -> Record:
+        if record is None:
+            raise ResultUnavailable(
+                f"job {self.id!r} is UNKNOWN: its id was never issued, its record has expired, "
+                "or its task keeps no result"
+            )
+        if not self._is_mine(record):
+            raise ResultUnavailable(f"job {self.id!r} has ended, and a later job has taken its id")
+        return record
+
+    def _status(self, record: Record | None) -> JobStatus:
+        if record is None:
+            return JobStatus(self.id, JobState.UNKNOWN)
+        return JobStatus(self.id, record.state, record.attempt, record.progress, record.failure)
+
+    def _outcome(self, record: Record) -> R_co:
+        failure = record.failure or Failure("Unknown", "no reason was recorded")
+        if record.state is JobState.FAILURE:
+            raise TaskFailed(self.id, failure.type, failure.message, failure.traceback)
+        if record.state is JobState.REVOKED:
+            raise TaskRevoked(f"job {self.id!r} was revoked: {failure.message}")
+        if not record.result:
+            raise self._keeps_no_result()
+        codec = self._find_codec(record.task)
+        try:
+            return cast(R_co, (codec.decode_result if codec else read_plain)(record.result))
+        except InvalidArgument as error:
+            raise ResultUnavailable(f"job {self.id!r} succeeded, but {error}") from None
+
+    def _keeps_no_result(self) -> ResultUnavailable:
+        return ResultUnavailable(f"job {self.id!r} keeps no result: its task has ignore_result set")

@@ -1,0 +1,12 @@
+"""The tracks into which every logical queue is split. A queue's lane on a track is physical."""
+
+INLINE = "inline"
+"""Coroutines and thread tasks, and whatever is sent by name alone."""
+
+POOL = "pool"
+"""Tasks for the process pool. Their backlog waits here, in the way of no coroutine."""
+
+SUSPECT = "suspect"
+"""Tasks that were in two workers which died. Each is taken singly and run alone."""
+
+TRACKS = (INLINE, POOL, SUSPECT)

@@ -1,0 +1,53 @@
+"""Rules for the names of jobs, queues, tasks and modules."""
+
+import difflib
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+MAX_NAME_BYTES = 200
+
+_PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,100}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def name(value: object) -> str:
+    """Check an id, a queue name or a task name: any Unicode text of 1 to 200 bytes."""
+    if not isinstance(value, str):
+        raise ValueError(f"must be a str, not {type(value).__name__}")
+    if not 0 < (length := len(value.encode())) <= MAX_NAME_BYTES:
+        raise ValueError(f"must be 1 to {MAX_NAME_BYTES} bytes long, not {length}")
+    return str.__str__(value)  # a StrEnum member becomes its plain value
+
+
+def slug(text: str) -> str:
+    """Spell a name so that it is inert in a Redis key and legal in an AMQP queue's name."""
+    if _PLAIN.fullmatch(text):
+        return text
+    readable = "_".join(_PLAIN.findall(text))[:40]
+    return f"{readable}#{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape, as JSON does, whatever a terminal would obey, but for the characters in `keep`."""
+    return _CONTROL.sub(lambda m: m[0] if m[0] in keep else json.dumps(m[0])[1:-1], text)
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" if one of `known` is close, and otherwise nothing."""
+    close = difflib.get_close_matches(wrong, list(known), n=1, cutoff=0.55)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def importable_name(module: str) -> str:
+    """Return the name that other processes know a module by, even if it runs as `__main__` here."""
+    if module not in ("__main__", "__mp_main__"):
+        return module
+    main = sys.modules[module]
+    if main.__spec__ is not None:
+        return main.__spec__.name
+    path = getattr(main, "__file__", None)
+    return Path(path).stem if path else module

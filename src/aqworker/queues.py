@@ -1,0 +1,76 @@
+"""Looking at queues, and emptying them."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from aqworker import lanes, message, names
+from aqworker.brokers.base import Lane
+from aqworker.client import Client
+from aqworker.client.recorder import Note
+from aqworker.errors import InvalidArgument
+from aqworker.records import Failure, JobState, record_of
+
+_PURGED = Failure("Purged", "its queue was purged")
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStats:
+    """How many tasks a queue has in each condition. None where the broker cannot tell."""
+
+    ready: int
+    unacked: int | None
+    delayed: int | None
+    dead: int
+
+
+class Queues:
+    """`app.queues`. Without names, a method covers every queue that `names()` finds."""
+
+    def __init__(self, client: Client, declared: Callable[[], Iterable[str]]) -> None:
+        self._client = client
+        self._declared = declared
+
+    async def names(self, *only: str) -> list[str]:
+        """Return the app's queues and any other in use. RabbitMQ cannot list the others."""
+        try:
+            if only:
+                return list(dict.fromkeys(map(names.name, only)))
+        except ValueError as error:
+            raise InvalidArgument(f"a queue's name {error}") from None
+        in_use = await self._client.session().backend.broker.known_queues()
+        return sorted(in_use.union(self._declared()))
+
+    async def stats(self, *queues: str) -> dict[str, QueueStats]:
+        """Count the tasks in each queue."""
+        broker = self._client.session().backend.broker
+        return {
+            queue: QueueStats(*await broker.depth(queue, lanes.TRACKS))
+            for queue in await self.names(*queues)
+        }
+
+    async def purge(self, *queues: str) -> int:
+        """Remove the waiting tasks, mark their jobs REVOKED, and return how many there were.
+
+        Tasks that a worker holds are left. So are delayed tasks on RabbitMQ.
+        """
+        session = self._client.session()
+        count = 0
+        for queue in await self.names(*queues):
+            for track in lanes.TRACKS:
+                async with aclosing(session.backend.broker.purge(Lane(queue, track))) as batches:
+                    async for bodies in batches:
+                        count += len(bodies)
+                        await session.recorder.write(_revocations(bodies))
+        return count
+
+
+def _revocations(bodies: Iterable[bytes]) -> list[Note]:
+    notes = []
+    for body in bodies:
+        with contextlib.suppress(message.Undecodable):
+            if (purged := message.decode(body)).tracked:
+                record = record_of(purged, JobState.REVOKED, failure=_PURGED)
+                notes.append(Note(record, purged.reply_to))
+    return notes

@@ -1,0 +1,169 @@
+"""What is written down about a job: its state, and its dead letter if it cannot go on."""
+
+import time
+import traceback
+from enum import StrEnum
+from typing import Self
+
+import msgspec
+from msgspec import Raw
+
+from aqworker.message import Message, Undecodable, check_version, encode
+
+VERSION = 1
+
+NO_RESULT = Raw()
+
+# A record replaces another only if its step is no lower, so a late write cannot turn a job back.
+CLAIMED_STEP = 0
+ENQUEUED_STEP = 1
+_FIRST_WORKER_STEP = 2
+
+_MAX_MESSAGE = 4_000
+_MAX_TRACEBACK = 32_000
+
+
+class JobState(StrEnum):
+    """Where a job stands."""
+
+    UNKNOWN = "UNKNOWN"
+    """There is no record: the id was never issued, has expired, or its task keeps no result."""
+    PENDING = "PENDING"
+    STARTED = "STARTED"
+    RETRY = "RETRY"
+    SUCCESS = "SUCCESS"
+    FAILURE = "FAILURE"
+    REVOKED = "REVOKED"
+
+    @property
+    def final(self) -> bool:
+        """Whether the job has ended. A final state never changes."""
+        return self in FINAL_STATES
+
+
+FINAL_STATES = frozenset({JobState.SUCCESS, JobState.FAILURE, JobState.REVOKED})
+
+
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why an attempt failed, as text, so that any process can read it."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        try:
+            message = str(error)
+        except Exception:
+            message = "(the exception's __str__ failed)"
+        trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+        return cls(type(error).__name__, clip(message), clip(trace, _MAX_TRACEBACK))
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a task last reported through `current_job().progress()`."""
+
+    done: int | float
+    total: int | float | None = None
+    message: str = ""
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A job's state, as the store keeps it or a reply carries it."""
+
+    v: int
+    id: str
+    token: str = ""
+    task: str
+    state: JobState
+    step: int
+    at: float
+    attempt: int = 1
+    progress: Progress | None = None
+    result: Raw = NO_RESULT
+    failure: Failure | None = None
+
+
+def record_of(
+    message: Message,
+    state: JobState,
+    *,
+    step: int | None = None,
+    progress: Progress | None = None,
+    result: Raw = NO_RESULT,
+    failure: Failure | None = None,
+) -> Record:
+    return Record(
+        v=VERSION,
+        id=message.id,
+        token=message.token,
+        task=message.task,
+        state=state,
+        step=_FIRST_WORKER_STEP + message.turn if step is None else step,
+        at=time.time(),
+        attempt=message.attempt,
+        progress=progress,
+        result=result,
+        failure=failure,
+    )
+
+
+_decode_record = msgspec.json.Decoder(Record).decode
+
+
+def decode_record(body: bytes) -> Record:
+    try:
+        record = _decode_record(body)
+    except (ValueError, RecursionError) as error:
+        check_version(body, VERSION)
+        raise Undecodable(f"it is not a job's record: {error}") from None
+    if record.v != VERSION:
+        check_version(body, VERSION)
+    return record
+
+
+class DeathReason(StrEnum):
+    """Why a message became a dead letter."""
+
+    FAILED = "failed"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    CRASHED = "crashed"
+    UNKNOWN_TASK = "unknown-task"
+    UNDECODABLE = "undecodable"
+
+
+class Epitaph(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The first line of a dead letter. The message follows it, byte for byte."""
+
+    v: int
+    id: str
+    task: str | None = None
+    reason: DeathReason
+    failure: Failure
+    attempt: int = 1
+    died: float
+
+
+def encode_letter(epitaph: Epitaph, body: bytes) -> bytes:
+    return b"%b\n%b" % (encode(epitaph), body)
+
+
+def decode_letter(letter: bytes) -> tuple[Epitaph, bytes]:
+    head, _, body = letter.partition(b"\n")
+    check_version(head, VERSION)
+    try:
+        return msgspec.json.decode(head, type=Epitaph), body
+    except (ValueError, RecursionError) as error:
+        raise Undecodable(f"it is not a dead letter: {error}") from None
+
+
+def clip(text: str, limit: int = _MAX_MESSAGE) -> str:
+    """Bound text, keeping both ends, and make it valid UTF-8."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [{len(text) - limit} characters cut] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

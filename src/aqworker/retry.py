@@ -1,0 +1,56 @@
+"""When a failed task is tried again."""
+
+import random
+from collections.abc import Callable
+from typing import TypeVar
+
+from aqworker import units
+from aqworker.errors import ImproperlyConfigured
+
+T = TypeVar("T")
+
+
+class Retry:
+    """A task's retry policy.
+
+    `attempts` counts every try, the first included. Only exceptions that match `on` are retried.
+    The wait starts at `backoff` seconds and doubles each time, up to `max_backoff`. With `jitter`,
+    each wait is shortened by up to half, so that tasks which failed together do not return so.
+    """
+
+    def __init__(
+        self,
+        attempts: int = 3,
+        *,
+        on: type[BaseException] | tuple[type[BaseException], ...] = Exception,
+        backoff: units.Duration = 1.0,
+        max_backoff: units.Duration = 600.0,
+        jitter: bool = True,
+    ) -> None:
+        self.attempts = _read("attempts", units.count, attempts)
+        self.on = _read("on", _exception_classes, on)
+        self.backoff = _read("backoff", units.seconds, backoff)
+        self.max_backoff = max(self.backoff, _read("max_backoff", units.seconds, max_backoff))
+        self.jitter = jitter
+
+    def delay_after(self, attempt: int) -> float:
+        """Return the seconds to wait after the given attempt, counted from 1."""
+        delay = min(self.backoff * 2.0 ** min(attempt - 1, 64), self.max_backoff)
+        return delay * random.uniform(0.5, 1) if self.jitter else delay
+
+    def __repr__(self) -> str:
+        return f"Retry({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def _exception_classes(value: object) -> tuple[type[BaseException], ...]:
+    classes = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise ValueError(f"must be an exception class or a tuple of them, not {value!r}")
+    return classes
+
+
+def _read(name: str, read: Callable[[object], T], value: object) -> T:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise ImproperlyConfigured(f"Retry: {name} {error}") from None

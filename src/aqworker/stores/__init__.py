@@ -1,0 +1,1 @@
+"""Store drivers: records by key, with no knowledge of what is in them."""

@@ -1,0 +1,48 @@
+"""What every store does. tests/stores/test_contract.py holds each driver to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from aqworker.connections.subscriptions import Listener, Unsubscribe
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """A job's record, with what the store needs to know to order writes."""
+
+    id: str
+    token: str
+    """Tells apart the jobs that have had this id."""
+    step: int
+    final: bool
+    ttl: float
+    body: bytes
+
+
+class Store(ABC):
+    @abstractmethod
+    async def connect(self) -> None:
+        """Reach the server now. Every other method does so when it needs to."""
+
+    @abstractmethod
+    async def claim(self, entry: Entry) -> int | None:
+        """Start a new job under an id, unless an unfinished one has it: then return its step."""
+
+    @abstractmethod
+    async def write(self, entries: Sequence[Entry]) -> None:
+        """Store entries and tell their followers. Safe to repeat.
+
+        An entry is ignored if the one in place is final or has another token. One that is not
+        final is also ignored if the one in place has a higher step.
+        """
+
+    @abstractmethod
+    async def read(self, id: str) -> bytes | None: ...
+
+    @abstractmethod
+    def follow(self, id: str, listener: Listener) -> Unsubscribe:
+        """Hear of writes to an id. A message is the new body, or is empty and means "read it"."""
+
+    async def close(self) -> None:  # noqa: B027 (a store need hold nothing of its own)
+        pass

@@ -1,0 +1,213 @@
+"""Tasks: functions that can be enqueued."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from aqworker import lanes, message, names, units
+from aqworker.calls import NO_OPTIONS, Call, CallOptions, Options, Target
+from aqworker.client import Client
+from aqworker.codec import TaskCodec
+from aqworker.context import CurrentJob, running_job
+from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.jobs import FindCodec, Job
+from aqworker.retry import Retry
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Executor = Literal["loop", "thread", "process"]
+
+
+class TaskOptions(TypedDict, total=False):
+    """The keywords of `@app.task()`."""
+
+    name: str | None
+    """The name in messages. By default `module.function`."""
+    queue: str | None
+    retry: Retry | None
+    soft_time_limit: units.Duration | None
+    """When to raise SoftTimeLimitExceeded inside the task."""
+    time_limit: units.Duration | None
+    """When to cancel the coroutine or kill the process."""
+    executor: Literal["thread", "process"] | None
+    """Where a plain function runs. By default in the process pool."""
+    ignore_result: bool | None
+    """Keep no state or result."""
+
+
+def _instance_of(cls: type, example: str) -> Callable[[object], object]:
+    def read(value: object) -> object:
+        if not isinstance(value, cls):
+            raise ValueError(f"must be {example}, not {value!r}")
+        return value
+
+    return read
+
+
+def _executor(value: object) -> object:
+    if value not in ("thread", "process"):
+        raise ValueError(f"must be 'thread' or 'process', not {value!r}")
+    return value
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "name": names.name,
+    "queue": names.name,
+    "retry": _instance_of(Retry, "a policy such as Retry(attempts=3)"),
+    "soft_time_limit": units.positive_seconds,
+    "time_limit": units.positive_seconds,
+    "executor": _executor,
+    "ignore_result": _instance_of(bool, "True or False"),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskSpec:
+    """A task's checked declaration."""
+
+    name: str
+    executor: Executor
+    queue: str | None = None
+    retry: Retry | None = None
+    soft_time_limit: float | None = None
+    time_limit: float | None = None
+    ignore_result: bool | None = None
+
+    @property
+    def track(self) -> str:
+        return lanes.POOL if self.executor == "process" else lanes.INLINE
+
+    @classmethod
+    def of(cls, function: Callable[..., object], given: Mapping[str, object]) -> "TaskSpec":
+        if not inspect.isroutine(function):
+            raise ImproperlyConfigured(
+                f"@app.task takes a function, not {function!r}. Options go by keyword"
+            )
+        label = f"{names.importable_name(function.__module__)}.{function.__name__}"
+        is_coroutine = inspect.iscoroutinefunction(function)
+        values: dict[str, Any] = {"name": label, "executor": "loop" if is_coroutine else "process"}
+        for option, value in given.items():
+            if option not in _READERS:
+                hint = names.suggestion(option, _READERS)
+                raise ImproperlyConfigured(f"{label}: {option!r} is not a task option.{hint}")
+            try:
+                values |= {} if value is None else {option: _READERS[option](value)}
+            except ValueError as error:
+                raise ImproperlyConfigured(f"{label}: {option} {error}") from None
+        spec = cls(**values)
+        if problem := spec._problem(function):
+            raise ImproperlyConfigured(f"{label}: {problem}")
+        return spec
+
+    def _problem(self, function: Callable[..., object]) -> str | None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            return "a generator cannot be a task. Return a list instead"
+        if inspect.iscoroutinefunction(function) != (self.executor == "loop"):
+            return "a coroutine runs on the worker's loop. Remove executor=, or make it a plain def"
+        if self.executor != "loop" and inspect.iscoroutinefunction(inspect.unwrap(function)):
+            return "a decorator has hidden that it is a coroutine. Make the wrapper an async def"
+        if self.executor == "thread" and (self.time_limit or self.soft_time_limit):
+            return "a thread cannot be stopped, so it cannot have a time limit. Remove executor="
+        if self.time_limit and self.soft_time_limit and self.soft_time_limit >= self.time_limit:
+            return "soft_time_limit must be shorter than time_limit"
+        return None
+
+
+class Sender(Generic[P, R]):
+    """Enqueues one task with fixed options. `task.options(...)` returns one."""
+
+    def __init__(self, target: Target, codec: Callable[[], TaskCodec], options: Options) -> None:
+        self._target = target
+        self._codec = codec
+        self._options = options
+
+    def options(self, **options: Unpack[CallOptions]) -> "Sender[P, R]":
+        """Set per-call options, as in `await task.options(countdown=5).enqueue(...)`."""
+        return Sender(self._target, self._codec, self._options.merged(options))
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+        """Bind arguments without enqueueing yet. Raises InvalidArgument if they do not fit."""
+        max_size = self._target.client.settings.max_message_size
+        arguments = self._codec().encode_arguments(args, kwargs, max_size)
+        return Call(self._target, arguments, self._options)
+
+    async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
+        return await self.call(*args, **kwargs).enqueue()
+
+    def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Like `enqueue`, for code that cannot await. It blocks the calling thread."""
+        return self.call(*args, **kwargs).enqueue_sync()
+
+
+class Task(Sender[P, R]):
+    """A function that `@app.task` has registered. Calling it runs it here and now."""
+
+    def __init__(
+        self, function: Callable[P, Any], spec: TaskSpec, client: Client, find_codec: FindCodec
+    ) -> None:
+        target = Target(client, find_codec, spec.name, spec.track, spec.queue, spec.ignore_result)
+        super().__init__(target, lambda: self.codec, NO_OPTIONS)
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        self.function = function
+        self.spec = spec
+        self.name = spec.name
+
+    @functools.cached_property
+    def codec(self) -> TaskCodec:
+        """Built on first use, by when the classes that the annotations name have been defined."""
+        return TaskCodec(self.name, self.function)
+
+    def job(self, id: str) -> Job[R]:
+        """Return a handle for a job of this task, in any process."""
+        return job_by_id(id, self._target.client, self._target.find_codec)
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    @contextlib.contextmanager
+    def _called_directly(self) -> Iterator[None]:
+        """Let `current_job()` work in a direct call. Inside another task, it stays that task's."""
+        envelope = message.Message(v=message.VERSION, id=message.new_id(), task=self.name)
+        queue = self.spec.queue or self._target.client.settings.task_default_queue
+        token = running_job.set(running_job.get() or CurrentJob(envelope, queue, lambda _: None))
+        try:
+            yield
+        finally:
+            running_job.reset(token)
+
+
+class AsyncTask(Task[P, R]):
+    """A task made from a coroutine function."""
+
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self._called_directly():
+            result: R = await self.function(*args, **kwargs)
+        return result
+
+
+class SyncTask(Task[P, R]):
+    """A task made from a plain function."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self._called_directly():
+            result: R = self.function(*args, **kwargs)
+        return result
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> SyncTask[P, R]: ...
+
+
+def job_by_id(id: str, client: Client, find_codec: FindCodec) -> Job[Any]:
+    try:
+        return Job(names.name(id), client, find_codec)
+    except ValueError as error:
+        raise InvalidArgument(f"a job's id {error}") from None

@@ -1,0 +1,77 @@
+"""Deadlines, pauses and background tasks for code that talks to servers."""
+
+import asyncio
+import contextlib
+import contextvars
+import random
+from collections.abc import Coroutine, Iterator
+from types import TracebackType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_TICK = 0.25
+
+
+class Deadline:
+    """Like `asyncio.timeout`, but it counts only the time in which the event loop is turning.
+
+    When a coroutine blocks the loop, the server's answer waits unread in the socket. A wall-clock
+    timeout would blame the server, drop a healthy connection and have its tasks run twice.
+    """
+
+    __slots__ = ("_left", "_timeout", "_timer")
+
+    def __init__(self, seconds: float) -> None:
+        self._left = seconds
+        self._timeout = asyncio.timeout(None)
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        self._tick()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(kind, error, traceback)
+
+    def _tick(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._left <= 0:
+            self._timeout.reschedule(loop.time())
+        else:
+            self._timer = loop.call_later(min(self._left, _TICK), self._tick)
+            self._left -= _TICK
+
+
+def pauses() -> Iterator[float]:
+    """Yield the waits between tries to reach a server: short at first, then about a second."""
+    pause = 0.05
+    while True:
+        yield pause * random.uniform(0.7, 1)
+        pause = min(pause * 2, 1)
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
+    """Wait until the event is set or the time is up, and say whether it is set."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that serves many callers, and so inherits the context variables of none."""
+    return asyncio.get_running_loop().create_task(coroutine, context=contextvars.Context())
+
+
+async def stop(*tasks: asyncio.Task[Any] | None) -> None:
+    """Cancel tasks and wait until they have ended."""
+    started = [task for task in tasks if task is not None]
+    for task in started:
+        task.cancel()
+    await asyncio.gather(*started, return_exceptions=True)

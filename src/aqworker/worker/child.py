@@ -1,0 +1,220 @@
+"""Running tasks in the process pool: the child's side."""
+
+import contextlib
+import contextvars
+import importlib
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from aqworker import message
+from aqworker.app import App
+from aqworker.backend import Backend
+from aqworker.context import CurrentJob, running_job
+from aqworker.errors import ImproperlyConfigured, SoftTimeLimitExceeded
+from aqworker.pool.child import Parent
+from aqworker.records import Progress, clip
+from aqworker.worker import outcomes, protocol
+from aqworker.worker.logs import stamp_with_job
+from aqworker.worker.reporter import INTERVAL
+
+
+def serve(parent: Parent) -> None:
+    requests = parent.requests()
+    try:
+        setup = protocol.decode_setup(next(requests))
+        app = _load(setup)
+    except BaseException as error:
+        parent.send(clip(_explain(error)).encode())
+        return
+    _Child(parent, app, setup).serve(requests)
+
+
+def _load(setup: protocol.Setup) -> App:
+    if setup.main is not None:
+        _import_main(setup.main, setup.script)
+    for module in setup.modules:
+        importlib.import_module(module)
+    candidates = [app for app in App.instances if app.name == setup.app] or [App()]
+    app = min(candidates, key=lambda app: len(set(setup.tasks) - app.tasks.keys()))
+    for name in setup.tasks:
+        if name not in app.tasks:
+            raise ImproperlyConfigured(
+                f"a pool process cannot import the task {name}. Declare it at the top level of a "
+                "module, outside any function or __main__ guard, or give it executor='thread'"
+            )
+    app.conf.update(**setup.settings)
+    return app
+
+
+def _import_main(name: str, script: str | None) -> None:
+    """Import the worker's main module under its real name, so that its guarded part is skipped."""
+    Backend.forbidden = (
+        f"each pool process imports {script or name}, which starts its work when it is imported. "
+        'Put that part under `if __name__ == "__main__":`'
+    )
+    try:
+        if script is None:
+            importlib.import_module(name)
+        else:
+            loader = importlib.machinery.SourceFileLoader(name, script)
+            spec = importlib.util.spec_from_file_location(name, script, loader=loader)
+            assert spec is not None
+            sys.modules[name] = module = importlib.util.module_from_spec(spec)
+            loader.exec_module(module)
+    finally:
+        Backend.forbidden = None
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, ImproperlyConfigured):
+        return str(error)
+    cause = "".join(traceback.format_exception_only(error)).strip()
+    return f"a pool process cannot import the tasks' modules: {cause}"
+
+
+class _Child:
+    def __init__(self, parent: Parent, app: App, setup: protocol.Setup) -> None:
+        self._parent = parent
+        self._app = app
+        self._pid = os.getpid()
+        self._soft_limit = _SoftLimit()
+        self._progress = _ProgressSender(self._send_note)
+        _forward_logs(self._send_note, setup.log_levels)
+
+    def serve(self, requests: Iterator[bytes]) -> None:
+        self._parent.send(b"")
+        for body in requests:
+            outcome = contextvars.copy_context().run(self._run, protocol.decode_request(body))
+            sys.stdout.flush()
+            if os.getpid() != self._pid:  # a fork that the task made has returned from it
+                os._exit(0)
+            self._parent.send(message.encode(outcome))
+
+    def _run(self, request: protocol.Request) -> outcomes.OwnOutcome:
+        envelope = message.decode(bytes(request.message))
+        with self._progress.reporting() as report:
+            running_job.set(CurrentJob(envelope, request.queue, report))
+            task, limit = self._app.tasks[envelope.task], request.soft_time_limit
+            return outcomes.of_plain_call(task, envelope, self._app.conf, self._soft_limit(limit))
+
+    def _send_note(self, note: protocol.LogNote | protocol.ProgressNote) -> None:
+        if os.getpid() == self._pid:  # frames from two processes would interleave
+            with self._soft_limit.deferred():
+                self._parent.send(message.encode(note), note=True)
+
+
+class _SoftLimit:
+    """Raises SoftTimeLimitExceeded in the main thread, but never in the middle of a frame."""
+
+    def __init__(self) -> None:
+        self._seconds: float | None = None
+        self._deferring = self._due = False
+
+    @contextlib.contextmanager
+    def __call__(self, seconds: float | None) -> Iterator[None]:
+        if seconds is None:
+            yield
+            return
+        self._seconds = seconds
+        signal.signal(signal.SIGALRM, self._on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
+        finally:
+            self._seconds = None
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+        if self._due:
+            self._on_alarm()
+
+    def _on_alarm(self, *_: object) -> None:
+        self._due = self._deferring
+        if self._seconds is not None and not self._deferring:
+            raise SoftTimeLimitExceeded(f"the soft time limit of {self._seconds:g} s passed")
+
+
+class _ProgressSender:
+    """Sends the latest progress now and then, so that a tight loop cannot flood the worker."""
+
+    def __init__(self, send: Callable[[protocol.ProgressNote], None]) -> None:
+        self._send = send
+        self._unsent: list[Progress] = []  # the running task's, and at most one
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        threading.Thread(target=self._run, name="aqworker-progress", daemon=True).start()
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[Callable[[Progress], None]]:
+        unsent = self._unsent
+
+        def report(progress: Progress) -> None:
+            unsent[:] = [progress]
+            if not self._changed.is_set():
+                self._changed.set()
+
+        yield report
+        self._flush()
+        self._unsent = []  # a thread that the task left behind reports to nobody
+
+    def _flush(self) -> None:
+        with self._lock:
+            if self._unsent:
+                self._send(protocol.ProgressNote(self._unsent.pop()))
+
+    def _run(self) -> None:
+        while self._changed.wait():
+            self._changed.clear()
+            self._flush()
+            time.sleep(INTERVAL)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, send: Callable[[protocol.LogNote], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stamp_with_job(record)
+        try:
+            text = self.format(record)  # with the traceback, which cannot travel as an object
+        except SoftTimeLimitExceeded:
+            raise
+        except Exception:
+            self.handleError(record)
+            return
+        folded = {"msg": text, "args": None, "exc_info": None, "exc_text": None, "stack_info": None}
+        fields = {key: _plain(value) for key, value in (vars(record) | folded).items()}
+        self._send(protocol.LogNote(fields))
+
+
+def _plain(value: object) -> Any:
+    return value if type(value) in (int, float, bool, type(None)) else clip(str(value), 100_000)
+
+
+def _forward_logs(send: Callable[[protocol.LogNote], None], levels: dict[str, int]) -> None:
+    """Leave all writing to the worker's handlers, which importing may have duplicated here."""
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    for logger in logging.root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger):
+            logger.handlers, logger.propagate = [], True
+    logging.root.handlers = [_Forwarder(send)]

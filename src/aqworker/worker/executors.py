@@ -1,0 +1,107 @@
+"""The places where a task's code runs inside the worker's own process: the loop, and threads."""
+
+import asyncio
+import contextvars
+import functools
+import types
+from collections.abc import Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from aqworker.errors import SoftTimeLimitExceeded
+from aqworker.settings import Settings
+from aqworker.worker import outcomes
+from aqworker.worker.outcomes import Outcome
+from aqworker.worker.runs import Run
+
+
+class Begin(Protocol):
+    def __call__(self, run: Run, /) -> float | None:
+        """Start the run's clock, and return its soft time limit for the executor to enforce."""
+
+
+class Executor(Protocol):
+    async def execute(self, run: Run, begin: Begin) -> Outcome:
+        """Run a task. If cancelled, stop it as far as that can be done."""
+
+
+class LoopExecutor:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    async def execute(self, run: Run, begin: Begin) -> Outcome:
+        task, message = run.task, run.message
+        try:
+            args, kwargs = task.codec.decode_arguments(message.args, message.kwargs)
+        except Exception as error:
+            return outcomes.of_bad_data(error)
+        soft_limit = begin(run)
+        try:
+            coroutine = task.function(*args, **kwargs)
+            value = await (_soft_limited(coroutine, soft_limit) if soft_limit else coroutine)
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # SystemExit and CancelledError are failures like any other
+            return outcomes.of_error(task, error)
+        return outcomes.of_value(task, message, value, self._settings)
+
+
+class ThreadExecutor:
+    def __init__(self, settings: Settings, size: int) -> None:
+        self._settings = settings
+        self._threads = ThreadPoolExecutor(size, thread_name_prefix="aqworker-task")
+        self.busy: set[Future[Any]] = set()
+
+    async def execute(self, run: Run, begin: Begin) -> Outcome:
+        begin(run)
+        call = functools.partial(outcomes.of_plain_call, run.task, run.message, self._settings)
+        future: Future[Outcome] = self._threads.submit(contextvars.copy_context().run, call)
+        self.busy.add(future)
+        future.add_done_callback(self.busy.discard)
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+class _SoftCancellation(SoftTimeLimitExceeded, asyncio.CancelledError):
+    """Also a cancellation, so that the locks, queues and task groups it passes clean up."""
+
+
+_SoftCancellation.__name__ = _SoftCancellation.__qualname__ = SoftTimeLimitExceeded.__name__
+_SoftCancellation.__module__ = SoftTimeLimitExceeded.__module__
+
+
+@types.coroutine
+def _soft_limited(coroutine: Coroutine[Any, Any, Any], seconds: float) -> Generator[Any, Any, Any]:
+    """Await a coroutine, and after `seconds` raise SoftTimeLimitExceeded where it is waiting.
+
+    Only a cancellation can interrupt a wait, so this causes one and swaps it on the way in.
+    """
+    runner = asyncio.current_task()
+    assert runner is not None
+    due = False
+
+    def expire() -> None:
+        nonlocal due
+        due = runner.cancel()
+
+    timer = asyncio.get_running_loop().call_later(seconds, expire)
+    thrown: BaseException | None = None
+    try:
+        while True:
+            try:
+                awaited = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
+            except StopIteration as end:
+                return end.value
+            try:
+                thrown = None
+                yield awaited
+            except BaseException as error:
+                thrown = error
+                if due and isinstance(error, asyncio.CancelledError):
+                    due = False
+                    if runner.uncancel() == 0:  # a real cancellation at the same time comes first
+                        thrown = _SoftCancellation(f"the soft time limit of {seconds:g} s passed")
+    finally:
+        timer.cancel()

@@ -1,0 +1,51 @@
+"""Waiting out a server's absence, with one line in the log rather than one for each try."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aqworker.errors import BrokerUnavailable
+from aqworker.timing import pauses
+
+logger = logging.getLogger("aqworker")
+
+T = TypeVar("T")
+
+_REMINDER_INTERVAL = 30.0
+
+
+class Outages:
+    def __init__(self, probe: Callable[[], Awaitable[None]]) -> None:
+        self._probe = probe
+        self._reported_at = -math.inf
+        self._awaits_return = False
+
+    async def outlast(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Repeat an operation until it does not raise BrokerUnavailable."""
+        waits = None
+        while True:
+            try:
+                return await operation()
+            except BrokerUnavailable as error:
+                self._report(error)
+            waits = waits or pauses()
+            await asyncio.sleep(next(waits))
+            # The operation may go on to wait for hours, so it cannot tell us that all is well.
+            with contextlib.suppress(BrokerUnavailable):
+                await self._probe()
+                self._report_return()
+
+    def _report(self, error: BrokerUnavailable) -> None:
+        now = time.monotonic()
+        if now - self._reported_at > _REMINDER_INTERVAL:
+            logger.warning("%s. Trying again until it works", str(error).rstrip("."))
+            self._reported_at, self._awaits_return = now, True
+
+    def _report_return(self) -> None:
+        if self._awaits_return:
+            self._awaits_return = False
+            logger.warning("connected again")

@@ -1,0 +1,42 @@
+"""What a worker and its pool children say to each other. Both run the same release."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from aqworker.records import Progress
+from aqworker.worker.outcomes import OwnOutcome
+
+
+class Setup(Struct):
+    app: str
+    tasks: list[str]
+    modules: list[str]
+    main: str | None
+    """Which of the modules is the worker's `__main__`."""
+    script: str | None
+    """Its file, if it was run by path."""
+    settings: dict[str, Any]
+    log_levels: dict[str, int]
+
+
+class Request(Struct, array_like=True, gc=False):
+    message: Raw
+    queue: str
+    soft_time_limit: float | None
+
+
+class ProgressNote(Struct, tag=True):
+    progress: Progress
+
+
+class LogNote(Struct, tag=True):
+    record: dict[str, Any]
+
+
+decode_setup = Decoder(Setup).decode
+decode_request = Decoder(Request).decode
+decode_outcome: Callable[[bytes], OwnOutcome] = Decoder(OwnOutcome).decode
+decode_note: Callable[[bytes], ProgressNote | LogNote] = Decoder(ProgressNote | LogNote).decode

@@ -1,0 +1,203 @@
+"""What becomes of a message: the one place that decides what is stored, published and forgotten.
+
+Nothing here does any I/O.
+"""
+
+import logging
+import time
+from typing import Any, NamedTuple, assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aqworker import lanes, records
+from aqworker.brokers.base import ACK, RELEASE, Action, Bury, Delivery, Lane, Outgoing, Replace
+from aqworker.client.recorder import Note
+from aqworker.message import Message, Undecodable, encode, new_id
+from aqworker.records import DeathReason, Epitaph, Failure, JobState, Progress, Record, record_of
+from aqworker.settings import Settings
+from aqworker.tasks import TaskSpec
+from aqworker.worker.outcomes import (
+    Crashed,
+    Expired,
+    Interrupted,
+    Outcome,
+    Postponed,
+    Raised,
+    Rejected,
+    Returned,
+)
+
+_LONGEST_DEFERRAL = 30.0
+_SUSPECT_AFTER = 2
+
+
+class Remark(NamedTuple):
+    """A line for the log."""
+
+    level: int
+    text: str
+
+
+class Verdict(Struct, frozen=True, gc=False):
+    action: Action
+    note: Note | None = None
+    """Written before the action is taken."""
+    remark: Remark | None = None
+
+
+DONE = Verdict(ACK)
+GIVE_BACK = Verdict(RELEASE)
+
+
+def on_arrival(
+    delivery: Delivery, message: Message, spec: TaskSpec | None, settings: Settings
+) -> Verdict | None:
+    """Decide about a message that this worker should not run now. None means: run it."""
+    track = delivery.lane.track
+    if spec is None:
+        return _unknown(delivery, message, settings)
+    if track == lanes.SUSPECT:
+        if delivery.crashes < settings.task_max_crashes:
+            return None
+        failure = Failure("WorkerLost", f"{delivery.crashes} workers died while running it alone")
+        return _bury(delivery, message, DeathReason.CRASHED, failure)
+    if delivery.crashes >= _SUSPECT_AFTER:
+        remark = Remark(logging.WARNING, "was in two workers that died, so it will run alone")
+        return Verdict(put_back(delivery, message, lanes.SUSPECT), remark=remark)
+    if track != spec.track:
+        return Verdict(put_back(delivery, message, spec.track))
+    return None
+
+
+def after_run(
+    delivery: Delivery,
+    message: Message,
+    spec: TaskSpec,
+    outcome: Outcome,
+    progress: Progress | None,
+    settings: Settings,
+) -> Verdict:
+    retry = spec.retry
+    tries_left = retry is None or message.attempt < retry.attempts
+    match outcome:
+        case Returned(result):
+            if not message.tracked:
+                return DONE
+            record = record_of(message, JobState.SUCCESS, result=result, progress=progress)
+            return Verdict(ACK, Note(record, message.reply_to))
+        case Raised(failure, retryable) if retry is not None and retryable and tries_left:
+            return _retry(delivery, message, spec, failure, retry.delay_after(message.attempt))
+        case Postponed(failure, delay) if tries_left:
+            return _retry(delivery, message, spec, failure, delay)
+        case Raised(failure) | Postponed(failure):
+            return _bury(delivery, message, DeathReason.FAILED, failure, progress)
+        case Rejected(failure, requeue):
+            if requeue:
+                return _requeue(delivery, message, spec, Remark(logging.INFO, "requeued itself"))
+            return _bury(delivery, message, DeathReason.REJECTED, failure, progress)
+        case Crashed(failure):
+            if message.crashes + 1 >= settings.task_max_crashes:
+                return _bury(delivery, message, DeathReason.CRASHED, failure, progress)
+            remark = Remark(logging.ERROR, f"will run again, because {failure.message}")
+            return _requeue(delivery, replace(message, crashes=message.crashes + 1), spec, remark)
+        case Interrupted():
+            remark = Remark(logging.WARNING, "was interrupted, and goes back to its queue")
+            return Verdict(RELEASE, _note(message, JobState.PENDING), remark)
+        case Expired():
+            failure = Failure("Expired", "it expired before it could start")
+            return _bury(delivery, message, DeathReason.EXPIRED, failure)
+        case _:
+            assert_never(outcome)
+
+
+def already_ended(delivery: Delivery, message: Message, record: Record) -> Verdict:
+    """Finish what a worker left half done: it stored this final record, and then vanished."""
+    if record.state is JobState.SUCCESS or record.failure is None:
+        return DONE
+    reason = DeathReason.EXPIRED if record.state is JobState.REVOKED else DeathReason.FAILED
+    return _bury(delivery, message, reason, record.failure)
+
+
+def undecodable(delivery: Delivery, error: Undecodable) -> Verdict:
+    epitaph = Epitaph(
+        v=records.VERSION,
+        id=new_id(),
+        reason=DeathReason.UNDECODABLE,
+        failure=Failure("Undecodable", records.clip(str(error))),
+        died=time.time(),
+    )
+    text = f"in the queue {delivery.lane.queue!r} became the dead letter {epitaph.id}: {error}"
+    return Verdict(
+        Bury(records.encode_letter(epitaph, delivery.body)), None, Remark(logging.ERROR, text)
+    )
+
+
+def put_back(delivery: Delivery, message: Message, track: str, delay: float = 0) -> Replace:
+    """Send a message round again, with all its options. The broker's crash count starts anew."""
+    eta = time.time() + delay if delay else message.eta
+    body = encode(replace(message, turn=message.turn + 1, eta=eta))
+    return Replace(Outgoing(Lane(delivery.lane.queue, track), body, delay))
+
+
+def _unknown(delivery: Delivery, message: Message, settings: Settings) -> Verdict:
+    """During a deploy a newer worker may know the task, so it is offered again for a while."""
+    left = settings.task_unknown_grace - message.deferred
+    if left < 0.001:
+        failure = Failure("UnknownTask", f"no worker has a task named {message.task!r}")
+        return _bury(delivery, message, DeathReason.UNKNOWN_TASK, failure)
+    delay = min(max(1.0, message.deferred), _LONGEST_DEFERRAL, left)
+    deferred = replace(message, deferred=message.deferred + delay)
+    remark = Remark(
+        logging.DEBUG if message.deferred else logging.WARNING,
+        f"is not a task of this worker. It will be offered again for {left:g} s",
+    )
+    return Verdict(put_back(delivery, deferred, delivery.lane.track, delay), remark=remark)
+
+
+def _retry(
+    delivery: Delivery, message: Message, spec: TaskSpec, failure: Failure, delay: float
+) -> Verdict:
+    text = f"will be retried in {delay:.3g} s, after attempt {message.attempt} ended in {failure}"
+    again = replace(message, attempt=message.attempt + 1)
+    note = _note(replace(again, turn=message.turn + 1), JobState.RETRY, delay, failure=failure)
+    return Verdict(
+        put_back(delivery, again, spec.track, delay), note, Remark(logging.WARNING, text)
+    )
+
+
+def _requeue(delivery: Delivery, message: Message, spec: TaskSpec, remark: Remark) -> Verdict:
+    note = _note(replace(message, turn=message.turn + 1), JobState.PENDING)
+    return Verdict(put_back(delivery, message, spec.track), note, remark)
+
+
+def _bury(
+    delivery: Delivery,
+    message: Message,
+    reason: DeathReason,
+    failure: Failure,
+    progress: Progress | None = None,
+) -> Verdict:
+    epitaph = Epitaph(
+        v=records.VERSION,
+        id=message.id,
+        task=message.task,
+        reason=reason,
+        failure=failure,
+        attempt=message.attempt,
+        died=time.time(),
+    )
+    expired = reason is DeathReason.EXPIRED
+    state = JobState.REVOKED if expired else JobState.FAILURE
+    text = f"became a dead letter ({reason}): {failure}\n{failure.traceback}".rstrip()
+    return Verdict(
+        Bury(records.encode_letter(epitaph, delivery.body)),
+        _note(message, state, failure=failure, progress=progress),
+        Remark(logging.WARNING if expired else logging.ERROR, text),
+    )
+
+
+def _note(message: Message, state: JobState, delay: float = 0, **details: Any) -> Note | None:
+    if not message.tracked:
+        return None
+    return Note(record_of(message, state, **details), message.reply_to, delay)

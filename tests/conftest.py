@@ -1,0 +1,182 @@
+import contextlib
+import itertools
+import os
+import secrets
+
+import pytest
+import redis
+from hypothesis import settings as hypothesis_settings
+
+from aqworker import App, Settings
+from aqworker.backend import Backend
+from tests.support import processes
+from tests.support.proxy import Proxy
+from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.upper().startswith("AQWORKER_")]:
+    del os.environ[variable]
+
+BROKERS = ("sqlite", "redis", "amqp")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "on(*kinds): run on these of sqlite, redis, amqp and amqp+store"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "kind" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("on")
+        metafunc.parametrize("kind", marker.args if marker else BROKERS)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI may skip nothing. {report.longrepr[2]}"
+    return report
+
+
+def _launch(kind, folder, *options):
+    try:
+        return kind(folder, *options)
+    except MissingProgram as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with _launch(RedisServer, tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbit_server(tmp_path_factory):
+    with _launch(RabbitServer, tmp_path_factory.mktemp("rabbitmq")) as server:
+        yield server
+
+
+@pytest.fixture
+def own_redis(tmp_path_factory):
+    """Start a Redis, with options, that the test may break."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *options: stack.enter_context(
+            _launch(RedisServer, tmp_path_factory.mktemp("redis"), *options)
+        )
+
+
+@pytest.fixture
+def raw_redis(redis_server):
+    with redis.Redis.from_url(redis_server.url, protocol=2) as client:
+        yield client
+
+
+@pytest.fixture
+def conf(kind, request, tmp_path):
+    """The settings of one deployment, apart from every other test's."""
+    conf = {"namespace": f"t{secrets.token_hex(6)}"}
+    if kind == "sqlite":
+        conf["broker_url"] = f"sqlite:///{tmp_path}/queue.db"
+    elif kind == "redis":
+        conf["broker_url"] = request.getfixturevalue("redis_server").url
+    else:
+        conf["broker_url"] = request.getfixturevalue("rabbit_server").url
+    if kind == "amqp+store":
+        conf["store_url"] = request.getfixturevalue("redis_server").url
+    client = request.getfixturevalue("raw_redis") if kind in ("redis", "amqp+store") else None
+    yield conf
+    if client is not None:
+        queues = (b":queues", b":inline", b":pool", b":suspect", b":delayed")
+        keys = client.keys(f"{conf['namespace']}:*")
+        immortal = [key for key in keys if not key.endswith(queues) and client.ttl(key) == -1]
+        client.flushall()
+        assert not immortal, "only queues may last for ever"
+
+
+@pytest.fixture
+async def proxy(conf):
+    """Put a proxy before the broker. Name this fixture before those that use `conf`."""
+    async with Proxy(conf["broker_url"]) as proxy:
+        conf["broker_url"] = proxy.url
+        yield proxy
+
+
+@pytest.fixture
+async def make_app(conf):
+    apps = []
+
+    def make(**settings):
+        apps.append(App("test", **conf | settings))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        await app.close()
+
+
+@pytest.fixture
+def app(make_app):
+    """An app with no tasks yet."""
+    return make_app()
+
+
+@pytest.fixture
+async def sample(conf):
+    """The module of sample tasks, with its app pointed at this test's deployment."""
+    from tests.support import sample
+
+    sample.app.conf.update(**vars(Settings()) | conf)
+    yield sample
+    await sample.app.close()
+
+
+@pytest.fixture
+async def make_backend(conf):
+    backends = []
+
+    def make(**settings):
+        backends.append(Backend(Settings(**conf | settings)))
+        return backends[-1]
+
+    yield make
+    for backend in backends:
+        await backend.close()
+
+
+@pytest.fixture
+def start_worker(conf, tmp_path):
+    """Start `aqworker run` on the sample tasks. Keywords are settings."""
+    workers, numbers = [], itertools.count(1)
+
+    async def start(*arguments, wait=True, **settings):
+        worker = processes.WorkerProcess(
+            ["-A", processes.SAMPLE, "run", *arguments],
+            tmp_path / f"worker-{next(numbers)}.log",
+            processes.environment(**conf | settings),
+        )
+        workers.append(worker)
+        if wait:
+            await worker.logs("\nready\n")
+        return worker
+
+    yield start
+    for worker in workers:
+        worker.kill()
+        print(worker.log[-6000:])  # shown if the test fails
+
+
+@pytest.fixture
+def log(tmp_path):
+    """Where sample tasks write a line when they start."""
+    return tmp_path / "started.log"
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """Sample tasks that hold do so until this file exists."""
+    return tmp_path / "gate"

@@ -1,0 +1,86 @@
+"""The `aqworker` command, as real processes."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import until
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = "tests.support.sample"
+COMMAND = str(Path(sys.executable).with_name("aqworker"))
+
+
+def environment(**settings):
+    variables = {f"AQWORKER_{name.upper()}": str(value) for name, value in settings.items()}
+    return os.environ | {"PYTHONPATH": str(ROOT), "COLUMNS": "200"} | variables
+
+
+async def run(*command, cwd, env=None, stdin=""):
+    return await asyncio.to_thread(
+        subprocess.run,
+        list(map(str, command)),
+        cwd=cwd,
+        env=env or environment(),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class WorkerProcess:
+    def __init__(self, arguments, log, env):
+        self._log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [COMMAND, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=log.parent,
+                env=env,
+                start_new_session=True,
+            )
+        self.pid = self.process.pid
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def alive(self):
+        return self.process.poll() is None
+
+    def children(self):
+        return [child.pid for child in psutil.Process(self.pid).children()]
+
+    def signal(self, signum):
+        self.process.send_signal(signum)
+
+    async def logs(self, text):
+        await until(lambda: text in self.log or not self.alive, timeout=40)
+        assert text in self.log, self.log
+
+    async def exit_status(self, timeout=20):
+        await until(lambda: not self.alive, timeout)
+        return self.process.returncode
+
+    def kill(self):
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.process.wait()

@@ -1,0 +1,83 @@
+"""A TCP proxy in front of a test's own server, which can cut or swallow what passes."""
+
+import asyncio
+import contextlib
+import re
+
+from tests.support.servers import free_port
+
+
+class Proxy:
+    def __init__(self, url):
+        self._upstream = int(re.search(r"127\.0\.0\.1:(\d+)", url)[1])
+        self._port = free_port()
+        self.url = url.replace(f":{self._upstream}", f":{self._port}")
+        self.requests = 0
+        """How many times a client has written something."""
+        self.refusing = False
+        self._links = set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self._port)
+        return self
+
+    async def __aexit__(self, *exc_info):
+        self._server.close()
+        links = list(self._links)
+        self.cut()
+        await asyncio.gather(*(link.task for link in links), return_exceptions=True)
+
+    @property
+    def connections(self):
+        return len(self._links)
+
+    def cut(self):
+        for link in self._links:
+            for writer in link.writers:
+                writer.transport.abort()
+
+    def go_down(self):
+        self.refusing = True
+        self.cut()
+
+    def come_up(self):
+        self.refusing = False
+
+    def swallow(self, *, requests=True, replies=True):
+        """Silently drop the traffic of the connections that are open now."""
+        for link in self._links:
+            link.drops = (requests, replies)
+
+    async def _serve(self, reader, writer):
+        link = _Link(writer)
+        self._links.add(link)
+        try:
+            with contextlib.suppress(OSError):
+                if not self.refusing:
+                    far_reader, far_writer = await asyncio.open_connection(
+                        "127.0.0.1", self._upstream
+                    )
+                    link.writers.append(far_writer)
+                    await asyncio.gather(
+                        self._pipe(link, 0, reader, far_writer),
+                        self._pipe(link, 1, far_reader, writer),
+                    )
+        finally:
+            self._links.discard(link)
+            for each in link.writers:
+                each.transport.abort()
+
+    async def _pipe(self, link, direction, reader, writer):
+        with contextlib.suppress(OSError):
+            while data := await reader.read(2**20):
+                self.requests += direction == 0
+                if not link.drops[direction] and not writer.is_closing():
+                    writer.write(data)
+        writer.close()
+
+
+class _Link:
+    def __init__(self, writer):
+        self.task = asyncio.current_task()
+        self.writers = [writer]
+        self.drops = (False, False)

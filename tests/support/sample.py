@@ -1,0 +1,209 @@
+"""Tasks for tests that need real worker or pool processes. They signal through files."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from aqworker import App, Reject, Retry, RetryLater, SoftTimeLimitExceeded, current_job
+
+app = App("sample")
+logger = logging.getLogger("sample")
+
+
+@dataclass
+class Thumb:
+    path: str
+    made: datetime
+
+
+def note(log, text=None):
+    with Path(log).open("a") as file:
+        file.write(f"{text or f'{current_job().id} {os.getpid()}'}\n")
+
+
+@app.task(name="add")
+async def add(x: int, y: int) -> int:
+    return x + y
+
+
+@app.task(name="square")
+def square(x: int) -> int:
+    return x * x
+
+
+@app.task(name="echo")
+async def echo(value):
+    return value
+
+
+@app.task(name="echo_in_pool")
+def echo_in_pool(value):
+    return value
+
+
+@app.task(name="echo_in_thread", executor="thread")
+def echo_in_thread(value):
+    return value
+
+
+@app.task(name="rename")
+def rename(thumb: Thumb, path: str) -> Thumb:
+    return Thumb(path, thumb.made)
+
+
+@app.task(name="mail", queue="mail")
+async def mail() -> str:
+    return current_job().queue
+
+
+@app.task(name="flaky", retry=Retry(attempts=3, on=OSError, backoff=0.05))
+async def flaky(succeed_at: int) -> int:
+    if current_job().attempt < succeed_at:
+        raise OSError("not yet")
+    return current_job().attempt
+
+
+@app.task(name="flaky_in_pool", retry=Retry(attempts=3, on=OSError, backoff=0.05))
+def flaky_in_pool(how: str) -> int:
+    if current_job().attempt == 1:
+        raise {"os": OSError, "value": ValueError, "later": RetryLater, "reject": Reject}[how]()
+    return current_job().attempt
+
+
+@app.task(name="fail")
+async def fail(text: str = "boom") -> None:
+    raise ValueError(text)
+
+
+@app.task(name="fail_in_pool")
+def fail_in_pool(text: str = "boom") -> None:
+    raise ValueError(text)
+
+
+@app.task(name="now")
+async def now() -> float:
+    return time.time()
+
+
+@app.task(name="pid")
+def pid() -> int:
+    return os.getpid()
+
+
+@app.task(name="hold")
+async def hold(log: Path, gate: Path) -> int:
+    note(log)
+    while not gate.exists():
+        await asyncio.sleep(0.02)
+    return current_job().attempt
+
+
+@app.task(name="hold_in_pool")
+def hold_in_pool(log: Path, gate: Path) -> int:
+    note(log)
+    while not gate.exists():
+        time.sleep(0.02)
+    return current_job().attempt
+
+
+app.task(hold_in_pool.function, name="hold_in_thread", executor="thread")
+
+
+@app.task(name="block_loop")
+async def block_loop(log: Path, gate: Path) -> int:
+    return hold_in_pool.function(log, gate)
+
+
+@app.task(name="fail_if_first", retry=Retry(attempts=5, backoff=0))
+async def fail_if_first(log: Path, gate: Path, later_gate: Path) -> int:
+    is_first = not log.exists()
+    attempt = await hold(log, gate if is_first else later_gate)
+    if is_first:
+        raise OSError("stale")
+    return attempt
+
+
+@app.task(name="stubborn")
+async def stubborn(log: Path) -> None:
+    note(log)
+    while True:
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            note(log, "ignored")
+
+
+@app.task(name="kill_own_process")
+def kill_own_process(log: Path, times: int = 99) -> int:
+    note(log)
+    if len(log.read_text().splitlines()) <= times:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return current_job().attempt
+
+
+@app.task(name="kill_worker")
+async def kill_worker(log: Path) -> None:
+    note(log)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.task(name="exit_in_pool")
+def exit_in_pool() -> None:
+    sys.exit(3)
+
+
+@app.task(name="spin_with_helper")
+def spin_with_helper(log: Path) -> None:
+    helper = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
+    note(log, f"{os.getpid()} {helper.pid}")
+    sum(range(10**15))  # holds the GIL, and handles no signal
+
+
+app.task(spin_with_helper.function, name="overrun", time_limit=1.5)
+
+
+@app.task(name="tidy_up", soft_time_limit=0.2)
+def tidy_up(catch: bool) -> str:
+    try:
+        while True:
+            logger.debug("still going")
+    except SoftTimeLimitExceeded:
+        if not catch:
+            raise
+        return "tidied"
+
+
+@app.task(name="report")
+def report(gate: Path) -> dict:
+    job = current_job()
+    for step in range(1, 10_001):
+        job.progress(step, 20_000, "halfway")
+    while not gate.exists():
+        time.sleep(0.02)
+    job.progress(20_000, 20_000)
+    return {"id": job.id, "attempt": job.attempt, "stamps": dict(job.stamps), "queue": job.queue}
+
+
+@app.task(name="chatter")
+async def chatter(text: str) -> None:
+    logger.warning("%s", text)
+
+
+@app.task(name="chatter_in_pool")
+def chatter_in_pool(text: str) -> None:
+    try:
+        raise KeyError("why")
+    except KeyError:
+        logger.exception("%s", text, extra={"customer": 7})
+
+
+@app.task(name="delegate")
+def delegate(log: Path, gate: Path) -> str:
+    return hold.enqueue_sync(log, gate).id
