@@ -1,0 +1,35 @@
+"""taskiq with the fastest settings found for it. Run this file to fill the queue."""
+
+import asyncio
+
+import tally
+
+if tally.URL.startswith("redis"):
+    from taskiq_redis import RedisAsyncResultBackend, RedisStreamBroker
+
+    broker = RedisStreamBroker(tally.URL, queue_name=tally.NAME, consumer_id="0")
+    if tally.KEEP_RESULTS:
+        results = RedisAsyncResultBackend(tally.URL, result_ex_time=86_400, max_connection_pool_size=200)
+        broker = broker.with_result_backend(results)
+else:
+    from taskiq_aio_pika import AioPikaBroker, Exchange, Queue, QueueType
+
+    # A classic queue: it drains faster for taskiq than the quorum queue that aqworker uses.
+    queue = Queue(name=tally.NAME, type=QueueType.CLASSIC)
+    broker = AioPikaBroker(tally.URL, qos=200, exchange=Exchange(name=tally.NAME), task_queues=[queue])
+
+
+@broker.task(task_name="noop")
+async def noop(number: int) -> None:
+    tally.tick(number)
+
+
+async def fill():
+    await broker.startup()
+    for start in range(0, tally.TOTAL, 50):
+        await asyncio.gather(*map(noop.kiq, range(start, min(start + 50, tally.TOTAL))))
+    await broker.shutdown()
+
+
+if __name__ == "__main__":
+    asyncio.run(fill())
