@@ -136,7 +136,9 @@ def main():
     console = Console(width=None if sys.stdout.isatty() else 140)
     peer = f"taskiq {install_peer()}"
 
-    table = Table("", "aqworker, tasks/s", "CPU µs", f"{peer}, tasks/s", "CPU µs", "ratio", "target")
+    table = Table(
+        "", "aqworker, tasks/s", "CPU µs", f"{peer}, tasks/s", "CPU µs", "ratio", "target"
+    )
     missed = False
     for line in LINES:
         try:

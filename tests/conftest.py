@@ -111,7 +111,8 @@ async def make_app(conf):
     apps = []
 
     def make(**settings):
-        apps.append(App("test", **conf | settings))
+        # With a timeout, so that a test which fails while a task holds does not hang as well.
+        apps.append(App("test", **{"worker_shutdown_timeout": 20} | conf | settings))
         return apps[-1]
 
     yield make
@@ -130,7 +131,7 @@ async def sample(conf):
     """The module of sample tasks, with its app pointed at this test's deployment."""
     from tests.support import sample
 
-    sample.app.conf.update(**vars(Settings()) | conf)
+    sample.app.conf.update(**vars(Settings(worker_shutdown_timeout=20)) | conf)
     yield sample
     await sample.app.close()
 

@@ -9,14 +9,18 @@ if tally.URL.startswith("redis"):
 
     broker = RedisStreamBroker(tally.URL, queue_name=tally.NAME, consumer_id="0")
     if tally.KEEP_RESULTS:
-        results = RedisAsyncResultBackend(tally.URL, result_ex_time=86_400, max_connection_pool_size=200)
+        results = RedisAsyncResultBackend(
+            tally.URL, result_ex_time=86_400, max_connection_pool_size=200
+        )
         broker = broker.with_result_backend(results)
 else:
     from taskiq_aio_pika import AioPikaBroker, Exchange, Queue, QueueType
 
     # A classic queue: it drains faster for taskiq than the quorum queue that aqworker uses.
     queue = Queue(name=tally.NAME, type=QueueType.CLASSIC)
-    broker = AioPikaBroker(tally.URL, qos=200, exchange=Exchange(name=tally.NAME), task_queues=[queue])
+    broker = AioPikaBroker(
+        tally.URL, qos=200, exchange=Exchange(name=tally.NAME), task_queues=[queue]
+    )
 
 
 @broker.task(task_name="noop")

@@ -66,10 +66,10 @@ class DeadLetters:
                 if limit is not None and len(letters) >= limit:
                     break
                 letters.append(letter)
-        return letters
+        return sorted(letters, key=lambda letter: (letter.queue, letter.died))
 
     async def get(self, id: str, *, queue: str | None = None) -> DeadLetter:
-        """Return the oldest dead letter with this id. Raises DeadLetterNotFound."""
+        """Return a dead letter with this id. Raises DeadLetterNotFound."""
         async with aclosing(self._search({id}, queue)) as found:
             return (await anext(found)).letter
 

@@ -105,7 +105,7 @@ class RedisServer(Server):
 
 
 class RabbitServer(Server):
-    def __init__(self, folder, *config):
+    def __init__(self, folder, **config):
         super().__init__(folder)
         # Debian's wrapper on the PATH switches user, and would use the system's node.
         path = os.pathsep.join(["/usr/lib/rabbitmq/bin", os.environ.get("PATH", "")])
@@ -114,8 +114,9 @@ class RabbitServer(Server):
             raise MissingProgram("rabbitmq-server")
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
         self._epmd = None
-        lines = [f"listeners.tcp.1 = 127.0.0.1:{self.port}", *config]
-        (self.folder / "rabbitmq.conf").write_text("\n".join(lines) + "\n")
+        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{self.port}\n")
+        terms = ", ".join(f"{{{name}, {value}}}" for name, value in config.items())
+        (self.folder / "advanced.config").write_text(f"[{{rabbit, [{terms}]}}].\n")
         (self.folder / "enabled_plugins").write_text("[].\n")
         (self.folder / "rabbitmq-env.conf").touch()
         loopback = "-kernel inet_dist_use_interface {127,0,0,1}"

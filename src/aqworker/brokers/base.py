@@ -158,7 +158,7 @@ class Broker(ABC):
 
     @abstractmethod
     def dead(self, queue: str) -> AsyncGenerator[Buried]:
-        """Yield the dead letters that are there now, oldest first."""
+        """Yield the dead letters that are there now, roughly oldest first."""
 
     @abstractmethod
     async def close(self) -> None: ...

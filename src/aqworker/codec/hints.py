@@ -39,7 +39,7 @@ def optional(hint: object) -> object:
 
 
 def describe(hint: object) -> str:
-    return hint.__name__ if type(hint) is type else inspect.formatannotation(hint)
+    return hint.__name__ if isinstance(hint, type) else inspect.formatannotation(hint)
 
 
 def compile_check(hint: Any) -> Check:

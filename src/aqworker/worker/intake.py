@@ -33,6 +33,11 @@ class Intake:
             for delivery in deliveries:
                 admit(Reservation(delivery, self))
 
+    def discount(self, count: int) -> None:
+        """Leave some deliveries out of the window, or with a negative count, take them back in."""
+        self._active -= count
+        self._freed.set()
+
     def on_verdict(self) -> None:
         self._active -= 1
         self._settling += 1

@@ -32,6 +32,7 @@ class Ledger:
         if key in self._in_hand:
             if is_redelivery:
                 self._in_hand[key] = [*(self._in_hand[key] or ()), reservation]
+                reservation.intake.discount(1)  # its first delivery is counted already
             return not is_redelivery
         reservation.key = key
         self._in_hand[key] = None
@@ -58,6 +59,7 @@ class Ledger:
             *stale, latest = echoes
             latest.key = key
             self._in_hand[key] = stale or None
+            latest.intake.discount(-1)
             self._settle(latest, verdict)
 
     def _recall(self, key: Hashable) -> Verdict | None:

@@ -1,18 +1,17 @@
 """Publishing to RabbitMQ, and looking after its queues."""
 
 import asyncio
-import contextlib
-import functools
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
 from typing import NoReturn
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
-from pamqp.commands import Basic
 
+from aqworker.brokers.amqp.browsing import browse, count_ready
 from aqworker.brokers.amqp.consumer import AmqpConsumer
 from aqworker.brokers.amqp.publisher import Publisher
-from aqworker.brokers.amqp.topology import MAX_DELAY, Destination, Parcel, Topology, count_ready
+from aqworker.brokers.amqp.topology import MAX_DELAY, Destination, Parcel, Topology
 from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth, Lane, Outgoing
 from aqworker.connections.amqp import AmqpConnection
 from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
@@ -72,9 +71,9 @@ class AmqpBroker(Broker):
     async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
         # queue.purge would be quicker, but the caller has to tell each job that it has ended.
         bodies: list[bytes] = []
-        async with contextlib.aclosing(self._browse(self._topology.lane(lane).queue)) as messages:
-            async for message in messages:
-                await self._remove(message)
+        async with aclosing(browse(self._inbound, self._topology.lane(lane).queue)) as messages:
+            async for message, remove in messages:
+                await remove()
                 bodies.append(message.body)
                 if len(bodies) == _PAGE:
                     yield bodies
@@ -83,30 +82,14 @@ class AmqpBroker(Broker):
             yield bodies
 
     async def dead(self, queue: str) -> AsyncGenerator[Buried]:
-        async with contextlib.aclosing(self._browse(self._topology.dead(queue).queue)) as messages:
-            async for message in messages:
-                yield Buried(message.body, functools.partial(self._remove, message))
+        async with aclosing(browse(self._inbound, self._topology.dead(queue).queue)) as messages:
+            async for message, remove in messages:
+                yield Buried(message.body, remove)
 
     async def close(self) -> None:
         await stop(self._patrol)
         await self._broadcasts.close()
         await asyncio.gather(self._outbound.close(), self._inbound.close())
-
-    async def _browse(self, queue: str) -> AsyncGenerator[DeliveredMessage]:
-        """Take a queue's messages one by one. Those not removed go back, in order, at the end."""
-        if not (count := await count_ready(self._inbound, queue)):
-            return
-        async with self._inbound.scratch_channel() as channel:
-            for _ in range(count):
-                async with self._inbound.guard(patience=3):
-                    message = await channel.basic_get(queue)
-                if not isinstance(message.delivery, Basic.GetOk):
-                    break
-                yield message
-
-    async def _remove(self, message: DeliveredMessage) -> None:
-        async with self._inbound.guard():
-            await message.channel.basic_ack(message.delivery_tag or 0)
 
     async def _rescue_unrouted(self) -> None:
         """Send on the delayed messages that found their lane gone.
@@ -115,14 +98,14 @@ class AmqpBroker(Broker):
         would take minutes to do.
         """
         while True:
-            with contextlib.suppress(AqworkerError):  # which the consumers meet too, and report
-                async with contextlib.aclosing(self._browse(self._topology.unrouted)) as messages:
-                    async for message in messages:
+            await asyncio.sleep(self._inbound.timeout)
+            with suppress(AqworkerError):  # which the consumers meet too, and report
+                async with aclosing(browse(self._inbound, self._topology.unrouted)) as messages:
+                    async for message, remove in messages:
                         lane = Destination(message.routing_key or "", is_lane=True)
                         (error,) = await self._publisher.send([Parcel(lane, message.body)])
                         if error is None:
-                            await self._remove(message)
-            await asyncio.sleep(self._inbound.timeout)
+                            await remove()
 
 
 class _Broadcasts(Subscriptions):

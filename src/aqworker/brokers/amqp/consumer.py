@@ -1,7 +1,6 @@
 """Taking messages from quorum queues, and settling them."""
 
 import asyncio
-import contextlib
 import logging
 import sys
 from collections import defaultdict, deque
@@ -12,7 +11,7 @@ from aiormq.exceptions import ChannelNotFoundEntity
 
 from aqworker.brokers.amqp.publisher import Publisher
 from aqworker.brokers.amqp.session import ChannelSession, Receipt
-from aqworker.brokers.amqp.topology import CRASHES_HEADER, Parcel, Topology
+from aqworker.brokers.amqp.topology import CRASHES_HEADER, DELETION_GRACE, Parcel, Topology
 from aqworker.brokers.base import (
     RELEASE,
     Ack,
@@ -133,10 +132,12 @@ class AmqpConsumer(Consumer):
             self._lanes.rotate(-1)
             async with self._connection.guard(patience=3):
                 assert self._session is not None
-                with contextlib.suppress(ChannelNotFoundEntity):  # `fetch` declares it again
-                    if not await self._session.pull(lane, self._topology.lane(lane).queue):
-                        continue
-            return
+                try:
+                    if await self._session.pull(lane, self._topology.lane(lane).queue):
+                        return
+                except ChannelNotFoundEntity:  # it has closed the channel, so `fetch` starts anew
+                    await asyncio.sleep(DELETION_GRACE)
+                    return
 
     def _on_closed(self, session: ChannelSession, end: asyncio.Future[object]) -> None:
         reason = None if end.cancelled() else end.exception()

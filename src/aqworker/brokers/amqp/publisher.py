@@ -7,7 +7,7 @@ from aiormq import Channel
 from aiormq.exceptions import DeliveryError, PublishError
 from pamqp.commands import Basic
 
-from aqworker.brokers.amqp.topology import Destination, Parcel, Topology
+from aqworker.brokers.amqp.topology import DELETION_GRACE, Destination, Parcel, Topology
 from aqworker.connections.amqp import AmqpConnection
 from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
 from aqworker.timing import stop
@@ -51,6 +51,7 @@ class Publisher:
         """
         errors = await self._send_once(parcels, patient)
         if again := [index for index, error in enumerate(errors) if isinstance(error, _Unroutable)]:
+            await asyncio.sleep(DELETION_GRACE)
             self._forget_declarations()
             try:
                 second = await self._send_once([parcels[index] for index in again], patient)

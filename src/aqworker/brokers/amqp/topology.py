@@ -11,10 +11,9 @@ import math
 from typing import Any, NamedTuple
 
 from aiormq import Channel
-from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
+from aiormq.exceptions import ChannelPreconditionFailed
 
 from aqworker.brokers.base import Lane
-from aqworker.connections.amqp import AmqpConnection
 from aqworker.errors import ImproperlyConfigured
 from aqworker.names import slug
 
@@ -23,6 +22,13 @@ _TICK_MS = 100
 MAX_DELAY = (2**RUNGS - 1) * _TICK_MS / 1000
 
 CRASHES_HEADER = "aq-crashes"
+
+DELETION_GRACE = 0.5
+"""How long to wait before declaring a queue that has just been found missing.
+
+On RabbitMQ 3.10, a quorum queue that is declared again within about 0.1 s of its deletion keeps
+its old consumers, and they never receive anything.
+"""
 
 _QUORUM = {
     "x-queue-type": "quorum",
@@ -102,16 +108,6 @@ class Topology:
 
     def _below(self, rung: int) -> str:
         return f"{self._namespace}.delay-{rung - 1:02}" if rung else f"{self._namespace}.due"
-
-
-async def count_ready(connection: AmqpConnection, queue: str) -> int:
-    """Count a queue's waiting messages, without creating it."""
-    # Patient, because a timeout drops the connection, and with it every task that is running.
-    async with connection.scratch_channel() as channel, connection.guard(patience=3):
-        try:
-            return (await channel.queue_declare(queue, passive=True)).message_count or 0
-        except ChannelNotFoundEntity:
-            return 0
 
 
 async def _declare_queue(channel: Channel, name: str, arguments: dict[str, Any]) -> None:

@@ -1,0 +1,311 @@
+"""What every broker driver must do."""
+
+import asyncio
+import time
+from contextlib import aclosing
+
+import pytest
+
+from aqworker.brokers.base import ACK, RELEASE, Bury, Lane, Outgoing, Replace
+from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
+from tests.support.waiting import until
+
+TRACKS = ("inline", "pool")
+
+
+@pytest.fixture
+async def broker(make_backend):
+    return make_backend(worker_lease=1).broker
+
+
+async def until_depth(broker, queue="jobs", **expected):
+    async def reached():
+        depth = await broker.depth(queue, TRACKS)
+        return all(getattr(depth, name) in (None, count) for name, count in expected.items())
+
+    await until(reached)
+
+
+async def letters(broker):
+    return sorted([buried.letter async for buried in broker.dead("jobs")])
+
+
+async def bury(broker, *contents):
+    await publish(broker, *contents)
+    async with consuming(broker, window=len(contents)) as consumer:
+        taken = await take(consumer, len(contents))
+        await consumer.settle([(delivery, Bury(b"dead " + delivery.body)) for delivery in taken])
+
+
+async def test_messages_sent_before_any_consumer_arrive_in_order_and_unchanged(broker):
+    sent = [*numbered(300), bytes(range(256)), b"", b"x" * 300_000]
+    await publish(broker, *sent)
+    async with consuming(broker, window=500) as consumer:
+        taken = await take(consumer, len(sent))
+    assert bodies(taken) == sent
+    assert {(delivery.lane, delivery.crashes) for delivery in taken} == {(LANE, 0)}
+
+
+async def test_a_waiting_fetch_gets_a_message_that_comes_later(broker, make_backend):
+    async with consuming(broker) as consumer:
+        fetching = asyncio.create_task(take(consumer, 1))
+        await until_depth(broker, ready=0)
+        await publish(make_backend().broker, b"late")
+        assert bodies(await fetching) == [b"late"]
+
+
+async def test_an_acknowledged_message_is_gone_and_its_unsettled_neighbours_are_not(broker):
+    await publish(broker, *numbered(6))
+    async with consuming(broker) as consumer:
+        taken = await take(consumer, 6)
+        await until_depth(broker, ready=0, unacked=6)
+        finished = [(taken[index], ACK) for index in (0, 1, 3, 5)]
+        assert await consumer.settle(finished) == [True] * 4
+        await consumer.settle(finished)  # a repeat is harmless
+        assert await consumer.holds(taken) == [False, False, True, False, True, False]
+    async with consuming(broker) as consumer:
+        assert bodies(await take(consumer, 2)) == [b"2", b"4"]
+        await until_depth(broker, ready=0, unacked=2)
+
+
+async def test_a_released_message_comes_again_with_no_crash_counted(broker):
+    await publish(broker, b"again")
+    for _ in range(3):
+        async with consuming(broker) as consumer:
+            (delivery,) = await take(consumer, 1)
+            assert (delivery.body, delivery.crashes) == (b"again", 0)
+            await consumer.stop()
+            assert await consumer.settle([(delivery, RELEASE)]) == [True]
+            await until_depth(broker, ready=1, unacked=0)
+
+
+async def test_a_replacement_is_made_once_even_if_asked_for_twice(broker):
+    other = Lane("jobs", "pool")
+    await publish(broker, b"old")
+    async with consuming(broker) as consumer:
+        replacement = [((await take(consumer, 1))[0], Replace(Outgoing(other, b"new", 0.05)))]
+        assert await consumer.settle(replacement) == [True]
+        assert await consumer.settle(replacement) == [False]
+    await until_depth(broker, ready=1, unacked=0, delayed=0)
+    async with consuming(broker, [other]) as consumer:
+        assert bodies(await take(consumer, 1)) == [b"new"]
+
+
+async def test_a_delay_is_never_cut_short_and_a_long_one_holds_up_no_other(broker):
+    async with consuming(broker) as consumer:
+        await publish(broker, b"tomorrow", delay=86_400)
+        await publish(broker, b"a minute", delay=60)
+        sent = time.monotonic()
+        await publish(broker, b"soon", b"soon", delay=0.7)
+        await publish(broker, b"sooner", delay=0.25)
+        assert bodies(await take(consumer, 1)) == [b"sooner"]
+        assert time.monotonic() - sent >= 0.25
+        assert bodies(await take(consumer, 2)) == [b"soon", b"soon"]
+        assert time.monotonic() - sent >= 0.7
+        await until_depth(broker, ready=0, delayed=2)
+
+
+async def test_the_longest_delay_is_accepted(broker):
+    await publish(broker, b"far off", delay=broker.max_delay)
+    await until_depth(broker, ready=0, delayed=1)
+
+
+async def test_competing_consumers_get_each_due_message_once(broker, make_backend):
+    sent = numbered(1000)
+    received = []
+
+    async def drain():
+        async with consuming(make_backend().broker) as consumer:
+            while True:
+                taken = await consumer.fetch(50)
+                await consumer.settle([(delivery, ACK) for delivery in taken])
+                received.extend(bodies(taken))
+
+    drains = [asyncio.create_task(drain()) for _ in range(4)]
+    await publish(broker, *sent, delay=0.1)
+    await until(lambda: len(received) >= len(sent))
+    await until_depth(broker, ready=0, unacked=0, delayed=0)
+    for task in drains:
+        task.cancel()
+    await asyncio.wait(drains)
+    assert sorted(received) == sorted(sent)
+
+
+async def test_a_long_lane_does_not_starve_a_short_one(broker):
+    quiet = Lane("quiet", "inline")
+    await publish(broker, *numbered(200))
+    await publish(broker, b"quiet", lane=quiet)
+    async with consuming(broker, [LANE, quiet], window=5) as consumer:
+        seen = []
+        while b"quiet" not in seen:
+            taken = await consumer.fetch(5)
+            assert len(taken) <= 5
+            seen += bodies(taken)
+            await consumer.settle([(delivery, ACK) for delivery in taken])
+    assert len(seen) < 100
+
+
+async def test_with_no_window_nothing_is_taken_ahead(broker):
+    other = Lane("other", "inline")
+    await publish(broker, b"1", b"2")
+    await publish(broker, b"3", lane=other)
+    async with consuming(broker, [LANE, other], window=0) as consumer:
+        assert bodies(await take(consumer, 1)) == [b"1"]
+        await until_depth(broker, ready=1)
+        await until_depth(broker, "other", ready=1)
+        assert bodies(await take(consumer, 2)) == [b"3", b"2"]
+
+
+async def test_stopping_gives_back_what_a_cancelled_fetch_had_taken(broker):
+    await publish(broker, *numbered(20))
+    for turns in range(12):  # cancelled at each stage of its way to the server and back
+        async with consuming(broker) as consumer:
+            fetching = asyncio.create_task(consumer.fetch(20))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            fetching.cancel()
+            (taken,) = await asyncio.gather(fetching, return_exceptions=True)
+            await consumer.stop()
+            if isinstance(taken, list):
+                await consumer.settle([(delivery, RELEASE) for delivery in taken])
+            await until_depth(broker, ready=20, unacked=0)
+    async with consuming(broker) as consumer:
+        assert {delivery.crashes for delivery in await take(consumer, 20)} == {0}
+
+
+async def test_a_vanished_holders_messages_go_to_another_and_it_can_no_longer_move_them(
+    broker, make_backend
+):
+    await publish(broker, b"orphan")
+    doomed = make_backend(worker_lease=0.4).broker
+    async with consuming(doomed) as stale:
+        (first,) = await take(stale, 1)
+        await doomed.close()  # ends its lease renewals, or its connection
+        async with consuming(broker) as heir:
+            (second,) = await take(heir, 1)
+            assert (second.body, second.crashes) == (b"orphan", 1)
+
+            assert await stale.holds([first]) == [False]
+            for action in (RELEASE, Bury(b"dead"), Replace(Outgoing(LANE, b"retry"))):
+                assert await stale.settle([(first, action)]) == [False]
+            assert await heir.holds([second]) == [True]
+            await until_depth(broker, ready=0, unacked=1, dead=0)
+
+
+async def test_dead_letters_can_be_listed_again_and_again_and_removed_one_by_one(broker):
+    await bury(broker, *numbered(120))
+    expected = sorted(b"dead " + body for body in numbered(120))
+    await until_depth(broker, ready=0, unacked=0, dead=120)
+    assert await letters(broker) == expected
+
+    async with aclosing(broker.dead("jobs")) as graves:
+        async for buried in graves:
+            if buried.letter == b"dead 3":
+                await buried.remove()
+                break
+    expected.remove(b"dead 3")
+    assert await letters(broker) == expected
+
+
+async def test_dead_letters_expire(make_backend):
+    broker = make_backend(dead_letter_expires=1).broker
+    await bury(broker, b"brief")
+    await until_depth(broker, dead=1)
+    await until_depth(broker, dead=0)
+    assert await letters(broker) == []
+
+
+async def test_purge_yields_what_waits_and_leaves_what_is_held(broker):
+    await publish(broker, b"held")
+    async with consuming(broker, window=1) as consumer:
+        held = await take(consumer, 1)
+        await publish(broker, *numbered(600))
+        purged = [body async for batch in broker.purge(LANE) for body in batch]
+        assert sorted(purged) == sorted(numbered(600))
+        assert await consumer.holds(held) == [True]
+        await until_depth(broker, ready=0, unacked=1)
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_purge_covers_delayed_and_returned_messages(broker):
+    await publish(broker, b"returned")
+    async with consuming(broker) as consumer:
+        await take(consumer, 1)
+    await publish(broker, b"delayed", delay=60)
+    purged = [body async for batch in broker.purge(LANE) for body in batch]
+    assert sorted(purged) == [b"delayed", b"returned"]
+    assert await broker.depth("jobs", TRACKS) == (0, 0, 0, 0)
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_queues_that_have_been_used_are_known(broker):
+    await publish(broker, b"x", lane=Lane("größe {1}", "pool"))
+    assert await broker.known_queues() == {"größe {1}"}
+
+
+async def test_a_queue_that_was_never_used_is_empty(broker):
+    assert not any(await broker.depth("nothing", TRACKS))
+    assert [batch async for batch in broker.purge(LANE)] == []
+    assert await letters(broker) == []
+
+
+async def test_any_text_names_a_queue_of_its_own(broker):
+    names = [
+        "a",
+        "A",
+        "a b",
+        "a_b",
+        "a.inline",
+        "{a}",
+        "a}:dead",
+        "#",
+        "*",
+        "'; --",
+        "\0\n",
+        "語" * 66,
+    ]
+    lanes = [Lane(name, "inline") for name in names]
+    for lane in lanes:
+        await publish(broker, lane.queue.encode(), lane=lane, delay=0.01)
+    async with consuming(broker, lanes) as consumer:
+        taken = await take(consumer, len(lanes))
+    assert {(each.lane.queue, each.body.decode()) for each in taken} == {(n, n) for n in names}
+
+
+async def test_namespaces_are_apart(broker, make_backend):
+    await publish(make_backend(namespace="elsewhere").broker, b"theirs")
+    await publish(broker, b"ours")
+    assert (await broker.depth("jobs", TRACKS)).ready == 1
+
+
+async def test_a_broadcast_reaches_every_listener_of_its_topic_from_then_on(broker, make_backend):
+    other = make_backend().broker
+    await other.broadcast([("news", b"too early")])
+    near, far, sport, stranger = Ear(), Ear(), Ear(), Ear()
+    leave = broker.subscribe("news", near)
+    other.subscribe("news", far)
+    broker.subscribe("sport", sport)
+    foreign = make_backend(namespace="elsewhere").broker
+    foreign.subscribe("news", stranger)
+    await until(lambda: all(ear.listening for ear in (near, far, sport, stranger)))
+
+    await broker.broadcast([("news", body) for body in numbered(250)])
+    await until(lambda: len(near.heard) == len(far.heard) == 250)
+    leave()
+    await other.broadcast([("news", b"after"), ("sport", b"goal")])
+    await foreign.broadcast([("news", b"abroad")])
+    await until(lambda: sport.heard and stranger.heard and len(far.heard) == 251)
+
+    assert near.heard == numbered(250)
+    assert (far.heard[-1], sport.heard, stranger.heard) == (b"after", [b"goal"], [b"abroad"])
+
+
+@pytest.mark.on("redis", "amqp")
+async def test_a_listener_is_told_of_a_gap_and_then_hears_again(proxy, broker):
+    ear = Ear()
+    broker.subscribe("news", ear)
+    await until(lambda: ear.listening)
+    proxy.cut()
+    await until(lambda: ear.losses and ear.listening == 2)
+    await broker.broadcast([("news", b"back")])
+    await until(lambda: ear.heard == [b"back"])

@@ -1,0 +1,163 @@
+import asyncio
+import json
+
+import pytest
+import redis
+
+from aqworker import App, EnqueueFailed, ImproperlyConfigured
+from aqworker.errors import BrokerUnavailable
+from tests.support.drivers import bodies, consuming, publish, take
+from tests.support.waiting import results, until, until_letters, until_stats
+
+pytestmark = pytest.mark.on("redis")
+
+
+def app_on(url, **settings):
+    app = App(broker=url, **settings)
+
+    @app.task
+    async def double(x: int) -> int:
+        return 2 * x
+
+    return app, double
+
+
+async def test_an_entry_with_foreign_fields_is_set_aside_whole(app, conf, raw_redis):
+    stream = f"{conf['namespace']}:{{default}}:inline"
+    raw_redis.xadd(stream, {"m": "half", "other": b"\xff"})
+    async with app.worker():
+        (letter,) = await until_letters(app)
+    assert letter.reason == "undecodable"
+    assert [field.encode("latin-1") for field in json.loads(letter.body)] == [
+        b"m",
+        b"half",
+        b"other",
+        b"\xff",
+    ]
+
+
+async def test_a_worker_carries_on_after_a_flush_of_data_and_scripts(conf, raw_redis):
+    app, double = app_on(conf["broker_url"], worker_lease=1)
+    async with app, app.worker():
+        assert await (await double.enqueue(1)).result(10) == 2
+        raw_redis.flushall()
+        raw_redis.script_flush()
+        assert await results(
+            [await double.enqueue(2), await double.options(countdown=0.1).enqueue(3)]
+        ) == [4, 6]
+
+
+async def test_a_read_whose_reply_was_lost_strands_nothing(proxy, make_backend, redis_server):
+    direct = make_backend(broker_url=redis_server.url).broker
+    async with consuming(make_backend(broker_connection_timeout=0.3).broker) as consumer:
+        await publish(direct, b"warm-up")
+        await take(consumer, 1)
+        proxy.swallow(requests=False)
+        await publish(direct, b"unseen")
+        with pytest.raises(BrokerUnavailable):
+            await take(consumer, 1)
+
+        async def again():
+            try:
+                return await take(consumer, 1)
+            except BrokerUnavailable:
+                return None
+
+        taken = await until(again)
+    assert (bodies(taken), taken[0].crashes) == ([b"unseen"], 0)
+
+
+async def test_workers_and_their_tasks_leave_nothing_behind(conf, raw_redis):
+    app, double = app_on(conf["broker_url"], result_expires=0.5)
+    async with app:
+        for _ in range(3):
+            async with app.worker():
+                await app.enqueue_many(double.call(n) for n in range(200))
+                await until_stats(app, ready=0, unacked=0)
+    await until(lambda: not raw_redis.keys("aq:job:*"))
+    streams = [f"aq:{{default}}:{track}" for track in ("inline", "pool", "suspect")]
+    assert {key.decode() for key in raw_redis.keys("*")} <= {"aq:queues", *streams}
+    assert raw_redis.xlen(streams[0]) == 0
+    assert {each["name"] for each in raw_redis.xinfo_consumers(streams[0], "workers")} <= {
+        b"returned"
+    }
+
+
+async def test_databases_on_one_server_do_not_hear_each_others_results(conf):
+    (first, one), (second, two) = (app_on(conf["broker_url"][:-1] + db) for db in "12")
+    async with first, second, second.worker():
+        waiting = asyncio.create_task((await one.options(id="same").enqueue(1)).result(20))
+        assert await (await two.options(id="same").enqueue(50)).result(10) == 100
+        async with first.worker():
+            assert await waiting == 2
+
+
+async def test_a_worker_refuses_an_eviction_policy_that_deletes_queues(own_redis, kind):
+    server = own_redis("--maxmemory-policy", "allkeys-lru")
+    app, double = app_on(server.url)
+    with pytest.raises(ImproperlyConfigured, match=r"allkeys-lru.*broker_allow_eviction"):
+        async with app.worker():
+            pass
+    app.conf.broker_allow_eviction = True
+    async with app, app.worker():
+        assert await (await double.enqueue(1)).result(10) == 2
+
+
+async def test_a_full_redis_refuses_an_enqueue_clearly_and_the_next_one_works(own_redis, kind):
+    server = own_redis()
+    app, double = app_on(server.url)
+    with redis.Redis.from_url(server.url) as admin:
+        async with app:
+            admin.config_set("maxmemory", 1)
+            with pytest.raises(EnqueueFailed, match=r"maxmemory.*not enqueued") as caught:
+                await double.enqueue(1)
+            assert not caught.value.outcome_unknown
+            admin.config_set("maxmemory", 0)
+            await double.enqueue(1)
+            await until_stats(app, ready=1)
+
+
+async def test_a_password_is_read_right_and_a_wrong_one_is_named_but_not_shown(own_redis, kind):
+    server = own_redis("--requirepass", "p@ss/w#rd")
+    async with App(broker=server.url.replace("//", "//:p@ss%2Fw%23rd@")):
+        pass
+    with pytest.raises(ImproperlyConfigured, match="password") as caught:
+        async with App(broker=server.url.replace("//", "//:hunter2@")):
+            pass
+    assert "hunter2" not in str(caught.value)
+
+
+async def test_a_unix_socket_works(own_redis, tmp_path_factory, kind):
+    path = tmp_path_factory.mktemp("s") / "r.sock"
+    own_redis("--unixsocket", path)
+    app, double = app_on(f"unix://{path}?db=3")
+    async with app, app.worker():
+        assert await (await double.enqueue(4)).result(10) == 8
+
+
+async def test_everything_resumes_after_three_quick_restarts(own_redis, kind):
+    server = own_redis("--appendonly", "yes", "--appendfsync", "always")
+    app, double = app_on(server.url)
+    gate, runs = asyncio.Event(), []
+
+    @app.task
+    async def slow() -> str:
+        runs.append(1)
+        await gate.wait()
+        return "done"
+
+    async with app, app.worker():
+        waiting = asyncio.create_task((await slow.enqueue()).result(30))
+        delayed = await double.options(countdown=0.5).enqueue(2)
+        await until(lambda: runs)
+        for _ in range(3):
+            await asyncio.to_thread(server.restart)
+        gate.set()
+        assert (await waiting, await delayed.result(30), runs) == ("done", 4, [1])
+
+
+@pytest.mark.parametrize("query", ["/99", "/0?no_such_option=1", "/0?socket_timeout=soon"])
+async def test_a_bad_database_or_option_is_a_configuration_error(conf, query):
+    with pytest.raises(ImproperlyConfigured):
+        async with App(broker=conf["broker_url"].removesuffix("/0") + query):
+            pass

@@ -1,0 +1,71 @@
+import contextlib
+import fcntl
+import sqlite3
+
+import pytest
+
+from aqworker import App, EnqueueFailed, ImproperlyConfigured
+
+
+async def connect(path):
+    async with App(broker=f"sqlite:///{path}"):
+        pass
+
+
+def execute(path, statement):
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+async def test_with_no_url_there_is_one_warning_that_names_the_file(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    app = App()
+    for _ in range(2):
+        async with app:
+            await app.send("anything")
+    path = tmp_path / ".aqworker" / "queue.db"
+    assert [str(path) in record.message for record in caplog.records] == [True]
+    assert execute(path, "SELECT count(*) FROM messages") == [(2,)]
+
+
+async def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text("not a database\n" * 100)
+    with pytest.raises(ImproperlyConfigured, match="not a database"):
+        await connect(path)
+    assert path.read_text() == "not a database\n" * 100
+
+
+async def test_another_programs_database_is_refused(tmp_path):
+    execute(tmp_path / "shop.db", "CREATE TABLE messages (text)")
+    with pytest.raises(ImproperlyConfigured, match="another program's database"):
+        await connect(tmp_path / "shop.db")
+
+
+async def test_a_file_from_a_later_release_is_refused(tmp_path):
+    await connect(tmp_path / "q.db")
+    execute(tmp_path / "q.db", "PRAGMA user_version = 2")
+    with pytest.raises(ImproperlyConfigured, match="format version 2"):
+        await connect(tmp_path / "q.db")
+
+
+async def test_a_locked_file_fails_an_enqueue_in_time_and_the_next_one_works(tmp_path):
+    async with App(broker=f"sqlite:///{tmp_path}/q.db", broker_connection_timeout=0.1) as app:
+        with (tmp_path / "q.db-lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with pytest.raises(EnqueueFailed, match=r"locked.*not enqueued"):
+                await app.send("anything")
+        await app.send("anything")
+        assert (await app.queues.stats())["default"].ready == 1
+
+
+async def test_expired_rows_are_deleted(tmp_path):
+    path = tmp_path / "q.db"
+    await connect(path)
+    execute(path, "INSERT INTO jobs VALUES ('aq', 'old', '', 2, 1, 1.0, x'00')")
+    execute(path, "INSERT INTO dead VALUES (1, 'aq', 'default', 1.0, x'00')")
+    execute(path, "INSERT INTO broadcasts VALUES (1, 'aq:news', 1.0, x'00')")
+    async with App(broker=f"sqlite:///{path}") as app:
+        job = await app.send("anything")
+    assert execute(path, "SELECT id FROM jobs") == [(job.id,)]
+    assert execute(path, "SELECT id FROM dead UNION SELECT id FROM broadcasts") == []

@@ -1,0 +1,162 @@
+import json
+import signal
+import socket
+
+import pytest
+
+from tests.support import processes
+from tests.support.processes import COMMAND, SAMPLE
+from tests.support.servers import free_port
+from tests.support.waiting import until_letters, until_stats
+
+ANY_ONE = pytest.mark.on("sqlite")
+ESCAPES = "\x1b[2J[bold]\x07\r"
+
+
+@pytest.fixture
+def cli(conf, tmp_path):
+    async def run(*arguments, status=0, stdin=""):
+        env = processes.environment(**conf)
+        done = await processes.run(COMMAND, *arguments, cwd=tmp_path, env=env, stdin=stdin)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+@pytest.mark.on("sqlite", "redis", "amqp+store")
+async def test_call_and_result(cli, sample):
+    job_id = (await cli("call", "add", "--args", "[2]", "--kwargs", '{"y": 3}')).stdout.strip()
+    assert "it is PENDING" in (await cli("result", job_id, "--timeout", "0", status=1)).stderr
+    async with sample.app.worker(worker_concurrency=1):
+        assert (await cli("result", job_id)).stdout == "5\n"
+        failed = await cli("call", "fail", "--wait", "--traceback", status=1)
+    assert "raise ValueError(text)" in failed.stderr
+    assert failed.stderr.endswith("failed with ValueError: boom\n")
+
+
+@pytest.mark.on("amqp")
+async def test_call_can_wait_with_no_store_and_result_says_that_it_needs_one(cli, sample):
+    thumb = '[{"path": "a", "made": "2030-01-01T00:00:00Z"}, "b"]'
+    async with sample.app.worker(worker_concurrency=1):
+        done = await cli("call", "rename", "--args", thumb, "--countdown", "100ms", "--wait")
+    assert json.loads(done.stdout) == {"path": "b", "made": "2030-01-01T00:00:00Z"}
+    assert "needs a store" in (await cli("result", "some-id", status=2)).stderr
+
+
+async def test_queues_and_purge(cli, sample, kind):
+    await sample.app.enqueue_many(
+        [sample.add.call(1, 2), sample.square.call(3), sample.mail.call()]
+    )
+    blank = [] if kind == "amqp" else ["0", "0"]
+    assert [line.split() for line in (await cli("queues", "-A", SAMPLE)).stdout.splitlines()] == [
+        ["queue", "ready", "unacked", "delayed", "dead"],
+        ["default", "2", *blank, "0"],
+        ["mail", "1", *blank, "0"],
+    ]
+    await cli("purge", stdin="n\n", status=1)
+    assert (
+        "Purged 1 task from mail."
+        in (await cli("-A", SAMPLE, "purge", "-X", "default", "-f")).stdout
+    )
+    stats = json.loads((await cli("queues", "-Q", "mail, default", "--json")).stdout)
+    assert (stats["mail"]["ready"], stats["default"]["ready"]) == (0, 2)
+    assert "Purged 2 tasks" in (await cli("purge", "-Q", "default", stdin="y\n")).stdout
+
+
+async def test_dead_letters_are_listed_shown_replayed_and_discarded_as_text(cli, sample):
+    async with sample.app.worker(worker_concurrency=1, worker_coroutines=1):
+        first = await sample.fail.enqueue(ESCAPES)
+        await sample.fail.options(id=f"id{ESCAPES}").enqueue()
+        await until_letters(sample.app, 2)
+
+    listing = (await cli("dead", "list")).stdout
+    shown = (await cli("dead", "show", first.id)).stdout
+    assert first.id in listing
+    assert "raise ValueError(text)" in shown
+    for output in (listing, shown):
+        assert "[bold]" in output
+        assert not set("\x1b\x07\r") & set(output)
+    assert json.loads((await cli("dead", "show", first.id, "-j")).stdout)["args"] == [ESCAPES]
+
+    await cli("dead", "replay", first.id)
+    await until_stats(sample.app, ready=1, dead=1)
+    assert "Discarded 1 dead letter." in (await cli("dead", "discard", "--all", "-f")).stdout
+    await until_stats(sample.app, ready=1, dead=0)
+
+
+@ANY_ONE
+async def test_the_broker_flag_beats_the_variable_before_or_after_a_sub_command(cli, tmp_path):
+    await cli("-b", "sqlite:///other.db", "call", "anything", "-Q", "elsewhere")
+    assert "elsewhere" in (await cli("queues", "-b", "sqlite:///other.db")).stdout
+    assert not (tmp_path / "queue.db").exists()
+
+
+@pytest.mark.on("amqp")
+async def test_the_banner_and_the_log_name_things_but_show_no_password_or_argument(
+    sample, start_worker, rabbit_server, conf
+):
+    rabbit_server.ctl("add_user", conf["namespace"], "hunter2")
+    rabbit_server.ctl("set_permissions", conf["namespace"], ".*", ".*", ".*")
+    url = rabbit_server.url.replace("guest:guest", f"{conf['namespace']}:hunter2")
+    flags = ["-b", url, "-n", "w1@%h", "-Q", "default", "-c", 1, "--coroutines", 7, "-l", "DEBUG"]
+    worker = await start_worker(*flags)
+    quiet = await sample.echo.enqueue("private")
+    on_loop = await sample.chatter.enqueue(f"hello{ESCAPES}\nforged")
+    in_pool = await sample.chatter_in_pool.enqueue("hello")
+    await in_pool.result(20)
+    worker.signal(signal.SIGTERM)
+    await worker.exit_status()
+
+    for expected in (
+        f"node    w1@{socket.gethostname()}\n",
+        f":***@127.0.0.1:{rabbit_server.port}//\n",
+        "queues  default\n",
+        "slots   7 coroutines, 1 process\n",
+        "square (process)\n",
+        f"echo[{quiet.id}] succeeded in",
+        f"WARNING chatter[{on_loop.id}]: hello",
+        f"ERROR chatter_in_pool[{in_pool.id}]: hello",
+    ):
+        assert expected in worker.log
+    for unwanted in ("hunter2", "private", "\x1b", "\nforged"):
+        assert unwanted not in worker.log
+
+
+@ANY_ONE
+async def test_time_limits_from_flags_apply_to_both_kinds_of_task(cli, start_worker, log, gate):
+    await start_worker("-c", 1, "--soft-time-limit", "100ms", "--time-limit", "20")
+    for name in ("hold", "hold_in_pool"):
+        done = await cli("call", name, "-a", json.dumps([str(log), str(gate)]), "-w", status=1)
+        assert "SoftTimeLimitExceeded" in done.stderr
+
+
+@ANY_ONE
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("run", 2, "-A shop.tasks"),
+        ("run -A missing.module", 2, "no such module"),
+        ("run -A broken", 2, "ZeroDivisionError: division by zero (./broken.py, line 1)"),
+        ("run -A json", 2, "has no single App"),
+        (f"run -A {SAMPLE}:ap", 2, f"Use -A {SAMPLE}:app"),
+        (f"run -A {SAMPLE} --time-limit soon", 2, "time_limit must be a duration"),
+        (f"run -A {SAMPLE} -b redis://127.0.0.1:PORT", 69, "cannot reach redis://127.0.0.1"),
+        (f"run -A {SAMPLE} -b amqp://u:hunter2@127.0.0.1:PORT", 69, "cannot reach amqp://u:***@"),
+        ("queues -b localhost:6379", 2, "must start with redis://"),
+        ("call add --args [1,", 2, "--args must be JSON"),
+        ("call add --eta 01/02/2030", 2, "--eta must be a date and time with a zone"),
+        (f"-A {SAMPLE} call sqare", 2, "Did you mean 'square'"),
+        (f'-A {SAMPLE} call add -a [1,"x"]', 2, "the parameter 'y' must be int"),
+        ("result nobody", 1, "UNKNOWN"),
+        ("dead replay", 2, "either the ids"),
+        ("purge -f -Q ,", 2, "need the name of a queue"),
+    ],
+)
+async def test_bad_input_gets_one_line_that_names_the_cause(
+    cli, tmp_path, arguments, status, cause
+):
+    (tmp_path / "broken.py").write_text("1 / 0")
+    done = await cli(*arguments.replace("PORT", str(free_port())).split(), status=status)
+    (line,) = done.stderr.splitlines()
+    assert cause in line.replace(str(tmp_path), ".")

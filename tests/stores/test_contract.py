@@ -1,0 +1,77 @@
+"""What every store driver must do."""
+
+import asyncio
+
+import pytest
+
+from aqworker.stores.base import Entry
+from tests.support.drivers import Ear
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.on("sqlite", "redis")
+
+
+@pytest.fixture
+async def store(make_backend):
+    return make_backend().store
+
+
+def entry(body, *, id="job", token="", step=1, final=False, ttl=60):
+    return Entry(id, token, step, final, ttl, body)
+
+
+@pytest.mark.parametrize("body", [b"plain", b"two\nlines \xff\x00", b"x" * 100_000], ids=len)
+async def test_an_entry_is_read_as_it_was_written(store, body):
+    assert await store.read("{é} *") is None
+    await store.write([entry(body, id="{é} *")])
+    assert await store.read("{é} *") == body
+
+
+async def test_a_job_never_goes_back_a_step(store):
+    await store.write([entry(b"third", step=3), entry(b"second", step=2)])
+    assert await store.read("job") == b"third"
+    await store.write([entry(b"third again", step=3)])
+    assert await store.read("job") == b"third again"
+
+
+async def test_the_first_final_entry_stands_whatever_its_step(store):
+    await store.write([entry(b"running", step=9), entry(b"ended", step=2, final=True)])
+    await store.write([entry(b"later", step=20, final=True), entry(b"running", step=20)])
+    assert await store.read("job") == b"ended"
+
+
+async def test_an_id_can_be_claimed_only_when_its_job_has_ended(store):
+    assert await store.claim(entry(b"first", token="a1", step=0)) is None
+    assert await store.claim(entry(b"second", token="b2")) == 0
+    await store.write([entry(b"done", token="a1", final=True)])
+    assert await store.claim(entry(b"second", token="b2")) is None
+    await store.write([entry(b"stale", token="a1", step=5, final=True)])
+    assert await store.read("job") == b"second"
+
+
+async def test_one_of_many_racing_claims_wins(make_backend):
+    stores = [make_backend().store for _ in range(4)]
+    claims = [store.claim(entry(b"x", token=f"{n:x}")) for n, store in enumerate(stores * 10)]
+    assert (await asyncio.gather(*claims)).count(None) == 1
+
+
+async def test_an_entry_expires_and_frees_its_id(store):
+    await store.write([entry(b"brief", token="a1", ttl=0.05)])
+
+    async def gone():
+        return await store.read("job") is None
+
+    await until(gone)
+    await store.write([entry(b"new", token="b2", step=0)])
+    assert await store.read("job") == b"new"
+
+
+async def test_a_follower_hears_of_writes_to_its_own_id(store, make_backend):
+    mine, other = Ear(), Ear()
+    store.follow("job", mine)
+    store.follow("other", other)
+    await until(lambda: mine.listening and other.listening)
+    await make_backend().store.write([entry(b"news")])
+    await until(lambda: mine.heard)
+    assert mine.heard in ([b"news"], [b""])
+    assert other.heard == []

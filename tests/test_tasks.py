@@ -1,0 +1,115 @@
+"""Declaring tasks, and calling them directly."""
+
+import functools
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+from aqworker import App, ImproperlyConfigured, Retry, current_job
+
+
+async def fetch(url: str) -> str:
+    """Fetch a page."""
+    current_job().progress(1, 2)
+    return f"{url} {current_job().attempt}"
+
+
+def crunch(x: int) -> str:
+    return f"{x} {current_job().task}"
+
+
+def generate():
+    yield
+
+
+@functools.wraps(fetch)
+def disguised(url):
+    return fetch(url)
+
+
+async def test_a_direct_call_needs_no_broker_and_has_a_job():
+    app = App(broker="redis://127.0.0.1:1")
+    assert await app.task(fetch)("a") == "a 1"
+    assert app.task(name="crunch")(crunch)(2) == "2 crunch"
+    with pytest.raises(RuntimeError, match="outside a task"):
+        current_job()
+
+
+def test_a_task_keeps_its_functions_name_doc_and_signature():
+    task = App().task(fetch)
+    assert (task.name, task.__doc__) == (f"{__name__}.fetch", "Fetch a page.")
+    assert inspect.signature(task) == inspect.signature(fetch)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "cause"),
+    [
+        (fetch, {"retires": 3}, "'retires' is not a task option. Did you mean 'retry'"),
+        (fetch, {"retry": 3}, r"Retry\(attempts=3\)"),
+        (fetch, {"time_limit": 0}, "time_limit must be longer than zero"),
+        (fetch, {"time_limit": 5, "soft_time_limit": 5}, "must be shorter"),
+        (fetch, {"executor": "thread"}, "runs on the worker's loop"),
+        (crunch, {"executor": "fibre"}, "'thread' or 'process'"),
+        (crunch, {"executor": "thread", "time_limit": 1}, "a thread cannot be stopped"),
+        (generate, {}, "generator"),
+        (disguised, {}, "has hidden that it is a coroutine"),
+        ("a name", {}, "takes a function"),
+    ],
+)
+def test_a_bad_declaration_fails_at_once(function, options, cause):
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        App().task(function, **options)
+
+
+def test_two_functions_cannot_share_a_name():
+    app = App()
+    app.task(fetch, name="job")
+    app.task(fetch, name="job")
+    with pytest.raises(ImproperlyConfigured, match="'job' is taken"):
+        app.task(crunch, name="job")
+
+
+def test_backoff_doubles_up_to_its_cap_and_jitter_only_shortens_it():
+    steady = Retry(backoff=2, max_backoff=10, jitter=False)
+    assert [steady.delay_after(n) for n in (1, 2, 3, 4, 5000)] == [2, 4, 8, 10, 10]
+    jittered = {Retry(backoff=2).delay_after(2) for _ in range(50)}
+    assert len(jittered) > 1
+    assert 2 <= min(jittered) <= max(jittered) <= 4
+
+
+@pytest.mark.parametrize("options", [{"attempts": 0}, {"on": "OSError"}, {"backoff": -1}])
+def test_a_bad_retry_policy_is_named(options):
+    with pytest.raises(ImproperlyConfigured, match=f"Retry: {next(iter(options))}"):
+        Retry(**options)
+
+
+TYPED = """
+from aqworker import App, Job
+app = App()
+
+@app.task
+async def fetch(url: str) -> bytes: return b""
+@app.task(queue="cpu")
+def crunch(x: int) -> float: return 0
+
+async def main() -> None:
+    page: bytes = await (await fetch.options(countdown=1).enqueue("a")).result()
+    direct: float = crunch(1)
+    jobs: list[Job[float]] = await app.enqueue_many(crunch.call(x) for x in [1])
+    await fetch.enqueue(1)  # wrong
+    await crunch.enqueue()  # wrong
+    text: str = await crunch.job("id").result()  # wrong
+    fetch.options(countdwon=1)  # wrong
+    fetch.enqueue("a")  # wrong
+    app.conf.worker_concurency = 1  # wrong
+"""
+
+
+def test_mypy_checks_arguments_results_and_options(tmp_path):
+    (tmp_path / "user.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "user.py"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
+    assert flagged == {n for n, line in enumerate(TYPED.splitlines(), 1) if "# wrong" in line}

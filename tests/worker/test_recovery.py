@@ -1,0 +1,197 @@
+"""Workers, connections and stores that fail."""
+
+import asyncio
+import signal
+
+import pytest
+
+from aqworker import TaskFailed
+from tests.support.proxy import Proxy
+from tests.support.waiting import lines, results, until, until_letters, until_state, until_stats
+
+
+async def test_a_task_that_blocks_the_loop_past_many_leases_runs_once_and_is_named(
+    sample, start_worker, log, gate
+):
+    impatient = {"worker_lease": 0.8, "broker_connection_timeout": 1}
+    blocked = await start_worker("-c", 1, **impatient)
+    job = await sample.block_loop.enqueue(log, gate)
+    await until(lambda: lines(log))
+    async with sample.app.worker(worker_concurrency=1, worker_lease=0.8):
+        await blocked.logs(f"block_loop[{job.id}] is blocking the event loop")
+        gate.touch()
+        await job.result(20)
+        await until_stats(sample.app, ready=0, unacked=0)
+    assert len(lines(log)) == 1
+    assert "cannot reach" not in blocked.log
+
+
+@pytest.mark.on("redis")
+async def test_a_paused_worker_cannot_retry_a_task_that_was_taken_over(
+    sample, start_worker, log, gate, tmp_path
+):
+    later_gate = tmp_path / "later"
+    sleeper = await start_worker("-c", 1, worker_lease=0.8)
+    job = await sample.fail_if_first.enqueue(log, gate, later_gate)
+    await until(lambda: lines(log))
+    sleeper.signal(signal.SIGSTOP)
+
+    async with sample.app.worker(worker_concurrency=1, worker_lease=4):
+        await until(lambda: len(lines(log)) == 2)
+        gate.touch()
+        sleeper.signal(signal.SIGCONT)
+        await sleeper.logs("lease had lapsed")
+        sleeper.signal(signal.SIGTERM)
+        assert await sleeper.exit_status() == 0
+        assert "will be retried" in sleeper.log  # or so it thought
+        later_gate.touch()
+        assert await job.result(20) == 1
+
+    await until_stats(sample.app, ready=0, unacked=0, delayed=0, dead=0)
+    assert len(lines(log)) == 2
+
+
+@pytest.mark.on("redis")
+async def test_workers_that_outlive_an_outage_do_not_take_each_others_tasks(
+    proxy, make_app, raw_redis, conf
+):
+    app = make_app(worker_lease=2, worker_coroutines=1, worker_prefetch_multiplier=1)
+    gate, runs = asyncio.Event(), []
+
+    @app.task
+    async def hold(name: str) -> None:
+        runs.append(name)
+        await gate.wait()
+
+    def leases():
+        held = raw_redis.hvals(f"{conf['namespace']}:{{default}}:inline:leases")
+        return [[int(number) for number in lease.split()] for lease in held]
+
+    def now():
+        return raw_redis.time()[0] * 1000
+
+    async with app.worker(), app.worker(), app.worker():
+        jobs = await app.enqueue_many(map(hold.call, "ab"))
+        await until(lambda: len(runs) == 2)
+        proxy.go_down()
+        await until(lambda: all(expires < now() for _, _, expires in leases()))
+        back = now()
+        proxy.come_up()
+        await until(lambda: all(renewed - 1000 > since >= back for renewed, since, _ in leases()))
+        gate.set()
+        await results(jobs)
+    assert sorted(runs) == ["a", "b"]
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_dropped_connections_rerun_nothing_that_this_worker_has_in_hand(proxy, app):
+    gate, runs = asyncio.Event(), []
+
+    @app.task
+    async def hold(number: int) -> int:
+        runs.append(number)
+        await gate.wait()
+        return number
+
+    async with app.worker(worker_coroutines=5):
+        jobs = await app.enqueue_many(map(hold.call, range(8)))
+        await until(lambda: len(runs) == 5)
+        for _ in range(3):
+            proxy.go_down()
+            await until(lambda: proxy.connections == 0)
+            proxy.come_up()
+            await until_stats(app, ready=0)
+        gate.set()
+        assert await results(jobs) == list(range(8))
+        await until_stats(app, ready=0, unacked=0, dead=0)
+    assert sorted(runs) == list(range(8))
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_a_worker_reconnects_when_its_traffic_is_swallowed(proxy, make_app, conf, request):
+    app = make_app(broker_connection_timeout=0.5)
+    task = app.task(asyncio.sleep, name="sleep")
+    server = request.getfixturevalue("rabbit_server" if "store_url" in conf else "redis_server")
+    direct = make_app(broker_url=server.url)
+    async with app.worker():
+        await (await task.enqueue(0)).result(20)
+        proxy.swallow()
+        assert await (await direct.send("sleep", [0, "again"])).result(30) == "again"
+
+
+async def test_nothing_is_acknowledged_while_the_store_is_down_and_the_intake_slows(
+    make_app, redis_server, caplog
+):
+    async with Proxy(redis_server.url) as store:
+        app = make_app(store_url=store.url)
+        gate, runs = asyncio.Event(), []
+
+        @app.task
+        async def job(number: int) -> int:
+            await gate.wait()
+            runs.append(number)
+            return number
+
+        jobs = await app.enqueue_many(map(job.call, range(100)))
+        async with app.worker(worker_coroutines=5):
+            store.go_down()
+            gate.set()
+            await until(lambda: "cannot reach" in caplog.text and len(runs) >= 10)
+            stats = (await app.queues.stats())["default"]
+            assert len(runs) <= 20
+            assert stats.ready >= 80
+            assert stats.unacked in (None, 100 - stats.ready)
+            store.come_up()
+            assert await results(jobs) == list(range(100))
+        await app.close()
+    assert sorted(runs) == list(range(100))
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_a_task_that_kills_its_worker_is_given_up_and_takes_no_other_with_it(
+    sample, start_worker, log, gate, tmp_path
+):
+    strikes = tmp_path / "strikes"
+    neighbours = await sample.app.enqueue_many([sample.hold.call(log, gate)] * 3)
+    poison = await sample.kill_worker.enqueue(strikes)
+    neighbours += await sample.app.enqueue_many([sample.hold.call(log, gate)] * 3)
+    settings = {"worker_lease": 0.6, "task_max_crashes": 2}
+
+    for deaths in range(1, 5):
+        if deaths == 3:  # twice they died beside it; from now on each runs alone
+            gate.touch()
+        worker = await start_worker("-c", 1, "--coroutines", 10, wait=False, **settings)
+        assert await worker.exit_status(40) == -signal.SIGKILL
+    await start_worker("-c", 1, **settings)
+
+    with pytest.raises(TaskFailed, match="WorkerLost"):
+        await poison.result(30)
+    assert await results(neighbours) == [1] * 6
+    assert [letter.reason for letter in await until_letters(sample.app)] == ["crashed"]
+    assert len(lines(strikes)) == 4
+
+
+@pytest.mark.on("amqp+store")
+async def test_a_redelivered_task_whose_result_is_stored_does_not_run_again(
+    proxy, make_app, rabbit_server
+):
+    gate, runs = asyncio.Event(), []
+
+    async def once() -> None:
+        runs.append(1)
+        await gate.wait()
+
+    cut_off, other = make_app(), make_app(broker_url=rabbit_server.url)
+    cut_off.task(once, name="once")
+    task = other.task(once, name="once")
+    async with cut_off.worker():
+        job = await task.enqueue()
+        await until(lambda: runs)
+        proxy.go_down()
+        gate.set()
+        await until_state(job, "SUCCESS")
+    await until_stats(other, ready=1)
+    async with other.worker():
+        await (await task.enqueue()).result(20)
+    await until_stats(other, ready=0)
+    assert len(runs) == 2
