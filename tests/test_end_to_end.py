@@ -1,5 +1,6 @@
 """The main job, with `aqworker run` as a real process, on each broker."""
 
+import asyncio
 import os
 import signal
 import time
@@ -54,11 +55,11 @@ async def test_another_worker_finishes_a_killed_workers_tasks_within_15_s_by_def
     jobs = await sample.app.enqueue_many(calls)
     await until(lambda: len(lines(log)) == 100 + len(children))
 
-    doomed.kill()
-    gate.touch()
-    await start_worker(wait=False)
-
-    assert await results(jobs, timeout=15) == [1] * len(jobs)
+    async with asyncio.timeout(15):
+        doomed.kill()
+        gate.touch()
+        await start_worker(wait=False)
+        assert await results(jobs) == [1] * len(jobs)
     assert all(map(is_gone, children))
     await until_stats(sample.app, ready=0, unacked=0, dead=0)
 

@@ -183,3 +183,18 @@ async def test_without_a_store_a_result_is_kept_only_while_its_job_is(app, doubl
     assert sum(isinstance(each, Mailbox) for each in gc.get_objects()) < 50
     async with app.worker():
         assert await kept.result(20) == 2
+
+
+@WITH_STORE
+async def test_a_wait_outlives_the_closing_of_the_app(app, double):
+    async def handler(number):
+        async with app:
+            return await (await double.options(countdown=number / 5).enqueue(number)).result(8)
+
+    async with app.worker():
+        assert await asyncio.gather(handler(1), handler(2)) == [2, 4]
+        job = await double.options(countdown=0.3).enqueue(3)
+        waiting = asyncio.create_task(job.result(8))
+        await job.status()
+        await app.close()
+        assert await waiting == 6

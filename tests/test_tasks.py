@@ -113,3 +113,14 @@ def test_mypy_checks_arguments_results_and_options(tmp_path):
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
     assert flagged == {n for n, line in enumerate(TYPED.splitlines(), 1) if "# wrong" in line}
+
+
+def test_closures_from_one_factory_cannot_share_a_name():
+    app = App()
+
+    def make(factor):
+        return app.task(lambda x: x * factor)
+
+    make(2)
+    with pytest.raises(ImproperlyConfigured, match="is taken"):
+        make(3)

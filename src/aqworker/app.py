@@ -85,8 +85,7 @@ class App:
             return lambda function: self.task(function, **options)
         spec = TaskSpec.of(function, options)
         taken = self._tasks.get(spec.name)
-        # The same function comes twice if its module is reloaded, or also runs as __main__.
-        if taken is not None and _origin(taken.function) != _origin(function):
+        if taken is not None and not _is_same_function(taken.function, function):
             raise ImproperlyConfigured(
                 f"the task name {spec.name!r} is taken by {_origin(taken.function)}. "
                 f"Give {_origin(function)} another with name="
@@ -161,21 +160,34 @@ class App:
         await self._client.close()
 
     async def __aenter__(self) -> Self:
+        session = self._client.session()
+        session.users += 1
         try:
-            await self._client.session().backend.connect()
+            await session.backend.connect()
         except BaseException:
-            await self.close()
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
+        session = self._client.session()
+        session.users -= 1
+        if session.users <= 0:
+            await self.close()
 
     def __repr__(self) -> str:
         return f"<App {self.name!r} on {self.conf.broker}>"
 
     def _find_codec(self, name: str) -> TaskCodec | None:
         return self._tasks[name].codec if name in self._tasks else None
+
+
+def _is_same_function(old: Callable[..., object], new: Callable[..., object]) -> bool:
+    """A function comes twice if its module is reloaded, or also runs as `__main__`.
+
+    Closures and lambdas share a qualified name with their siblings, so it says nothing of them.
+    """
+    return old is new or (_origin(old) == _origin(new) and "<" not in new.__qualname__)
 
 
 def _origin(function: Callable[..., object]) -> str:

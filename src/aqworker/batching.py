@@ -67,19 +67,24 @@ class Batcher(Generic[Item, Reply]):
         self, send: Callable[[list[Item]], Awaitable[Sequence[Reply | Exception]]]
     ) -> None:
         self._send = send
+        self._closed = False
         self._loop = asyncio.get_running_loop()
         self._backlog: Backlog[tuple[Item, asyncio.Future[Reply]]] = Backlog(self._answer)
 
     def submit(self, item: Item, size: int = 0) -> asyncio.Future[Reply]:
         """Cancelling the future withdraws the item if it is still here, and affects no other."""
         future: asyncio.Future[Reply] = self._loop.create_future()
-        self._backlog.add((item, future), size)
+        if self._closed:
+            future.set_exception(BrokerUnavailable("the connection was closed"))
+        else:
+            self._backlog.add((item, future), size)
         return future
 
     async def flush(self) -> None:
         await self._backlog.flush()
 
     async def close(self) -> None:
+        self._closed = True
         await self._backlog.close()
         self._refuse_waiting("the connection was closed")
 

@@ -29,6 +29,10 @@ class BrokerUnavailable(AqworkerError, ConnectionError):
         """True if the request had left this process, so the server may have carried it out."""
 
 
+class ServerRefused(BrokerUnavailable):
+    """The server is there, but will not do this for now, for example because it is full."""
+
+
 class EnqueueFailed(AqworkerError):
     """The broker did not confirm a task."""
 

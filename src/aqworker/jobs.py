@@ -107,7 +107,7 @@ class Job(Generic[R_co]):
             raise self._keeps_no_result()
         if self._mailbox is not None:
             return self._mailbox.watch()
-        return following.follow(self._store(), self.id)
+        return following.follow(self._store, self.id)
 
     def _store(self) -> Store:
         if (store := self._client.session().backend.store) is None:

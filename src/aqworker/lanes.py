@@ -7,6 +7,6 @@ POOL = "pool"
 """Tasks for the process pool. Their backlog waits here, in the way of no coroutine."""
 
 SUSPECT = "suspect"
-"""Tasks that were in two workers which died. Each is taken singly and run alone."""
+"""Tasks that were lost with two workers. They are taken singly: see worker/quarantine.py."""
 
 TRACKS = (INLINE, POOL, SUSPECT)

@@ -1,7 +1,9 @@
 """The envelope in which a task travels. docs/formats.md describes it for other programs."""
 
+import contextlib
 import secrets
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -17,10 +19,16 @@ _Name = Annotated[str, Meta(min_length=1, max_length=200)]
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
-class Message(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+class Versioned(msgspec.Struct, gc=False):
+    v: int
+
+
+T = TypeVar("T", bound=Versioned)
+
+
+class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
     """One enqueued call. Arguments stay raw JSON until the task is about to run."""
 
-    v: int
     id: _Name
     task: _Name
     args: Raw = NO_ARGS
@@ -48,33 +56,27 @@ class Undecodable(ValueError):
     """Bytes that are not in a format which this release reads."""
 
 
-class _Versioned(msgspec.Struct):
-    v: int
+def decoder(kind: type[T], version: int, what: str) -> Callable[[bytes], T]:
+    """Return a function that reads one version of a format, and raises Undecodable otherwise."""
+    decode_json = msgspec.json.Decoder(kind).decode
+
+    def decode(body: bytes) -> T:
+        try:
+            if (value := decode_json(body)).v == version:
+                return value
+            problem = None
+        except (ValueError, RecursionError) as error:
+            problem = f"it is not {what}: {error}"
+        with contextlib.suppress(ValueError, RecursionError):
+            if (found := msgspec.json.decode(body, type=Versioned).v) != version:
+                problem = f"it has format version {found}, and this release reads version {version}"
+        raise Undecodable(problem)
+
+    return decode
 
 
 encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Message).decode
-
-
-def decode(body: bytes) -> Message:
-    try:
-        message = _decode(body)
-    except (ValueError, RecursionError) as error:
-        check_version(body, VERSION)
-        raise Undecodable(f"it is not an aqworker message: {error}") from None
-    if message.v != VERSION:
-        check_version(body, VERSION)
-    return message
-
-
-def check_version(body: bytes, known: int) -> None:
-    """Raise if `body` declares a format version other than `known`."""
-    try:
-        found = msgspec.json.decode(body, type=_Versioned).v
-    except (ValueError, RecursionError):
-        return
-    if found != known:
-        raise Undecodable(f"it has format version {found}, and this release reads version {known}")
+decode = decoder(Message, VERSION, "an aqworker message")
 
 
 def new_id() -> str:

@@ -39,7 +39,7 @@ class Queues:
                 return list(dict.fromkeys(map(names.name, only)))
         except ValueError as error:
             raise InvalidArgument(f"a queue's name {error}") from None
-        in_use = await self._client.session().backend.broker.known_queues()
+        in_use = await self._client.session().backend.broker.known_queues(lanes.TRACKS)
         return sorted(in_use.union(self._declared()))
 
     async def stats(self, *queues: str) -> dict[str, QueueStats]:

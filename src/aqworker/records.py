@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 from msgspec import Raw
 
-from aqworker.message import Message, Undecodable, check_version, encode
+from aqworker.message import Message, Versioned, decoder, encode
 
 VERSION = 1
 
@@ -72,10 +72,9 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     message: str = ""
 
 
-class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
     """A job's state, as the store keeps it or a reply carries it."""
 
-    v: int
     id: str
     token: str = ""
     task: str
@@ -112,18 +111,7 @@ def record_of(
     )
 
 
-_decode_record = msgspec.json.Decoder(Record).decode
-
-
-def decode_record(body: bytes) -> Record:
-    try:
-        record = _decode_record(body)
-    except (ValueError, RecursionError) as error:
-        check_version(body, VERSION)
-        raise Undecodable(f"it is not a job's record: {error}") from None
-    if record.v != VERSION:
-        check_version(body, VERSION)
-    return record
+decode_record = decoder(Record, VERSION, "a job's record")
 
 
 class DeathReason(StrEnum):
@@ -137,10 +125,9 @@ class DeathReason(StrEnum):
     UNDECODABLE = "undecodable"
 
 
-class Epitaph(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Epitaph(Versioned, kw_only=True, omit_defaults=True):
     """The first line of a dead letter. The message follows it, byte for byte."""
 
-    v: int
     id: str
     task: str | None = None
     reason: DeathReason
@@ -149,17 +136,16 @@ class Epitaph(msgspec.Struct, kw_only=True, omit_defaults=True):
     died: float
 
 
+_decode_epitaph = decoder(Epitaph, VERSION, "a dead letter")
+
+
 def encode_letter(epitaph: Epitaph, body: bytes) -> bytes:
     return b"%b\n%b" % (encode(epitaph), body)
 
 
 def decode_letter(letter: bytes) -> tuple[Epitaph, bytes]:
     head, _, body = letter.partition(b"\n")
-    check_version(head, VERSION)
-    try:
-        return msgspec.json.decode(head, type=Epitaph), body
-    except (ValueError, RecursionError) as error:
-        raise Undecodable(f"it is not a dead letter: {error}") from None
+    return _decode_epitaph(head), body
 
 
 def clip(text: str, limit: int = _MAX_MESSAGE) -> str:

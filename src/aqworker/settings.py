@@ -1,9 +1,10 @@
 """The settings of an app: one typed object, checked whenever a value is set."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aqworker import names, units
@@ -51,7 +52,7 @@ def _broker_url(value: object) -> str:
 
 
 def _store_url(value: object) -> str:
-    if parse_url(value).driver == "amqp":
+    if not parse_url(value).can_store:
         raise ValueError("must be a Redis or SQLite URL, because RabbitMQ cannot look up by key")
     return _broker_url(value)
 
@@ -134,17 +135,21 @@ class Settings:
     @property
     def broker(self) -> Url:
         """The broker in effect."""
-        return parse_url(self.broker_url or DEFAULT_BROKER_URL)
+        return parse_url(self.broker_url) if self.broker_url else self._embedded
+
+    @functools.cached_property
+    def _embedded(self) -> Url:
+        return parse_url(DEFAULT_BROKER_URL)  # once, for the same reason as in _broker_url
 
     @property
     def store(self) -> Url | None:
         """The store in effect, if there is one."""
         if self.store_url is not None:
             return parse_url(self.store_url)
-        return None if self.broker.driver == "amqp" else self.broker
+        return self.broker if self.broker.can_store else None
 
     def __repr__(self) -> str:
-        shown: dict[str, Any] = vars(self) | {
+        shown: dict[str, Any] = asdict(self) | {
             name: str(parse_url(url))
             for name in ("broker_url", "store_url")
             if (url := getattr(self, name))

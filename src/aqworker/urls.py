@@ -1,5 +1,6 @@
 """Broker and store URLs. No error or repr from here shows a password."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,11 @@ class Url:
     address: str = field(repr=False)
     """What the driver connects to: a URL with its password, or an absolute path."""
     masked: str
+
+    @property
+    def can_store(self) -> bool:
+        """Whether the server can look things up by key."""
+        return self.driver != "amqp"
 
     def __str__(self) -> str:
         return self.masked
@@ -51,7 +57,7 @@ def _sqlite(rest: str) -> Url:
         raise ValueError(
             "must name a file, as sqlite:///relative/path.db or sqlite:////absolute/path.db"
         )
-    path = Path(rest[1:]).expanduser().resolve()
+    path = Path(os.path.expanduser(rest[1:])).resolve()  # noqa: PTH111 (which raises for ~nobody)
     return Url("sqlite", str(path), f"sqlite:///{path}")
 
 
@@ -95,9 +101,10 @@ def _network(driver: Driver, scheme: str, rest: str) -> Url:
 def _split_location(scheme: str, location: str) -> tuple[SplitResult, str]:
     try:
         parts = urlsplit(f"//{location}")
-        host, port = parts.hostname or "localhost", parts.port or _DEFAULT_PORTS[scheme]
+        host, port = parts.hostname or "localhost", parts.port
     except ValueError:
         host = ""  # the library's message quotes the text, which may be a misplaced password
-    if not _HOST.fullmatch(host):
+    if not _HOST.fullmatch(host) or port == 0:
         raise ValueError(f"has a bad host or port. Write {scheme}://user:password@host:port")
+    port = port or _DEFAULT_PORTS[scheme]
     return parts, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

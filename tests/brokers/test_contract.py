@@ -238,9 +238,11 @@ async def test_purge_covers_delayed_and_returned_messages(broker):
 
 
 @pytest.mark.on("sqlite", "redis")
-async def test_queues_that_have_been_used_are_known(broker):
+async def test_queues_are_known_while_they_are_in_use(broker):
     await publish(broker, b"x", lane=Lane("größe {1}", "pool"))
-    assert await broker.known_queues() == {"größe {1}"}
+    assert await broker.known_queues(TRACKS) == {"größe {1}"}
+    assert [batch async for batch in broker.purge(Lane("größe {1}", "pool"))] == [[b"x"]]
+    assert await broker.known_queues(TRACKS) == set()
 
 
 async def test_a_queue_that_was_never_used_is_empty(broker):
@@ -309,3 +311,11 @@ async def test_a_listener_is_told_of_a_gap_and_then_hears_again(proxy, broker):
     await until(lambda: ear.losses and ear.listening == 2)
     await broker.broadcast([("news", b"back")])
     await until(lambda: ear.heard == [b"back"])
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_one_fetch_takes_only_a_few_large_messages(broker):
+    await publish(broker, *[b"x" * 2**20] * 12)
+    async with consuming(broker) as consumer:
+        assert len(await consumer.fetch(100)) == 4
+        await take(consumer, 8)

@@ -75,12 +75,7 @@ async def test_workers_and_their_tasks_leave_nothing_behind(conf, raw_redis):
                 await app.enqueue_many(double.call(n) for n in range(200))
                 await until_stats(app, ready=0, unacked=0)
     await until(lambda: not raw_redis.keys("aq:job:*"))
-    streams = [f"aq:{{default}}:{track}" for track in ("inline", "pool", "suspect")]
-    assert {key.decode() for key in raw_redis.keys("*")} <= {"aq:queues", *streams}
-    assert raw_redis.xlen(streams[0]) == 0
-    assert {each["name"] for each in raw_redis.xinfo_consumers(streams[0], "workers")} <= {
-        b"returned"
-    }
+    assert raw_redis.keys("*") in ([], [b"aq:queues"])
 
 
 async def test_databases_on_one_server_do_not_hear_each_others_results(conf):
@@ -156,8 +151,31 @@ async def test_everything_resumes_after_three_quick_restarts(own_redis, kind):
         assert (await waiting, await delayed.result(30), runs) == ("done", 4, [1])
 
 
-@pytest.mark.parametrize("query", ["/99", "/0?no_such_option=1", "/0?socket_timeout=soon"])
+@pytest.mark.parametrize(
+    "query", ["/99", "/0?no_such_option=1", "/0?socket_timeout=soon", "/0?retry=3"]
+)
 async def test_a_bad_database_or_option_is_a_configuration_error(conf, query):
     with pytest.raises(ImproperlyConfigured):
         async with App(broker=conf["broker_url"].removesuffix("/0") + query):
             pass
+
+
+async def test_a_new_worker_drains_a_full_redis(own_redis, kind):
+    server = own_redis()
+    app, double = app_on(server.url)
+    async with app:
+        jobs = [await double.options(countdown=delay).enqueue(1) for delay in (0, 0.1)]
+        failing = await app.send("unknown")
+        with redis.Redis.from_url(server.url) as admin:
+            admin.config_set("maxmemory", 1)
+        async with app.worker(task_unknown_grace=0):
+            assert await results(jobs) == [2, 2]
+            assert [letter.id for letter in await until_letters(app)] == [failing.id]
+
+
+async def test_a_worker_runs_under_an_acl_without_the_dangerous_commands(own_redis, kind, caplog):
+    server = own_redis("--user", *["default", "on", "nopass", "~*", "&*", "+@all", "-@dangerous"])
+    app, double = app_on(server.url)
+    async with app, app.worker():
+        assert await (await double.enqueue(1)).result(10) == 2
+    assert "could not check that maxmemory-policy" in caplog.text

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import fcntl
 import sqlite3
@@ -69,3 +70,30 @@ async def test_expired_rows_are_deleted(tmp_path):
         job = await app.send("anything")
     assert execute(path, "SELECT id FROM jobs") == [(job.id,)]
     assert execute(path, "SELECT id FROM dead UNION SELECT id FROM broadcasts") == []
+
+
+async def test_a_deleted_file_is_made_again_and_no_old_receipt_touches_it(tmp_path):
+    app = App(broker=f"sqlite:///{tmp_path}/data/q.db", worker_coroutines=1)
+    started, gate = asyncio.Event(), asyncio.Event()
+
+    @app.task
+    async def hold(name: str) -> str:
+        started.set()
+        await gate.wait()
+        return name
+
+    async with app, app.worker(worker_prefetch_multiplier=1):
+        await hold.enqueue("old")
+        await started.wait()
+        (tmp_path / "data").rename(tmp_path / "gone")
+        job = await hold.enqueue("new")
+        gate.set()
+        assert await job.result(20) == "new"
+    assert (job.id,) in execute(tmp_path / "data/q.db", "SELECT id FROM jobs")
+
+
+def test_the_default_file_does_not_follow_the_working_directory(tmp_path, monkeypatch):
+    app = App()
+    before = app.conf.broker
+    monkeypatch.chdir(tmp_path)
+    assert app.conf.broker == before

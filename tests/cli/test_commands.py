@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 
@@ -7,7 +8,7 @@ import pytest
 from tests.support import processes
 from tests.support.processes import COMMAND, SAMPLE
 from tests.support.servers import free_port
-from tests.support.waiting import until_letters, until_stats
+from tests.support.waiting import until, until_letters, until_stats
 
 ANY_ONE = pytest.mark.on("sqlite")
 ESCAPES = "\x1b[2J[bold]\x07\r"
@@ -144,6 +145,8 @@ async def test_time_limits_from_flags_apply_to_both_kinds_of_task(cli, start_wor
         (f"run -A {SAMPLE} -b redis://127.0.0.1:PORT", 69, "cannot reach redis://127.0.0.1"),
         (f"run -A {SAMPLE} -b amqp://u:hunter2@127.0.0.1:PORT", 69, "cannot reach amqp://u:***@"),
         ("queues -b localhost:6379", 2, "must start with redis://"),
+        ("queues -b redis://127.0.0.1:0", 2, "bad host or port"),
+        ("queues -b amqps://127.0.0.1:PORT?cafile=missing.pem", 2, "check its cafile"),
         ("call add --args [1,", 2, "--args must be JSON"),
         ("call add --eta 01/02/2030", 2, "--eta must be a date and time with a zone"),
         (f"-A {SAMPLE} call sqare", 2, "Did you mean 'square'"),
@@ -160,3 +163,47 @@ async def test_bad_input_gets_one_line_that_names_the_cause(
     done = await cli(*arguments.replace("PORT", str(free_port())).split(), status=status)
     (line,) = done.stderr.splitlines()
     assert cause in line.replace(str(tmp_path), ".")
+
+
+@ANY_ONE
+async def test_an_exit_in_a_tasks_own_helper_task_does_not_end_the_worker(cli, start_worker):
+    await start_worker("-c", 1)
+    assert "SystemExit: 3" in (await cli("call", "exit_in_helper", "-t", 20, status=1)).stderr
+    assert (await cli("call", "add", "-a", "[1, 2]", "-t", 20)).stdout == "3\n"
+
+
+OWN_LOGGING = """
+import logging, os, pathlib, signal
+from aqworker import App
+
+app = App()
+logging.basicConfig(level="INFO", format="own %(task_name)s %(message)s")
+
+@app.task
+async def speak(): logging.info("hello")
+
+if "SLOW" in os.environ:
+    app.task(lambda: None)
+    if os.getppid() != int(os.environ["SLOW"]):
+        pathlib.Path("importing").touch()
+        signal.pause()
+"""
+
+
+@ANY_ONE
+async def test_an_apps_own_log_format_and_level_are_kept(cli, start_worker, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_LOGGING)
+    worker = await start_worker("-A", "own")
+    await cli("call", "own.speak")
+    await worker.logs("own own.speak hello")
+
+
+@ANY_ONE
+async def test_a_signal_stops_a_worker_that_is_still_starting(start_worker, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(OWN_LOGGING)
+    monkeypatch.setenv("SLOW", str(os.getpid()))  # only a pool child hangs in its import
+    worker = await start_worker("-A", "own", "-c", 1, wait=False)
+    await until((tmp_path / "importing").exists)
+    worker.signal(signal.SIGINT)
+    assert await worker.exit_status() == 0
+    assert "ready" not in worker.log

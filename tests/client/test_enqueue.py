@@ -236,3 +236,15 @@ async def test_with_the_store_down_nothing_is_sent(make_app):
     with pytest.raises(EnqueueFailed, match="The task was not enqueued"):
         await app.send("anything")
     assert (await app.queues.stats())["default"].ready == 0
+
+
+@WITH_STORE
+async def test_a_cancelled_enqueue_does_not_free_the_id_of_a_job_that_it_sent(app, echo):
+    sending = asyncio.create_task(echo.options(id="order").enqueue(1))
+    while (await echo.job("order").status()).state == "UNKNOWN":
+        pass
+    sending.cancel()
+    await asyncio.wait([sending])
+    with pytest.raises(JobExists):
+        await echo.options(id="order").enqueue(2)
+    await until_stats(app, ready=1)

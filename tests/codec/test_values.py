@@ -342,3 +342,12 @@ def test_a_reader_without_the_annotations_gets_fields():
         [Puppy("a", date.min), Colour.RED], LIMIT
     )
     assert read_plain(encoded) == [{"name": "a", "born": date.min}, 1]
+
+
+@pytest.mark.parametrize(
+    "json", ['"hunter2"', '{"$": "object", "class": "x:Mode", "v": "hunter2"}']
+)
+def test_a_value_that_does_not_convert_is_not_quoted(json):
+    with pytest.raises(InvalidArgument) as caught:
+        codec_for(Mode).decode_arguments(Raw(f"[{json}]"), Raw("{}"))
+    assert "hunter2" not in str(caught.value)

@@ -207,3 +207,17 @@ def chatter_in_pool(text: str) -> None:
 @app.task(name="delegate")
 def delegate(log: Path, gate: Path) -> str:
     return hold.enqueue_sync(log, gate).id
+
+
+@app.task(name="exit_in_helper")
+async def exit_in_helper() -> None:
+    async def helper():
+        sys.exit(3)
+
+    await asyncio.create_task(helper())
+
+
+@app.task(name="print_to_nobody")
+def print_to_nobody(log: Path) -> None:
+    note(log)
+    sys.stdout.close()

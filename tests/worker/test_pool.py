@@ -181,3 +181,9 @@ async def test_a_script_works_with_a_main_guard_and_is_told_to_add_one(conf, tmp
     script.write_text(f"{SCRIPT}\nasyncio.run(main())")
     done = await processes.run(sys.executable, *how, cwd=tmp_path, env=env)
     assert done.stderr.strip().endswith('Put that part under `if __name__ == "__main__":`')
+
+
+async def test_a_closed_stdout_does_not_fail_a_task(sample, log):
+    async with sample.app.worker(worker_concurrency=1):
+        await (await sample.print_to_nobody.enqueue(log)).result(20)
+    assert len(lines(log)) == 1

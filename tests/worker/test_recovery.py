@@ -158,7 +158,7 @@ async def test_a_task_that_kills_its_worker_is_given_up_and_takes_no_other_with_
     settings = {"worker_lease": 0.6, "task_max_crashes": 2}
 
     for deaths in range(1, 5):
-        if deaths == 3:  # twice they died beside it; from now on each runs alone
+        if deaths == 4:  # they have died beside it, and from now on each runs alone
             gate.touch()
         worker = await start_worker("-c", 1, "--coroutines", 10, wait=False, **settings)
         assert await worker.exit_status(40) == -signal.SIGKILL
@@ -195,3 +195,17 @@ async def test_a_redelivered_task_whose_result_is_stored_does_not_run_again(
         await (await task.enqueue()).result(20)
     await until_stats(other, ready=0)
     assert len(runs) == 2
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_tasks_that_were_in_two_killed_workers_all_start_again_together(
+    sample, start_worker, log, gate
+):
+    jobs = await sample.app.enqueue_many([sample.hold.call(log, gate)] * 40)
+    for round_ in (1, 2, 3):
+        worker = await start_worker("-c", 1, "--coroutines", 40, worker_lease=0.8)
+        await until(lambda: len(lines(log)) == 40 * round_)  # noqa: B023
+        if round_ < 3:
+            worker.kill()
+    gate.touch()
+    assert await results(jobs) == [1] * 40

@@ -197,6 +197,8 @@ def _raise(error):
         (lambda: _raise(asyncio.CancelledError()), "CancelledError", ""),
         (lambda: sys.exit("bye"), "SystemExit", "bye"),
         (lambda: _raise(KeyboardInterrupt()), "KeyboardInterrupt", ""),
+        (lambda: _raise(GeneratorExit()), "GeneratorExit", ""),
+        (lambda: _raise(ExceptionGroup("", [Reject("no")])), "Reject", "no"),
         (lambda: _raise(Unprintable(threading.Lock())), "Unprintable", "__str__ failed"),
         (lambda: _raise(ValueError("\udc80" + "x" * 10**7)), "ValueError", "characters cut"),
         (lambda: _raise(RetryLater(-1)), "InvalidArgument", "RetryLater: the delay"),

@@ -146,8 +146,8 @@ class Broker(ABC):
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe: ...
 
     @abstractmethod
-    async def known_queues(self) -> set[str]:
-        """Return the logical queues that have been used, as far as the server can list them."""
+    async def known_queues(self, tracks: Sequence[str]) -> set[str]:
+        """Return the logical queues that are in use, as far as the server can list them."""
 
     @abstractmethod
     async def depth(self, queue: str, tracks: Sequence[str]) -> Depth: ...

@@ -41,6 +41,7 @@ def as_json(value: object) -> str:
         plain = msgspec.to_builtins(value, str_keys=True, enc_hook=str)
     except TypeError:  # a dict with keys that have no spelling, such as tuples
         plain = repr(value)
+    plain = json.loads(json.dumps(plain), parse_constant=str)  # NaN and the infinities
     return printable(json.dumps(plain, ensure_ascii=False))
 
 

@@ -1,6 +1,7 @@
 """`aqworker run`."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -57,9 +58,9 @@ def run(
         typer.Option("-n", "--hostname", metavar="NAME", help="The node's name, such as w1@%h."),
     ] = None,
     loglevel: Annotated[
-        LogLevel,
+        LogLevel | None,
         typer.Option("-l", "--loglevel", case_sensitive=False, help="info logs every task."),
-    ] = LogLevel.WARNING,
+    ] = None,
     soft_time_limit: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="Raise SoftTimeLimitExceeded in a task after this long."),
@@ -89,10 +90,11 @@ def run(
     _run_to_the_end(Worker(app, queues=chosen, hostname=hostname), app)
 
 
-def _set_up_logging(level: LogLevel) -> None:
+def _set_up_logging(level: LogLevel | None) -> None:
     from aqworker.worker.logs import TextFormatter
 
-    logging.root.setLevel(level.upper())
+    if level is not None:
+        logging.root.setLevel(level.upper())
     if not logging.root.handlers:  # an app that set up logging keeps its own handlers
         handler = logging.StreamHandler()
         handler.setFormatter(TextFormatter())
@@ -106,7 +108,12 @@ def _run_to_the_end(worker: "Worker", app: App) -> None:
     # Not asyncio.run, which would wait for ever on a coroutine that ignores its cancellation.
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(_serve(worker, app))
+    serving = loop.create_task(_serve(worker, app))
+    while not serving.done():
+        # asyncio lets these out of any task, such as one that a user's coroutine has started.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_until_complete(serving)
+    serving.result()
     if leftovers := asyncio.all_tasks(loop):
         for task in leftovers:
             task.cancel()
@@ -123,7 +130,8 @@ async def _serve(worker: "Worker", app: App) -> None:
     signals = spawn(_obey_signals(worker))
     try:
         async with worker:
-            warn(_banner(worker))
+            if not worker.stopping:
+                warn(_banner(worker))
             await worker.wait()
     finally:
         await app.close()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
 from aqworker.message import Undecodable
@@ -30,7 +30,8 @@ class _Notices:
         self._arrived.set()
 
     def on_lost(self, error: AqworkerError) -> None:
-        pass
+        if _READ not in self._waiting:
+            self.on_message(_READ)
 
     async def next(self) -> bytes:
         if not self._waiting:
@@ -44,21 +45,25 @@ async def read(store: Store, id: str) -> Record | None:
     return None if body is None else _decode(id, body)
 
 
-async def follow(store: Store, id: str) -> AsyncGenerator[Record | None]:
-    """Yield a job's record now and after each change, through any outage of the store."""
-    record = await _read_patiently(store, id)
+async def follow(get_store: Callable[[], Store], id: str) -> AsyncGenerator[Record | None]:
+    """Yield a job's record now and after each change, through any outage of the store.
+
+    `get_store` gives another store after the app has been closed, and the wait moves to that.
+    """
+    record = await _read_patiently(get_store, id)
     yield record
-    notices = _Notices()
-    unfollow = store.follow(id, notices)
-    try:
-        while True:
-            if (body := await notices.next()) == _READ:
-                record = await _read_patiently(store, id)
-            elif _follows(pushed := _decode(id, body), record):
-                record = pushed
-            yield record
-    finally:
-        unfollow()
+    while True:
+        store, notices = get_store(), _Notices()
+        unfollow = store.follow(id, notices)
+        try:
+            while get_store() is store:
+                if (body := await notices.next()) == _READ:
+                    record = await _read_patiently(get_store, id)
+                elif _follows(pushed := _decode(id, body), record):
+                    record = pushed
+                yield record
+        finally:
+            unfollow()
 
 
 def _follows(pushed: Record, known: Record | None) -> bool:
@@ -66,11 +71,11 @@ def _follows(pushed: Record, known: Record | None) -> bool:
     return known is None or pushed.state.final or (pushed.step, pushed.at) > (known.step, known.at)
 
 
-async def _read_patiently(store: Store, id: str) -> Record | None:
+async def _read_patiently(get_store: Callable[[], Store], id: str) -> Record | None:
     waits = pauses()
     while True:
         with contextlib.suppress(BrokerUnavailable):
-            return await read(store, id)
+            return await read(get_store(), id)
         await asyncio.sleep(next(waits))
 
 

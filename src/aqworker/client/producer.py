@@ -25,6 +25,7 @@ from aqworker.message import Message, encode
 from aqworker.records import CLAIMED_STEP, ENQUEUED_STEP, JobState, Record, record_of
 from aqworker.settings import Settings
 from aqworker.stores.base import Entry, Store
+from aqworker.timing import spawn, stop
 
 logger = logging.getLogger("aqworker")
 
@@ -58,8 +59,15 @@ class Producer:
         self._replies = replies
         self._settings = settings
         self._batcher: Batcher[_Parcel, None] = Batcher(self._publish)
-        self.flush = self._batcher.flush
-        self.close = self._batcher.close
+        self._claiming: set[asyncio.Task[None]] = set()
+
+    async def flush(self) -> None:
+        await asyncio.gather(*self._claiming, return_exceptions=True)
+        await self._batcher.flush()
+
+    async def close(self) -> None:
+        await stop(*self._claiming)
+        await self._batcher.close()
 
     async def send(self, drafts: Sequence[Draft]) -> None:
         """Return once the broker has every draft. If one is invalid, none is sent."""
@@ -106,7 +114,12 @@ class Producer:
 
     def _submit(self, parcel: _Parcel) -> Awaitable[None]:
         if self._store is not None and parcel.pending is not None and parcel.pending.token:
-            return self._send_with_chosen_id(self._store, parcel.outgoing, parcel.pending)
+            # Shielded, because a claim that is left unconfirmed would free the id of a queued job.
+            task = spawn(self._send_with_chosen_id(self._store, parcel.outgoing, parcel.pending))
+            self._claiming.add(task)
+            task.add_done_callback(self._claiming.discard)
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+            return asyncio.shield(task)
         return self._batcher.submit(parcel, len(parcel.outgoing.body))
 
     async def _publish(self, parcels: list[_Parcel]) -> Sequence[AqworkerError | None]:

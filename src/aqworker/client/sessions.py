@@ -30,6 +30,8 @@ class Session:
         self.recorder = Recorder(self.backend, settings.result_expires)
         self._replies = Replies(self.backend.broker, 2 * settings.broker_connection_timeout)
         self.producer = Producer(self.backend, self.recorder, self._replies, settings)
+        self.users = 0
+        """How many `async with app` blocks are open on this loop."""
         self._closing = asyncio.Event()
         self._keeper = spawn(self._keep())
 

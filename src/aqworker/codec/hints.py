@@ -4,6 +4,7 @@ import collections.abc
 import contextlib
 import functools
 import inspect
+import re
 import sys
 import types
 import typing
@@ -124,6 +125,8 @@ def convert(value: object, hint: Any) -> object:
             return convert(value, option)
     try:
         return msgspec.convert(value, hint, str_keys=True, dec_hook=_convert_custom)
+    except msgspec.ValidationError as error:
+        raise ValueError(re.sub(r"(?s)(Invalid (enum )?value) .*", r"\1", str(error))) from None
     except (TypeError, NameError, NotImplementedError):
         raise ValueError(f"{type(value).__name__} does not convert to it") from None
 

@@ -78,7 +78,7 @@ class _PydanticModels:
         private = {name: values.pop(name) for name in cls.__private_attributes__ if name in values}
         for name, field in cls.model_fields.items():
             if name not in values and field.is_required():
-                raise ValueError(f"its field {name!r} is missing")
+                raise TypeError(f"its field {name!r} is missing")
         instance = cls.model_construct(_fields_set=set(values).difference(unset), **values)
         for name, value in private.items():
             setattr(instance, name, value)

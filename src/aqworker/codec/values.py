@@ -155,6 +155,8 @@ def _rebuild(name: str, state: Any, classes: Classes | None) -> object:
     try:
         return family.load(cls, state)
     except Exception as error:
+        # A TypeError names a missing or extra field. Any other may quote a value.
+        cause = error if isinstance(error, TypeError) else type(error).__name__
         raise Unfit(
-            f"holds a {cls.__qualname__} that cannot be rebuilt from its fields: {error}"
+            f"holds a {cls.__qualname__} that cannot be rebuilt from its fields: {cause}"
         ) from None

@@ -11,7 +11,7 @@ import aiormq
 from aiormq import Channel, exceptions
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
 
-from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured, ServerRefused
 from aqworker.timing import Deadline
 from aqworker.urls import Url
 
@@ -108,11 +108,15 @@ class AmqpConnection:
         return False
 
     def blocked_error(self) -> BrokerUnavailable:
-        return BrokerUnavailable(f"{self.url} is blocking publishers: it is low on memory or disk")
+        return ServerRefused(f"{self.url} is blocking publishers: it is low on memory or disk")
 
     def explain(self, error: BaseException) -> AqworkerError:
         if isinstance(error, _MISCONFIGURED) or isinstance(error.__cause__, _MISCONFIGURED):
             return ImproperlyConfigured(f"cannot use {self.url}: {error}")
+        if isinstance(error, FileNotFoundError):
+            return ImproperlyConfigured(
+                f"cannot use {self.url}: check its cafile, certfile and keyfile: {error}"
+            )
         if isinstance(error, TimeoutError):
             reason = f"no answer within {self.timeout:g} s"
         elif isinstance(error, exceptions.AMQPError | OSError) and error.args:

@@ -16,7 +16,7 @@ from redis.asyncio.connection import AbstractConnection, parse_url
 
 from aqworker.batching import Batcher
 from aqworker.connections.subscriptions import Subscriptions
-from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured, ServerRefused
 from aqworker.timing import Deadline, spawn, stop, wait_for_event
 from aqworker.urls import Url
 
@@ -38,7 +38,7 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)  # rounded up, so that nothing happens early
 
 
-class Refused(BrokerUnavailable):
+class Refused(ServerRefused):
     """Redis answered with an error."""
 
     def __init__(self, url: Url, reply: exceptions.ResponseError) -> None:
@@ -67,7 +67,7 @@ class Line:
             options |= {"socket_connect_timeout": None, **_WIRE_OPTIONS}
             pool = redis.asyncio.ConnectionPool(**options)  # type: ignore[arg-type]
             self._socket: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
-        except (TypeError, ValueError, exceptions.RedisError) as error:
+        except Exception as error:  # the library passes a query's values on unchecked
             raise ImproperlyConfigured(f"{url} has a bad option: {error}") from None
 
     async def exchange(self, commands: Sequence[Command], blocks_for: float = 0) -> list[Any]:

@@ -48,3 +48,8 @@ CREATE TABLE jobs (
     PRIMARY KEY (ns, id)
 );
 CREATE INDEX jobs_expiry ON jobs (expires);
+
+-- Ids start from the time in microseconds, so none repeats those of a deleted file at this path.
+INSERT INTO sqlite_sequence (name, seq)
+SELECT column1, CAST((julianday('now') - 2440587.5) * 86400e6 AS INTEGER)
+FROM (VALUES ('messages'), ('dead'), ('broadcasts'));

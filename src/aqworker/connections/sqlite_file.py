@@ -32,6 +32,7 @@ class SqliteFile:
         self._in_use = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._turnstile: BinaryIO | None = None
+        self._opened_id: tuple[int, int] | None = None
         self._openings = 0
         self._next_trim = 0.0
         with _registry_lock:
@@ -41,6 +42,8 @@ class SqliteFile:
     def reading(self) -> Iterator[sqlite3.Connection]:
         with self._in_use:
             try:
+                if self._db is not None and self._file_id() != self._opened_id:
+                    self._close()  # or we would go on writing to a file that has been deleted
                 yield self._db or self._open()
             except (sqlite3.Error, OSError) as error:
                 self._close()
@@ -90,7 +93,14 @@ class SqliteFile:
             elif version != SCHEMA_VERSION:
                 raise OSError(f"it has format version {version}. Upgrade aqworker to open it")
         db.execute("PRAGMA synchronous = FULL")
+        self._opened_id = self._file_id()
         return db
+
+    def _file_id(self) -> tuple[int, int] | None:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(self._url.address)  # noqa: PTH116 (this runs at every poll)
+            return status.st_dev, status.st_ino
+        return None
 
     def _close(self) -> None:
         for resource in (self._db, self._turnstile):

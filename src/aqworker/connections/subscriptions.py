@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
-from aqworker.errors import AqworkerError
+from aqworker.errors import AqworkerError, BrokerUnavailable
 from aqworker.timing import pauses, spawn, stop
 
 Unsubscribe = Callable[[], None]
@@ -59,6 +59,7 @@ class Subscriptions(ABC):
 
     async def close(self) -> None:
         await stop(self._task)
+        self._lose(BrokerUnavailable("the connection was closed"))
 
     @abstractmethod
     async def _serve(self) -> NoReturn:
@@ -102,10 +103,13 @@ class Subscriptions(ABC):
             try:
                 await self._serve()
             except AqworkerError as error:
-                self._asked.clear()
-                self._confirmed.clear()
-                self._touched = set(self._listeners)
-                self._changed.set()
-                for listener in [each for group in self._listeners.values() for each in group]:
-                    listener.on_lost(error)
+                self._lose(error)
             await asyncio.sleep(next(self._pauses))
+
+    def _lose(self, error: AqworkerError) -> None:
+        self._asked.clear()
+        self._confirmed.clear()
+        self._touched = set(self._listeners)
+        self._changed.set()
+        for listener in [each for group in self._listeners.values() for each in group]:
+            listener.on_lost(error)

@@ -23,7 +23,7 @@ from aqworker.errors import ImproperlyConfigured, SoftTimeLimitExceeded
 from aqworker.pool.child import Parent
 from aqworker.records import Progress, clip
 from aqworker.worker import outcomes, protocol
-from aqworker.worker.logs import stamp_with_job
+from aqworker.worker.logs import all_loggers, stamp_with_job
 from aqworker.worker.reporter import INTERVAL
 
 
@@ -94,7 +94,10 @@ class _Child:
         self._parent.send(b"")
         for body in requests:
             outcome = contextvars.copy_context().run(self._run, protocol.decode_request(body))
-            sys.stdout.flush()
+            with contextlib.suppress(
+                OSError, ValueError
+            ):  # a closed stdout is no fault of the task
+                sys.stdout.flush()
             if os.getpid() != self._pid:  # a fork that the task made has returned from it
                 os._exit(0)
             self._parent.send(message.encode(outcome))
@@ -214,7 +217,6 @@ def _forward_logs(send: Callable[[protocol.LogNote], None], levels: dict[str, in
     """Leave all writing to the worker's handlers, which importing may have duplicated here."""
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
-    for logger in logging.root.manager.loggerDict.values():
-        if isinstance(logger, logging.Logger):
-            logger.handlers, logger.propagate = [], True
+    for logger in all_loggers():
+        logger.handlers, logger.propagate = [], True
     logging.root.handlers = [_Forwarder(send)]

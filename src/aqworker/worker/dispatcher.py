@@ -77,19 +77,15 @@ class Dispatcher:
         return [run for slots in self.slots.values() for run in list(slots.running)]
 
     def disown_waiting(self, track: str) -> None:
-        """The broker has taken a track's messages back, so those that have not started must not.
-
-        This worker did not crash, so any that come to it again have their crash count cleared.
-        """
+        """The broker has taken a track's messages back, so those that have not started must not."""
         for run in self._lines[track].take_waiting():
-            action = verdicts.put_back(run.reservation.delivery, run.message, track)
-            self._settler.submit(run.reservation, run.message, verdicts.Verdict(action))
+            self._settler.submit(run.reservation, run.message, verdicts.GIVE_BACK)
 
     def hold(self) -> None:
         """Start nothing more."""
         self._stopping = True
         for slots in self.slots.values():
-            slots.pause()
+            slots.close()
 
     def give_back(self) -> None:
         """Return to the broker all that has not started."""
@@ -105,7 +101,7 @@ class Dispatcher:
 
     async def until_idle(self) -> None:
         for slots in self.slots.values():
-            await slots.until_idle()
+            await slots.until_running_at_most(0)
 
     async def close(self) -> None:
         await self._redelivered.close()

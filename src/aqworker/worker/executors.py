@@ -39,8 +39,6 @@ class LoopExecutor:
         try:
             coroutine = task.function(*args, **kwargs)
             value = await (_soft_limited(coroutine, soft_limit) if soft_limit else coroutine)
-        except GeneratorExit:
-            raise
         except BaseException as error:  # SystemExit and CancelledError are failures like any other
             return outcomes.of_error(task, error)
         return outcomes.of_value(task, message, value, self._settings)

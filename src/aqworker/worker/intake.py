@@ -33,15 +33,16 @@ class Intake:
             for delivery in deliveries:
                 admit(Reservation(delivery, self))
 
-    def discount(self, count: int) -> None:
-        """Leave some deliveries out of the window, or with a negative count, take them back in."""
-        self._active -= count
-        self._freed.set()
+    def discount(self, reservation: "Reservation") -> None:
+        """Stop counting a delivery against the window."""
+        if reservation.counted:
+            reservation.counted = False
+            self._active -= 1
+            self._freed.set()
 
-    def on_verdict(self) -> None:
-        self._active -= 1
+    def on_verdict(self, reservation: "Reservation") -> None:
         self._settling += 1
-        self._freed.set()
+        self.discount(reservation)
 
     def on_settled(self, count: int) -> None:
         self._settling -= count
@@ -54,10 +55,11 @@ class Intake:
 class Reservation:
     """A delivery in the worker's hands. Each gets exactly one verdict."""
 
-    __slots__ = ("delivery", "intake", "key")
+    __slots__ = ("counted", "delivery", "intake", "key")
 
     def __init__(self, delivery: Delivery, intake: Intake) -> None:
         self.delivery = delivery
         self.intake = intake
+        self.counted = True
         self.key: Hashable = None
         """What the ledger knows it by, once it has been entered there."""

@@ -8,6 +8,8 @@ the first delivery instead.
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
+from msgspec.structs import replace
+
 from aqworker.brokers.base import Ack, Release
 from aqworker.message import Message
 from aqworker.worker.intake import Reservation
@@ -20,7 +22,8 @@ class Ledger:
     def __init__(self, capacity: int, settle: Callable[[Reservation, Verdict], None]) -> None:
         self._capacity = capacity
         self._settle = settle
-        self._in_hand: dict[Hashable, list[Reservation] | None] = {}  # with their echoes, if any
+        self._in_hand: set[Hashable] = set()
+        self._echoes: dict[Hashable, list[Reservation]] = {}
         self._succeeded: OrderedDict[Hashable, None] = OrderedDict()
         self._unapplied: OrderedDict[Hashable, tuple[Verdict, int]] = OrderedDict()
         self._unapplied_bytes = 0
@@ -28,39 +31,46 @@ class Ledger:
     def enter(self, reservation: Reservation, message: Message) -> bool:
         """Note an arrival, and return False if it is an echo, which the ledger then sees to."""
         key = (message.id, message.token, message.sent, message.turn)
-        is_redelivery = reservation.delivery.crashes > 0
-        if key in self._in_hand:
-            if is_redelivery:
-                self._in_hand[key] = [*(self._in_hand[key] or ()), reservation]
-                reservation.intake.discount(1)  # its first delivery is counted already
-            return not is_redelivery
-        reservation.key = key
-        self._in_hand[key] = None
-        if is_redelivery and (verdict := self._recall(key)):
-            self._settle(reservation, verdict)
+        if key not in self._in_hand:
+            self._hold(reservation, key)
+            if reservation.delivery.crashes and (verdict := self._recall(key)):
+                if type(verdict.action) is not Release:
+                    self._settle(reservation, verdict)
+                    return False
+                # It was here when a connection dropped, and this worker knows that it killed none.
+                reservation.delivery = replace(reservation.delivery, crashes=0)
+        elif reservation.delivery.crashes:
+            self._echoes.setdefault(key, []).append(reservation)
+            reservation.intake.discount(reservation)  # its first delivery is counted already
             return False
         return True
 
     def close(self, reservation: Reservation, verdict: Verdict, applied: bool) -> None:
-        """Note that a verdict has been carried out, or could not be."""
+        """Note that a verdict has been carried out, or could not be.
+
+        A message has at most one successor or dead letter from this worker: once either has been
+        made, any other copy of the message is only acknowledged.
+        """
         if (key := reservation.key) is None:
             return
-        echoes = self._in_hand.pop(key)
-        if type(verdict.action) is Ack:
+        self._in_hand.remove(key)
+        kind = type(verdict.action)
+        if kind is Ack:
             self._succeeded[key] = None
             if len(self._succeeded) > self._capacity:
                 self._succeeded.popitem(last=False)
-            verdict = DONE
-        elif applied and type(verdict.action) is not Release:
-            verdict = DONE
-        elif not echoes and type(verdict.action) is not Release:
+        if key in self._echoes:
+            latest = self._echoes[key].pop()  # the likeliest still to be ours
+            if not self._echoes[key]:
+                del self._echoes[key]
+            self._hold(latest, key)
+            self._settle(latest, DONE if applied and kind is not Release else verdict)
+        elif not applied and kind is not Ack:
             self._keep_unapplied(key, verdict, len(reservation.delivery.body))
-        if echoes:  # only the latest can still be held, and it becomes the one in hand
-            *stale, latest = echoes
-            latest.key = key
-            self._in_hand[key] = stale or None
-            latest.intake.discount(-1)
-            self._settle(latest, verdict)
+
+    def _hold(self, reservation: Reservation, key: Hashable) -> None:
+        reservation.key = key
+        self._in_hand.add(key)
 
     def _recall(self, key: Hashable) -> Verdict | None:
         if key in self._succeeded:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aqworker.errors import BrokerUnavailable
+from aqworker.errors import BrokerUnavailable, ServerRefused
 from aqworker.timing import pauses
 
 logger = logging.getLogger("aqworker")
@@ -43,7 +43,7 @@ class Outages:
         now = time.monotonic()
         if now - self._reported_at > _REMINDER_INTERVAL:
             logger.warning("%s. Trying again until it works", str(error).rstrip("."))
-            self._reported_at, self._awaits_return = now, True
+            self._reported_at, self._awaits_return = now, not isinstance(error, ServerRefused)
 
     def _report_return(self) -> None:
         if self._awaits_return:

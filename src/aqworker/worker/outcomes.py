@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from aqworker import units
-from aqworker.errors import InvalidArgument, Reject, RetryLater
+from aqworker.errors import InvalidArgument, Reject, RetryLater, SoftTimeLimitExceeded
 from aqworker.message import Message
 from aqworker.records import NO_RESULT, Failure
 from aqworker.settings import Settings
@@ -55,6 +55,7 @@ OwnOutcome = Returned | Raised | Postponed | Rejected
 Outcome = OwnOutcome | Crashed | Interrupted | Expired
 
 _NOTHING_KEPT = Returned()
+_SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)
 
 
 def of_value(
@@ -75,6 +76,9 @@ def of_bad_data(error: Exception) -> Raised:
 
 def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
     """Judge an exception where it was raised, since it cannot travel to another process."""
+    # A task group wraps even the exceptions that are meant for the worker.
+    while isinstance(error, BaseExceptionGroup) and error.split(_SIGNALS)[1] is None:
+        error = error.exceptions[0]
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__package__") == __package__:
         trace = trace.tb_next  # the traceback starts in the task, not in the worker

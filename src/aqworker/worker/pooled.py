@@ -1,5 +1,6 @@
 """Running tasks in the process pool: the worker's side."""
 
+import dataclasses
 import functools
 import logging
 import sys
@@ -18,6 +19,7 @@ from aqworker.settings import Settings
 from aqworker.tasks import Task
 from aqworker.worker import protocol
 from aqworker.worker.executors import Begin
+from aqworker.worker.logs import all_loggers
 from aqworker.worker.outcomes import Crashed, Outcome
 from aqworker.worker.runs import Run
 
@@ -66,13 +68,13 @@ def _setup(app_name: str, tasks: Sequence[Task[..., Any]], settings: Settings) -
                 "a pool process cannot import tasks that were typed in. "
                 "Move them to a module, or give them executor='thread'"
             )
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     return protocol.Setup(
         app=app_name,
         tasks=[task.name for task in tasks],
         modules=list(dict.fromkeys(map(names.importable_name, modules))),
         main=names.importable_name("__main__") if "__main__" in modules else None,
         script=script,
-        settings=vars(settings) | {"broker_url": settings.broker_url or str(settings.broker)},
-        log_levels={each.name: each.level for each in loggers if isinstance(each, logging.Logger)},
+        settings=dataclasses.asdict(settings)
+        | {"broker_url": settings.broker_url or str(settings.broker)},
+        log_levels={logger.name: logger.level for logger in all_loggers()},
     )

@@ -1,4 +1,8 @@
-"""Running suspects alone, so that a task which kills its worker takes no other with it."""
+"""Finding the task that kills its worker, so that it takes no other to the dead letters.
+
+Most suspects are innocent, and were only near two unrelated deaths. So at first they start one
+by one, a moment apart, beside other tasks. Only those that then see another death run alone.
+"""
 
 import asyncio
 import contextlib
@@ -8,12 +12,9 @@ from typing import NoReturn
 from aqworker.worker.runs import Run
 from aqworker.worker.slots import Slots
 
+HEAD_START = 0.01
 PATIENCE = 30.0
-"""How long other tasks are held up for a suspect, before it starts and again after.
-
-If a suspect then kills the worker, those beside it only run again. A crash counts towards a dead
-letter solely for the task that was taken as the suspect.
-"""
+"""How long other tasks are held up for one that runs alone, before it starts and again after."""
 
 
 class Quarantine:
@@ -35,20 +36,33 @@ class Quarantine:
         while True:
             await self._arrived.wait()
             self._arrived.clear()
-            for slots in self._slots.values():
-                slots.pause()
             while self._waiting:
-                await self._until_alone()
-                if self._waiting:
-                    run = self._waiting.pop(0)
-                    runner = self._slots[run.task.spec.track].start(run)
-                    await asyncio.wait([runner], timeout=PATIENCE)
-            for slots in self._slots.values():
-                slots.resume()
+                run = self._waiting[0]
+                await (self._run_alone if run.reservation.delivery.crashes else self._try_out)(run)
 
-    async def _until_alone(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
-                for slots in self._slots.values():
-                    await slots.until_idle()
-                await self._settled()
+    async def _try_out(self, run: Run) -> None:
+        slots = self._slots[run.task.spec.track]
+        with slots.paused():
+            await slots.until_running_at_most(max(0, slots.size - 1))
+            runner = self._start(run)
+        if runner is not None:
+            await asyncio.wait([runner], timeout=HEAD_START)
+            run.reservation.intake.discount(run.reservation)  # which lets the next suspect in
+
+    async def _run_alone(self, run: Run) -> None:
+        with contextlib.ExitStack() as stack:
+            for slots in self._slots.values():
+                stack.enter_context(slots.paused())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PATIENCE):
+                    for slots in self._slots.values():
+                        await slots.until_running_at_most(0)
+                    await self._settled()
+            if runner := self._start(run):
+                await asyncio.wait([runner], timeout=PATIENCE)
+
+    def _start(self, run: Run) -> asyncio.Task[None] | None:
+        if run not in self._waiting:  # it has been given back meanwhile
+            return None
+        self._waiting.remove(run)
+        return self._slots[run.task.spec.track].start(run)

@@ -54,7 +54,7 @@ class Settler:
             await stage.close()
 
     def _begin(self, reservation: Reservation, verdict: Verdict) -> None:
-        reservation.intake.on_verdict()
+        reservation.intake.on_verdict(reservation)
         if verdict.note is None:
             self._forward((reservation, verdict))
         else:

@@ -1,11 +1,12 @@
 """A fixed number of places to run, the line that waits for them, and the time limits."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from aqworker.context import running_job
 from aqworker.errors import TimeLimitExceeded
@@ -41,8 +42,8 @@ class Slots:
         self._is_torn_down = is_torn_down
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._paused = False
-        self._idle = asyncio.Event()
+        self._paused = 0
+        self._ended = asyncio.Event()
 
     def offer(self, run: Run) -> None:
         if len(self.running) < self.size and not self._paused:
@@ -57,22 +58,28 @@ class Slots:
         run.runner = self._loop.create_task(self._execute(run), context=self._context.copy())
         return run.runner
 
-    def pause(self) -> None:
-        self._paused = True
+    def close(self) -> None:
+        """Start nothing more from the line."""
+        self._paused += 1
 
-    def resume(self) -> None:
-        self._paused = False
-        self._fill()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused += 1
+        try:
+            yield
+        finally:
+            self._paused -= 1
+            self._fill()
 
     def take_waiting(self) -> list[Run]:
         waiting = list(self._waiting)
         self._waiting.clear()
         return waiting
 
-    async def until_idle(self) -> None:
-        while self.running:
-            self._idle.clear()
-            await self._idle.wait()
+    async def until_running_at_most(self, count: int) -> None:
+        while len(self.running) > count:
+            self._ended.clear()
+            await self._ended.wait()
 
     def cancel(self, run: Run, reason: Stop) -> None:
         if run.stop is not None or run.runner is None or run not in self.running:
@@ -134,5 +141,4 @@ class Slots:
             outcome = Interrupted()
         self._on_end(run, outcome)
         self._fill()
-        if not self.running:
-            self._idle.set()
+        self._ended.set()

@@ -58,15 +58,15 @@ def on_arrival(
     if spec is None:
         return _unknown(delivery, message, settings)
     if track == lanes.SUSPECT:
-        if delivery.crashes < settings.task_max_crashes:
+        if delivery.crashes < max(2, settings.task_max_crashes):  # the first was not alone
             return None
-        failure = Failure("WorkerLost", f"{delivery.crashes} workers died while running it alone")
+        failure = Failure("WorkerLost", "workers keep dying while they run it alone")
         return _bury(delivery, message, DeathReason.CRASHED, failure)
     if delivery.crashes >= _SUSPECT_AFTER:
-        remark = Remark(logging.WARNING, "was in two workers that died, so it will run alone")
-        return Verdict(put_back(delivery, message, lanes.SUSPECT), remark=remark)
+        remark = Remark(logging.WARNING, "was lost with two workers, so it is now a suspect")
+        return Verdict(_put_back(delivery, message, lanes.SUSPECT), remark=remark)
     if track != spec.track:
-        return Verdict(put_back(delivery, message, spec.track))
+        return Verdict(_put_back(delivery, message, spec.track))
     return None
 
 
@@ -133,7 +133,7 @@ def undecodable(delivery: Delivery, error: Undecodable) -> Verdict:
     )
 
 
-def put_back(delivery: Delivery, message: Message, track: str, delay: float = 0) -> Replace:
+def _put_back(delivery: Delivery, message: Message, track: str, delay: float = 0) -> Replace:
     """Send a message round again, with all its options. The broker's crash count starts anew."""
     eta = time.time() + delay if delay else message.eta
     body = encode(replace(message, turn=message.turn + 1, eta=eta))
@@ -152,7 +152,7 @@ def _unknown(delivery: Delivery, message: Message, settings: Settings) -> Verdic
         logging.DEBUG if message.deferred else logging.WARNING,
         f"is not a task of this worker. It will be offered again for {left:g} s",
     )
-    return Verdict(put_back(delivery, deferred, delivery.lane.track, delay), remark=remark)
+    return Verdict(_put_back(delivery, deferred, delivery.lane.track, delay), remark=remark)
 
 
 def _retry(
@@ -162,13 +162,13 @@ def _retry(
     again = replace(message, attempt=message.attempt + 1)
     note = _note(replace(again, turn=message.turn + 1), JobState.RETRY, delay, failure=failure)
     return Verdict(
-        put_back(delivery, again, spec.track, delay), note, Remark(logging.WARNING, text)
+        _put_back(delivery, again, spec.track, delay), note, Remark(logging.WARNING, text)
     )
 
 
 def _requeue(delivery: Delivery, message: Message, spec: TaskSpec, remark: Remark) -> Verdict:
     note = _note(replace(message, turn=message.turn + 1), JobState.PENDING)
-    return Verdict(put_back(delivery, message, spec.track), note, remark)
+    return Verdict(_put_back(delivery, message, spec.track), note, remark)
 
 
 def _bury(

@@ -20,6 +20,7 @@ from aqworker.worker import node
 from aqworker.worker.dispatcher import Dispatcher
 from aqworker.worker.executors import Executor, LoopExecutor, ThreadExecutor
 from aqworker.worker.intake import Intake
+from aqworker.worker.logs import stamp_all_handlers
 from aqworker.worker.outages import Outages
 from aqworker.worker.pooled import PoolExecutor
 from aqworker.worker.reporter import Reporter
@@ -72,6 +73,10 @@ class Worker:
         """After a shutdown, whether thread tasks that were requeued are still running here."""
         return bool(self._threads.busy)
 
+    @property
+    def stopping(self) -> bool:
+        return self._warm.is_set()
+
     def stop(self, *, cold: bool = False) -> None:
         """Begin to shut down: let running tasks finish, or if `cold`, cancel and requeue them."""
         self._warm.set()
@@ -81,20 +86,23 @@ class Worker:
     async def wait(self) -> None:
         """Wait until the worker has stopped. Raises the error that stopped it, if one did."""
         assert self._life is not None, "the worker has not been started"
-        await asyncio.shield(self._life)
+        await asyncio.wait([self._life])
+        if not self._life.cancelled():
+            self._life.result()
 
     async def __aenter__(self) -> Self:
         if self._life is not None:
             raise RuntimeError("a worker runs only once. Call app.worker() for another")
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._life = asyncio.create_task(self._live(started), name="aqworker")
+        called_off = spawn(self._warm.wait())
         try:
-            await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            await stop(self._life)
-            raise
+            ends: list[asyncio.Future[Any]] = [started, self._life, called_off]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await stop(called_off, None if started.done() else self._life)
         if not started.done():
-            await self._life
+            await self.wait()  # raises what kept it from starting, unless that was `stop`
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -110,6 +118,7 @@ class Worker:
     async def _live(self, started: asyncio.Future[None]) -> None:
         """Parts stop in the reverse of this order, so that settling outlives running."""
         async with contextlib.AsyncExitStack() as parts:
+            stamp_all_handlers()
             backend = Backend(self.settings)
             parts.push_async_callback(backend.close)
             await backend.connect()
@@ -142,6 +151,7 @@ class Worker:
             parts.push_async_callback(
                 stop, *map(self._supervise, (*feeders, dispatcher.quarantine.run()))
             )
+            parts.callback(dispatcher.hold)
 
             started.set_result(None)
             try:
@@ -186,7 +196,6 @@ class Worker:
     ) -> None:
         timeout = self.settings.broker_connection_timeout
         # Consumers stop before anything is given back, or it would come straight back here.
-        dispatcher.hold()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(_stop_consumers(intakes), timeout)
         dispatcher.give_back()

@@ -59,7 +59,7 @@ class AmqpBroker(Broker):
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
         return self._broadcasts.add(topic, listener)
 
-    async def known_queues(self) -> set[str]:
+    async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         return set()  # AMQP has no command that lists queues
 
     async def depth(self, queue: str, tracks: Sequence[str]) -> Depth:

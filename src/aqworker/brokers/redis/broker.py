@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import itertools
+import logging
 import re
-import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 
@@ -12,12 +13,13 @@ from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth
 from aqworker.brokers.redis import layout
 from aqworker.brokers.redis.consumer import RedisConsumer
 from aqworker.brokers.redis.leases import RedisLeases
-from aqworker.connections.redis import RedisConnection, Word
+from aqworker.connections.redis import RedisConnection, Refused, Word
 from aqworker.connections.subscriptions import Listener, Unsubscribe
 from aqworker.errors import AqworkerError, ImproperlyConfigured
 
+logger = logging.getLogger("aqworker")
+
 _PAGE = 100
-_REGISTER_INTERVAL = 5.0
 
 
 class RedisBroker(Broker):
@@ -28,16 +30,19 @@ class RedisBroker(Broker):
         self._options = options
         self._layout = layout.Layout(options.namespace, connection.db)
         self._leases = RedisLeases(connection, options.lease)
-        self._registered: set[str] = set()
-        self._registered_until = 0.0
 
     async def connect(self) -> None:
         await self._redis.call("PING")
 
     async def check_durability(self) -> None:
-        memory = await self._redis.call("INFO", "memory")
-        policy = re.search(rb"maxmemory_policy:(allkeys-\w+)", memory)
-        if policy and not self._options.allow_eviction:
+        if self._options.allow_eviction:
+            return
+        try:
+            memory = await self._redis.call("INFO", "memory")
+        except (ImproperlyConfigured, Refused) as error:  # an ACL may well withhold INFO
+            logger.warning("could not check that maxmemory-policy is noeviction: %s", error)
+            return
+        if policy := re.search(rb"maxmemory_policy:(allkeys-\w+)", memory):
             raise ImproperlyConfigured(
                 f"{self._redis.url} has maxmemory-policy {policy[1].decode()}, which deletes "
                 "whole queues when memory runs short. Set it to noeviction, or accept the risk "
@@ -76,8 +81,10 @@ class RedisBroker(Broker):
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
         return self._redis.subscriptions.add(self._layout.channel(topic), listener)
 
-    async def known_queues(self) -> set[str]:
-        return {name.decode() for name in await self._redis.call("SMEMBERS", self._layout.queues)}
+    async def known_queues(self, tracks: Sequence[str]) -> set[str]:
+        names = [name.decode() for name in await self._redis.call("SMEMBERS", self._layout.queues)]
+        in_use = await asyncio.gather(*(self._is_in_use(name, tracks) for name in names))
+        return set(itertools.compress(names, in_use))
 
     async def depth(self, queue: str, tracks: Sequence[str]) -> Depth:
         lanes = await asyncio.gather(*(self._lane_depth(Lane(queue, track)) for track in tracks))
@@ -90,7 +97,7 @@ class RedisBroker(Broker):
         left = ready + delayed
         while left > 0:
             entries = await self._redis.run(
-                layout.PURGE, [keys.stream, keys.delayed], [min(left, 5 * _PAGE)]
+                layout.PURGE, [keys.stream, keys.delayed, keys.leases], [min(left, 5 * _PAGE)]
             )
             if not entries:
                 return
@@ -125,18 +132,20 @@ class RedisBroker(Broker):
         return None
 
     def _register(self, queues: Iterable[str]) -> None:
-        """Note queues in a set, now and then, so that listing them needs no scan of the keys."""
-        if (now := time.monotonic()) > self._registered_until:
-            self._registered, self._registered_until = set(), now + _REGISTER_INTERVAL
-        if new := set(queues) - self._registered:
-            self._registered |= new
-            # It travels ahead of the caller's own command, which reports any failure.
-            noted = self._redis.call("SADD", self._layout.queues, *new)
-            noted.add_done_callback(self._on_registered)
+        """Note queues in a set, so that listing them needs no scan of the keys."""
+        # It travels with the caller's own command, which reports any failure.
+        noted = self._redis.call("SADD", self._layout.queues, *queues)
+        noted.add_done_callback(asyncio.Future.exception)
 
-    def _on_registered(self, noted: asyncio.Future[object]) -> None:
-        if noted.exception() is not None:
-            self._registered.clear()
+    async def _is_in_use(self, queue: str, tracks: Sequence[str]) -> bool:
+        lanes = [self._layout.lane(Lane(queue, track)) for track in tracks]
+        keys = [key for lane in lanes for key in (lane.stream, lane.delayed, lane.leases)]
+        if await self._redis.call("EXISTS", self._layout.dead(queue), *keys):
+            return True
+        await self._redis.call("SREM", self._layout.queues, queue)
+        if revived := await self._redis.call("EXISTS", *keys):
+            self._register([queue])
+        return bool(revived)
 
     async def _lane_depth(self, lane: Lane) -> list[int]:
         keys = self._layout.lane(lane)

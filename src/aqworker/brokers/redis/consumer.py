@@ -26,6 +26,7 @@ from aqworker.errors import AqworkerError
 from aqworker.timing import spawn, stop, wait_for_event
 
 _MAX_TAKE = 1000
+_MAX_WAIT = 50  # a blocking read cannot stop at a number of bytes
 _PROMOTE_INTERVAL = 5.0
 
 
@@ -125,7 +126,12 @@ class RedisConsumer(Consumer):
             return []
         lanes = {self._keys(lane).stream.encode(): lane for lane in self._lanes}
         command: list[Word] = ["XREADGROUP", "GROUP", layout.GROUP, self._name]
-        command += ("COUNT", max(1, limit // len(lanes)), "BLOCK", milliseconds(pause))
+        command += (
+            "COUNT",
+            min(max(1, limit // len(lanes)), _MAX_WAIT),
+            "BLOCK",
+            milliseconds(pause),
+        )
         command += ("STREAMS", *lanes, *[">"] * len(lanes))
         (reply,) = await self._line.exchange([command], blocks_for=pause)
         if isinstance(reply, Refused) and reply.code in ("NOGROUP", "UNBLOCKED"):

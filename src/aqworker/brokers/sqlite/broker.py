@@ -48,7 +48,7 @@ class SqliteBroker(Broker):
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
         return self._broadcasts.add(f"{self._ns}:{topic}", listener)
 
-    async def known_queues(self) -> set[str]:
+    async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         query = """
             SELECT queue FROM messages WHERE ns = :ns AND owner IS NULL
             UNION SELECT queue FROM messages WHERE ns = :ns AND owner IS NOT NULL

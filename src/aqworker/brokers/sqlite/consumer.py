@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from sqlite3 import Connection
 
+from aqworker.batching import MAX_BYTES
 from aqworker.brokers.base import (
     RELEASE,
     Ack,
@@ -114,11 +115,15 @@ class SqliteConsumer(Consumer):
             WHERE {_WAITING} AND due <= ? ORDER BY due, id LIMIT ?
         """
         deliveries: list[Delivery] = []
+        size = 0
         for lane in list(self._lanes):
             self._lanes.rotate(-1)  # the lane after the last one served goes first
             values = (self._ns, *lane, time.time(), limit - len(deliveries))
-            deliveries += [Delivery(lane, *row) for row in db.execute(query, values)]
-            if len(deliveries) == limit:
+            with contextlib.closing(db.execute(query, values)) as found:
+                while size < MAX_BYTES and (row := found.fetchone()):
+                    deliveries.append(Delivery(lane, *row))
+                    size += len(row[0])
+            if len(deliveries) == limit or size >= MAX_BYTES:
                 break
         db.executemany(
             "UPDATE messages SET owner = ? WHERE id = ?",

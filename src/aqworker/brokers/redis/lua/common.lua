@@ -10,6 +10,9 @@ local RETURNED = 'returned'
 -- A member of a delayed set is a prefix of this length, which makes it unique, and the message.
 local PREFIX = 24
 
+-- About how much one script moves, since Redis serves nobody else meanwhile.
+local MAX_BYTES = 4194304
+
 local function now_ms()
   local time = redis.call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
@@ -17,6 +20,12 @@ end
 
 local function whole(number)
   return string.format('%.0f', number)
+end
+
+-- A full Redis refuses a script's writes only until it has made one. Scripts that a worker needs in
+-- order to drain the queue, and so free the memory, begin with this write, which changes nothing.
+local function even_if_full(stream)
+  redis.call('XACK', stream, GROUP, '0-0')
 end
 
 -- The reply of a command on a stream's group, or an empty list if the group is gone.
@@ -45,6 +54,29 @@ local function read_new(stream, consumer, count)
     reply = redis.call(unpack(command))
   end
   return reply and reply[1] and reply[1][2] or {}
+end
+
+-- Like read_new, but in steps, to stop near MAX_BYTES. Returns the entries and their size.
+local function read_new_bounded(stream, consumer, count)
+  local entries, bytes, step = {}, 0, 2
+  while #entries < count and bytes < MAX_BYTES do
+    step = math.min(step, count - #entries)
+    local more = read_new(stream, consumer, step)
+    for _, entry in ipairs(more) do
+      entries[#entries + 1] = entry
+      bytes = bytes + #entry[2][2]
+    end
+    if #more < step then break end
+    step = math.min(50, math.ceil((MAX_BYTES - bytes) * #entries / (bytes + 1)))
+  end
+  return entries, bytes
+end
+
+-- Deletes a lane that has no messages and no workers. Publishing or consuming makes it again.
+local function drop_if_unused(stream, leases)
+  if redis.call('XLEN', stream) == 0 and redis.call('EXISTS', leases) == 0 then
+    redis.call('DEL', stream)
+  end
 end
 
 local function give_back(stream, id, crashes)

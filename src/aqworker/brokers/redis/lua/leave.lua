@@ -4,3 +4,4 @@
 
 dismiss(KEYS[1], ARGV[1], 1)
 redis.call('HDEL', KEYS[2], ARGV[1])
+drop_if_unused(KEYS[1], KEYS[2])

@@ -1,23 +1,30 @@
--- Removes waiting and delayed messages from a lane, and returns the fields of each.
--- KEYS: stream, delayed set
+-- Removes some waiting and delayed messages from a lane, and returns the fields of each.
+-- KEYS: stream, delayed set, leases
 -- ARGV: limit
 -- Leaves whatever a worker holds.
 
 local stream, limit = KEYS[1], tonumber(ARGV[1])
-local ids, removed = {}, {}
+local ids, removed, bytes = {}, {}, 0
+even_if_full(stream)
 
-read_new(stream, RETURNED, limit)
+local function add(fields)
+  removed[#removed + 1] = fields
+  bytes = bytes + #fields[2]
+end
+
+read_new_bounded(stream, RETURNED, limit)
 for index, waiting in ipairs(pending(stream, RETURNED, limit)) do
+  if bytes >= MAX_BYTES then break end
   ids[index] = waiting[1]
   local entry = redis.call('XRANGE', stream, waiting[1], waiting[1])[1]
-  if entry then removed[#removed + 1] = entry[2] end
+  if entry then add(entry[2]) end
 end
 remove(stream, ids)
 
-if #removed < limit then
-  local popped = redis.call('ZPOPMIN', KEYS[2], limit - #removed)
-  for i = 1, #popped, 2 do
-    removed[#removed + 1] = {'m', string.sub(popped[i], PREFIX + 1)}
-  end
+while #removed < limit and bytes < MAX_BYTES do
+  local member = redis.call('ZPOPMIN', KEYS[2])[1]
+  if not member then break end
+  add({'m', string.sub(member, PREFIX + 1)})
 end
+drop_if_unused(stream, KEYS[3])
 return removed

@@ -7,6 +7,7 @@
 local stream, leases, me = KEYS[1], KEYS[2], ARGV[1]
 local duration, steady = tonumber(ARGV[2]), tonumber(ARGV[3])
 local now = now_ms()
+even_if_full(stream)
 
 local function lease_of(consumer)
   local renewed, since, expires = string.match(

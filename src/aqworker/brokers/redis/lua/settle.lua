@@ -7,6 +7,7 @@
 
 local stream, dead, consumer, lifetime = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local done = {}
+even_if_full(stream)
 
 -- A dead letter's id is the time at which it expires, and the key expires with the last of them.
 local function bury(letter)

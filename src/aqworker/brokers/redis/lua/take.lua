@@ -5,25 +5,27 @@
 -- Never takes more than `limit` in all, and takes a lane's returned messages before its new ones.
 
 local consumer, room = ARGV[1], tonumber(ARGV[2])
-local runs = {}
+local runs, bytes = {}, 0
+even_if_full(KEYS[1])
 
 for index, stream in ipairs(KEYS) do
   for _, waiting in ipairs(pending(stream, RETURNED, room)) do
+    if bytes >= MAX_BYTES then return runs end
     local claimed = redis.call('XCLAIM', stream, GROUP, consumer, 0, waiting[1])
     if claimed[1] then
       runs[#runs + 1] = {index, waiting[4], claimed}
-      room = room - 1
+      room, bytes = room - 1, bytes + #claimed[1][2][2]
     else
       redis.call('XACK', stream, GROUP, waiting[1])  -- deleted by hand
     end
   end
   if room > 0 then
-    local entries = read_new(stream, consumer, room)
+    local entries, size = read_new_bounded(stream, consumer, room)
     if #entries > 0 then
       runs[#runs + 1] = {index, 0, entries}
-      room = room - #entries
+      room, bytes = room - #entries, bytes + size
     end
   end
-  if room == 0 then break end
+  if room == 0 or bytes >= MAX_BYTES then break end
 end
 return runs
