@@ -16,6 +16,7 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 bench: .venv/runtime.stamp
+	$(BIN)/python -m benchmarks.ping
 	$(BIN)/python -m benchmarks.drain
 
 $(BIN)/pip:

@@ -10,6 +10,7 @@ from hypothesis import settings as hypothesis_settings
 from aqworker import App, Settings
 from aqworker.backend import Backend
 from tests.support import processes
+from tests.support.admin import Admin
 from tests.support.proxy import Proxy
 from tests.support.servers import MissingProgram, RabbitServer, RedisServer
 
@@ -154,9 +155,9 @@ def start_worker(conf, tmp_path):
     """Start `aqworker run` on the sample tasks. Keywords are settings."""
     workers, numbers = [], itertools.count(1)
 
-    async def start(*arguments, wait=True, **settings):
+    async def start(*arguments, app=processes.SAMPLE, wait=True, **settings):
         worker = processes.WorkerProcess(
-            ["-A", processes.SAMPLE, "run", *arguments],
+            ["-A", app, "run", *arguments],
             tmp_path / f"worker-{next(numbers)}.log",
             processes.environment(**conf | settings),
         )
@@ -181,3 +182,24 @@ def log(tmp_path):
 def gate(tmp_path):
     """Sample tasks that hold do so until this file exists."""
     return tmp_path / "gate"
+
+
+@pytest.fixture
+def admin(app):
+    """Remote control from an app with another name and no tasks."""
+    return Admin(app.control)
+
+
+@pytest.fixture
+def cli(conf, tmp_path):
+    """Run `aqworker` to its end, and check its exit status."""
+
+    async def run(*arguments, status=0, stdin=""):
+        env = processes.environment(**conf)
+        done = await processes.run(
+            processes.COMMAND, *arguments, cwd=tmp_path, env=env, stdin=stdin
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run

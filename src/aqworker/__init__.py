@@ -3,6 +3,17 @@
 from aqworker.app import App
 from aqworker.calls import Call, CallOptions
 from aqworker.context import CurrentJob, current_job
+from aqworker.control import Control, Inspect
+from aqworker.control.commands import WorkerHandle
+from aqworker.control.shapes import (
+    Acknowledgement,
+    NodeReplies,
+    QueueInfo,
+    Replies,
+    RequestInfo,
+    ScheduledInfo,
+    Stats,
+)
 from aqworker.dead_letters import DeadLetter
 from aqworker.errors import (
     AqworkerError,
@@ -22,6 +33,8 @@ from aqworker.errors import (
     TimeLimitExceeded,
 )
 from aqworker.jobs import Job, JobStatus
+from aqworker.pool.autoscaler import Autoscaler
+from aqworker.pool.base import Pool, ThreadPool
 from aqworker.queues import QueueStats
 from aqworker.records import DeathReason, Failure, JobState, Progress
 from aqworker.retry import Retry
@@ -29,12 +42,15 @@ from aqworker.settings import Settings
 from aqworker.tasks import AsyncTask, Sender, SyncTask, Task, TaskOptions
 
 __all__ = [
+    "Acknowledgement",
     "App",
     "AqworkerError",
     "AsyncTask",
+    "Autoscaler",
     "BrokerUnavailable",
     "Call",
     "CallOptions",
+    "Control",
     "CurrentJob",
     "DeadLetter",
     "DeadLetterNotFound",
@@ -42,26 +58,36 @@ __all__ = [
     "EnqueueFailed",
     "Failure",
     "ImproperlyConfigured",
+    "Inspect",
     "InvalidArgument",
     "Job",
     "JobExists",
     "JobState",
     "JobStatus",
+    "NodeReplies",
     "PayloadTooLarge",
+    "Pool",
     "Progress",
+    "QueueInfo",
     "QueueStats",
     "Reject",
+    "Replies",
+    "RequestInfo",
     "ResultUnavailable",
     "Retry",
     "RetryLater",
+    "ScheduledInfo",
     "Sender",
     "Settings",
     "SoftTimeLimitExceeded",
+    "Stats",
     "SyncTask",
     "Task",
     "TaskFailed",
     "TaskOptions",
     "TaskRevoked",
+    "ThreadPool",
     "TimeLimitExceeded",
+    "WorkerHandle",
     "current_job",
 ]

@@ -9,8 +9,10 @@ from aqworker import lanes, names
 from aqworker.calls import NO_OPTIONS, Call, CallOptions, Target, enqueue_all
 from aqworker.client import Client
 from aqworker.codec import TaskCodec, encode_untyped
+from aqworker.control import Control
+from aqworker.control.commands import Command, Handler
 from aqworker.dead_letters import DeadLetters
-from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
 from aqworker.jobs import Job
 from aqworker.queues import Queues
 from aqworker.settings import Settings
@@ -58,8 +60,11 @@ class App:
         self._tasks: dict[str, Task[..., Any]] = {}
         self.tasks: Mapping[str, Task[..., Any]] = MappingProxyType(self._tasks)
         """The registered tasks, by name."""
-        self.queues = Queues(self._client, self.declared_queues)
+        self.queues = Queues(self._client)
         self.dead_letters = DeadLetters(self._client, self.queues, self._find_codec)
+        self.control = Control(self._client, self.queues.names, self.queues.purge)
+        self.commands: dict[str, Command] = {}
+        """The app's own control and inspect commands, by name."""
         App.instances.add(self)
 
     @property
@@ -90,9 +95,24 @@ class App:
                 f"the task name {spec.name!r} is taken by {_origin(taken.function)}. "
                 f"Give {_origin(function)} another with name="
             )
+        if spec.queue is not None:
+            self._client.queues_of_tasks.append(spec.queue)
         kind = AsyncTask if spec.executor == "loop" else SyncTask
         self._tasks[spec.name] = kind(function, spec, self._client, self._find_codec)
         return self._tasks[spec.name]
+
+    def control_command(self, function: Handler) -> Handler:
+        """Give the app's workers a command for `aqworker control` and `app.control.broadcast`.
+
+        The function or coroutine takes a `WorkerHandle`, and then the command's arguments.
+        """
+        self.commands[function.__name__] = Command(function, "control")
+        return function
+
+    def inspect_command(self, function: Handler) -> Handler:
+        """Like `control_command`, for `aqworker inspect` and `app.control.inspect().ask`."""
+        self.commands[function.__name__] = Command(function, "inspect")
+        return function
 
     async def send(
         self,
@@ -111,10 +131,8 @@ class App:
             raise InvalidArgument(f"args must be a list, not {type(args).__name__}")
         if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
             raise InvalidArgument("kwargs must be a dict whose keys are str")
-        try:
-            target = Target(self._client, self._find_codec, names.name(name), lanes.INLINE)
-        except ValueError as error:
-            raise InvalidArgument(f"a task's name {error}") from None
+        name = read("a task's name", names.name, name)
+        target = Target(self._client, self._find_codec, name, lanes.INLINE)
         arguments = encode_untyped(name, args, kwargs, self.conf.max_message_size)
         if task := self._tasks.get(name):
             typed_args, typed_kwargs = task.codec.decode_arguments(*arguments)
@@ -135,10 +153,15 @@ class App:
         """Return a handle for a job, in any process."""
         return job_by_id(id, self._client, self._find_codec)
 
-    def declared_queues(self) -> list[str]:
-        """Return the default queue and those that the registered tasks name."""
-        named = [task.spec.queue for task in self._tasks.values() if task.spec.queue]
-        return list(dict.fromkeys([self.conf.task_default_queue, *named]))
+    def choose_queues(self, wanted: Iterable[str] | None, settings: Settings) -> list[str]:
+        """Check the queues that a worker is asked to consume. By default they are the app's own."""
+        if wanted is None:
+            return self._client.declared_queues(settings)
+        listed = [wanted] if isinstance(wanted, str) else wanted
+        chosen = list(dict.fromkeys(read("a queue's name", names.name, each) for each in listed))
+        for queue in chosen:
+            self._client.check_queue(queue, settings)
+        return chosen
 
     def worker(
         self,
@@ -154,6 +177,12 @@ class App:
         from aqworker.worker import Worker
 
         return Worker(self, queues=queues, hostname=hostname, overrides=settings)
+
+    def main(self) -> None:
+        """Be the `aqworker` command for this app, as in `python -m server run`."""
+        from aqworker.cli import main
+
+        main(self)
 
     async def close(self) -> None:
         """Close this event loop's connections. They open again if the app is used again."""

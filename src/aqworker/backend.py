@@ -39,6 +39,7 @@ class Backend:
             lease=settings.worker_lease,
             dead_letter_expires=settings.dead_letter_expires,
             allow_eviction=settings.broker_allow_eviction,
+            durable_broadcasts=settings.control_queue_durable,
         )
         self.broker = self._open_broker(settings.broker, options)
         self._cleanup.push_async_callback(self.broker.close)
@@ -57,14 +58,16 @@ class Backend:
         await self._cleanup.aclose()
 
     def _open_broker(self, url: Url, options: BrokerOptions) -> Broker:
-        if url.driver == "redis":
-            from aqworker.brokers.redis import RedisBroker
-
-            return RedisBroker(self._redis(url), options)
         if url.driver == "amqp":
             from aqworker.brokers.amqp import AmqpBroker
 
             return AmqpBroker(url, self._timeout, options)
+        if options.durable_broadcasts:
+            raise ImproperlyConfigured("control_queue_durable needs RabbitMQ")
+        if url.driver == "redis":
+            from aqworker.brokers.redis import RedisBroker
+
+            return RedisBroker(self._redis(url), options)
         from aqworker.brokers.sqlite import SqliteBroker
 
         return SqliteBroker(self._sqlite(url), options)

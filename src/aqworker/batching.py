@@ -22,6 +22,8 @@ class Backlog(Generic[Item]):
         self._handle = handle
         self._waiting: deque[tuple[Item, int]] = deque()
         self._pump: asyncio.Task[None] | None = None
+        self._taken = self._handled = 0
+        self._progress = asyncio.Event()
 
     @property
     def busy(self) -> bool:
@@ -42,6 +44,13 @@ class Backlog(Generic[Item]):
         while self._pump is not None and not self._pump.done():
             await asyncio.wait([self._pump])
 
+    async def catch_up(self) -> None:
+        """Wait for the items that are here now, however many more come."""
+        goal = self._taken + len(self._waiting)
+        while self._handled < goal and self.busy:
+            self._progress.clear()
+            await self._progress.wait()
+
     async def close(self) -> None:
         await stop(self._pump)
 
@@ -54,7 +63,12 @@ class Backlog(Generic[Item]):
                 item, size = waiting.popleft()
                 batch.append(item)
                 weight += size
-            await self._handle(batch)
+            self._taken += len(batch)
+            try:
+                await self._handle(batch)
+            finally:
+                self._handled = self._taken
+                self._progress.set()
 
 
 class Batcher(Generic[Item, Reply]):

@@ -11,7 +11,7 @@ from aqworker.brokers.base import Lane
 from aqworker.client import Client
 from aqworker.client.producer import Draft
 from aqworker.codec import Arguments
-from aqworker.errors import InvalidArgument
+from aqworker.errors import InvalidArgument, read
 from aqworker.jobs import FindCodec, Job
 from aqworker.message import Message, Stamp
 
@@ -93,10 +93,8 @@ class Options:
                 raise InvalidArgument(
                     f"{name!r} is not an option.{names.suggestion(name, _READERS)}"
                 )
-            try:
-                changes[name] = None if value is None else _READERS[name](value)
-            except ValueError as error:
-                raise InvalidArgument(f"the option {name!r} {error}") from None
+            label = f"the option {name!r}"
+            changes[name] = None if value is None else read(label, _READERS[name], value)
         merged = replace(self, **changes)
         if merged.countdown is not None and merged.eta is not None:
             raise InvalidArgument("give either the option 'countdown' or 'eta', not both")
@@ -173,6 +171,7 @@ class Call(Generic[R_co]):
             tracked=not ignore,
         )
         queue = options.queue or target.queue or settings.task_default_queue
+        target.client.check_queue(queue)
         return Draft(envelope, Lane(queue, target.track), delay)
 
 

@@ -1,7 +1,10 @@
 """Every exception that aqworker raises, and those that a task raises to steer its own fate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class AqworkerError(Exception):
@@ -73,7 +76,7 @@ class TaskFailed(AqworkerError):
 
 
 class TaskRevoked(AqworkerError):
-    """A job was called off: it expired, or its queue was purged."""
+    """A job was called off: it was revoked, it expired, or its queue was purged."""
 
 
 class ResultUnavailable(AqworkerError):
@@ -109,3 +112,16 @@ class Reject(Exception):
     def __init__(self, reason: str = "the task rejected itself", *, requeue: bool = False) -> None:
         super().__init__(reason)
         self.requeue = requeue
+
+
+def read(
+    name: str,
+    reader: Callable[[object], T],
+    value: object,
+    error: type[AqworkerError] = InvalidArgument,
+) -> T:
+    """Apply a reader, whose ValueError ends a sentence, and begin that sentence with a name."""
+    try:
+        return reader(value)
+    except ValueError as problem:
+        raise error(f"{name} {problem}") from None

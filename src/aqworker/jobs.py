@@ -10,12 +10,14 @@ from aqworker import units
 from aqworker.client import Client, following
 from aqworker.client.producer import Draft
 from aqworker.codec import TaskCodec, read_plain
+from aqworker.control import revoking
 from aqworker.errors import (
     ImproperlyConfigured,
     InvalidArgument,
     ResultUnavailable,
     TaskFailed,
     TaskRevoked,
+    read,
 )
 from aqworker.records import Failure, JobState, Progress, Record
 from aqworker.stores.base import Store
@@ -41,7 +43,7 @@ class JobStatus:
 class Job(Generic[R_co]):
     """One enqueued call. `enqueue` returns it, and `task.job(id)` makes one in any process."""
 
-    __slots__ = ("_client", "_find_codec", "_mailbox", "_token", "_tracked", "id")
+    __slots__ = ("_client", "_eta", "_find_codec", "_mailbox", "_token", "_tracked", "id")
 
     def __init__(
         self, id: str, client: Client, find_codec: FindCodec, sent: Draft | None = None
@@ -51,6 +53,7 @@ class Job(Generic[R_co]):
         self._find_codec = find_codec
         self._token = sent.message.token if sent else None
         self._tracked = sent.message.tracked if sent else True
+        self._eta = sent.message.eta if sent else None
         self._mailbox = sent.mailbox if sent else None
 
     async def status(self) -> JobStatus:
@@ -81,10 +84,7 @@ class Job(Generic[R_co]):
         Raises TaskFailed, TaskRevoked, TimeoutError, or ResultUnavailable where no result can come.
         Giving up the wait does not affect the job.
         """
-        try:
-            seconds = None if timeout is None else units.seconds(timeout)
-        except ValueError as error:
-            raise InvalidArgument(f"timeout {error}") from None
+        seconds = None if timeout is None else read("timeout", units.seconds, timeout)
         record = None
         # A timeout of 0 asks for one look, which still takes a round trip.
         patience = self._client.settings.broker_connection_timeout if seconds == 0 else seconds
@@ -98,6 +98,14 @@ class Job(Generic[R_co]):
                         break
         seen = f"it is {record.state}" if record else "the store has not answered"
         raise TimeoutError(f"job {self.id!r} did not end within {seconds:g} s: {seen}")
+
+    async def revoke(self, *, terminate: bool = False, signal: str | int = "SIGTERM") -> None:
+        """Call the job off: it will not start or retry. With `terminate`, stop it if it is running.
+
+        `signal` is what a pool process is sent. A job that has ended stays as it is.
+        """
+        job = revoking.KnownJob(self.id, self._token, self._eta, self._mailbox)
+        await revoking.revoke_job(self._client, job, terminate, signal)
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"

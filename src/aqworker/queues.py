@@ -1,7 +1,7 @@
 """Looking at queues, and emptying them."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from aqworker import lanes, message, names
 from aqworker.brokers.base import Lane
 from aqworker.client import Client
 from aqworker.client.recorder import Note
-from aqworker.errors import InvalidArgument
+from aqworker.errors import read
 from aqworker.records import Failure, JobState, record_of
 
 _PURGED = Failure("Purged", "its queue was purged")
@@ -28,19 +28,15 @@ class QueueStats:
 class Queues:
     """`app.queues`. Without names, a method covers every queue that `names()` finds."""
 
-    def __init__(self, client: Client, declared: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        self._declared = declared
 
     async def names(self, *only: str) -> list[str]:
         """Return the app's queues and any other in use. RabbitMQ cannot list the others."""
-        try:
-            if only:
-                return list(dict.fromkeys(map(names.name, only)))
-        except ValueError as error:
-            raise InvalidArgument(f"a queue's name {error}") from None
+        if only:
+            return list(dict.fromkeys(read("a queue's name", names.name, each) for each in only))
         in_use = await self._client.session().backend.broker.known_queues(lanes.TRACKS)
-        return sorted(in_use.union(self._declared()))
+        return sorted(in_use.union(self._client.declared_queues()))
 
     async def stats(self, *queues: str) -> dict[str, QueueStats]:
         """Count the tasks in each queue."""

@@ -64,6 +64,9 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+REVOKED = Failure("Revoked", "it was called off")
+
+
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a task last reported through `current_job().progress()`."""
 

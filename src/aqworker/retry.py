@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from aqworker import units
-from aqworker.errors import ImproperlyConfigured
+from aqworker.errors import ImproperlyConfigured, read
 
 T = TypeVar("T")
 
@@ -49,8 +49,5 @@ def _exception_classes(value: object) -> tuple[type[BaseException], ...]:
     return classes
 
 
-def _read(name: str, read: Callable[[object], T], value: object) -> T:
-    try:
-        return read(value)
-    except ValueError as error:
-        raise ImproperlyConfigured(f"Retry: {name} {error}") from None
+def _read(name: str, reader: Callable[[object], T], value: object) -> T:
+    return read(f"Retry: {name}", reader, value, ImproperlyConfigured)

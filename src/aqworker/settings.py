@@ -1,6 +1,7 @@
 """The settings of an app: one typed object, checked whenever a value is set."""
 
 import functools
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aqworker import names, units
-from aqworker.errors import ImproperlyConfigured
+from aqworker.errors import ImproperlyConfigured, read
 from aqworker.urls import Url, parse_url
 
 T = TypeVar("T")
@@ -19,6 +20,10 @@ DEFAULT_BROKER_URL = "sqlite:///.aqworker/queue.db"
 # Kubernetes sets these for any service whose name starts with "aqworker".
 _SERVICE_LINK = re.compile(r"(^|_)(service_host|service_port(_\w+)?|port(_\d+_\w+)?)$")
 _OTHER_NAMES = {"result_backend": "store_url", "backend": "store_url"}
+_RIVALS = {
+    "control_queue_durable": "control_queue_exclusive",
+    "control_queue_exclusive": "control_queue_durable",
+}
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -57,8 +62,37 @@ def _store_url(value: object) -> str:
     return _broker_url(value)
 
 
-def _setting(default: T, read: Callable[[object], T]) -> T:
-    return field(default=default, metadata={"read": read})
+def _text(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError(f"must be text, not {value!r}")
+    return str(value).strip()
+
+
+def _reference(value: object) -> str:
+    """Read `module:name`, or the class or function itself. Pool children get settings as text."""
+    if inspect.isclass(value) or inspect.isfunction(value):
+        if "<" in value.__qualname__:
+            raise ValueError("must be defined at the top level of a module")
+        return f"{value.__module__}:{value.__qualname__}"
+    return _text(value)
+
+
+def _autoscale(value: object) -> tuple[int, int]:
+    parts = value if isinstance(value, tuple | list) else str(value).split(",")
+    numbers = [int(text) for part in parts if re.fullmatch(r"\d{1,6}", text := str(part).strip())]
+    if len(numbers) != len(parts) or len(parts) > 2 or not any(numbers):
+        raise ValueError(f"must be MAX or MAX,MIN, such as 10,3, not {value!r}")
+    return max(numbers), min(numbers) if len(numbers) == 2 else 0
+
+
+def _log_format(value: object) -> str:
+    if (text := str(value).strip().lower()) not in ("text", "json"):
+        raise ValueError(f"must be text or json, not {value!r}")
+    return text
+
+
+def _setting(default: T, reader: Callable[[object], T]) -> T:
+    return field(default=default, metadata={"reader": reader})
 
 
 @dataclass(kw_only=True, repr=False)
@@ -82,9 +116,23 @@ class Settings:
 
     broker_connection_timeout: float = _setting(5.0, units.positive_seconds)
     """How long the broker or store may take to connect, or to answer."""
+    broker_connection_retry: bool = _setting(True, _boolean)
+    """Whether a running worker waits out an outage. Otherwise it stops."""
+    broker_connection_retry_on_startup: bool = _setting(False, _boolean)
+    """Whether a starting worker waits for a broker that it cannot reach."""
     broker_allow_eviction: bool = _setting(False, _boolean)
     """Let a worker start on a Redis whose eviction policy can delete queues."""
+    control_queue_durable: bool = _setting(False, _boolean)
+    """On RabbitMQ, keep broadcasts for a minute for a process that is reconnecting."""
+    control_queue_exclusive: bool = _setting(False, _boolean)
+    """Insist on the opposite, which is also the default: they end with the connection."""
 
+    task_queues: tuple[str, ...] = _setting((), _name_list)
+    """Queues that the app has, beside the default one and those that its tasks name."""
+    task_create_missing_queues: bool = _setting(True, _boolean)
+    """Whether any other queue may be sent to or consumed."""
+    task_acks_late: bool = _setting(True, _boolean)
+    """Acknowledge a task after it has run rather than before, for tasks that do not say."""
     task_default_queue: str = _setting("default", names.name)
     """The queue of tasks that name none."""
     task_ignore_result: bool = _setting(False, _boolean)
@@ -110,6 +158,38 @@ class Settings:
     """How long a warm shutdown waits for running tasks before it requeues them."""
     worker_successful_max: int = _setting(10_000, units.count)
     """How many recent successes a worker remembers, so as not to run a redelivery of one."""
+    worker_pool: str = _setting("processes", _reference)
+    """For plain functions: `processes`, `threads`, `solo`, an entry point or `module:Class`."""
+    worker_pool_restarts: bool = _setting(False, _boolean)
+    """Whether `pool_restart` is obeyed."""
+    worker_reloader: str | None = _setting(None, _reference)
+    """The function with which `pool_restart` reloads a module. Without it, `importlib.reload`."""
+    worker_autoscale: tuple[int, int] | None = _setting(None, _autoscale)
+    """The most and the fewest pool processes, if their number is to follow the work."""
+    worker_autoscale_keepalive: float = _setting(30.0, units.seconds)
+    """How long an autoscaled pool is too large before it shrinks."""
+    worker_autoscaler: str | None = _setting(None, _reference)
+    """A subclass of `Autoscaler`, with a rule of its own."""
+    worker_max_tasks_per_child: int | None = _setting(None, units.count)
+    """Replace a pool process after this many tasks."""
+    worker_max_memory_per_child: int | None = _setting(None, units.kibibytes)
+    """Replace a pool process that has more resident memory after a task. In KiB, or with a unit."""
+    worker_disable_rate_limits: bool = _setting(False, _boolean)
+    """Apply no rate limits."""
+    worker_revoke_expires: float = _setting(10_800.0, units.positive_seconds)
+    """How long a revocation is kept, unless a store shows that its job is still waiting."""
+    worker_revoke_max: int = _setting(50_000, units.count)
+    """How many revocations a worker keeps in memory."""
+    worker_state_db: str | None = _setting(None, _text)
+    """A file in which a worker keeps its revocations across restarts."""
+    worker_cancel_long_running_tasks_on_connection_loss: bool = _setting(False, _boolean)
+    """Cancel running tasks when the broker has taken them back."""
+    worker_enable_prefetch_count_reduction: bool = _setting(True, _boolean)
+    """Whether tasks that are still running after a reconnection count against the prefetch."""
+    worker_log_format: str = _setting("text", _log_format)
+    """`text` or `json`."""
+    worker_autoreload_polling: bool = _setting(False, _boolean)
+    """Have `--autoreload` poll, for file systems that send no events."""
     worker_cancel_timeout: float = _setting(5.0, units.positive_seconds)
     """How long a cancelled coroutine may take to end before it is abandoned."""
 
@@ -148,13 +228,16 @@ class Settings:
             return parse_url(self.store_url)
         return self.broker if self.broker.can_store else None
 
-    def __repr__(self) -> str:
-        shown: dict[str, Any] = asdict(self) | {
+    def masked(self) -> dict[str, Any]:
+        """Return every setting, with passwords hidden."""
+        return asdict(self) | {
             name: str(parse_url(url))
             for name in ("broker_url", "store_url")
             if (url := getattr(self, name))
         }
-        return f"Settings({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{key}={value!r}' for key, value in self.masked().items())})"
 
     if not TYPE_CHECKING:  # a visible __setattr__ would make checkers accept any name
 
@@ -167,8 +250,7 @@ class Settings:
             hint = names.suggestion(_OTHER_NAMES.get(name, name.lower()), known)
             raise ImproperlyConfigured(f"{label or repr(name)} is not a setting.{hint}")
         if not (value is None and known[name].default is None):
-            try:
-                value = known[name].metadata["read"](value)
-            except ValueError as error:
-                raise ImproperlyConfigured(f"{label or name} {error}") from None
+            value = read(label or name, known[name].metadata["reader"], value, ImproperlyConfigured)
+        if value and name in _RIVALS and vars(self).get(_RIVALS[name]):
+            raise ImproperlyConfigured(f"{name} and {_RIVALS[name]} cannot both be set")
         vars(self)[name] = value

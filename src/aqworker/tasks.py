@@ -12,7 +12,7 @@ from aqworker.calls import NO_OPTIONS, Call, CallOptions, Options, Target
 from aqworker.client import Client
 from aqworker.codec import TaskCodec
 from aqworker.context import CurrentJob, running_job
-from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.errors import ImproperlyConfigured, read
 from aqworker.jobs import FindCodec, Job
 from aqworker.retry import Retry
 
@@ -37,21 +37,31 @@ class TaskOptions(TypedDict, total=False):
     """Where a plain function runs. By default in the process pool."""
     ignore_result: bool | None
     """Keep no state or result."""
+    rate_limit: str | float | None
+    """How often each worker may start it, such as `"200/m"`."""
+    acks_late: bool | None
+    """With False it is acknowledged before it runs, so a failure of the worker loses it."""
+    hide_arguments: bool | None
+    """Keep its arguments out of the replies to inspect commands."""
 
 
 def _instance_of(cls: type, example: str) -> Callable[[object], object]:
-    def read(value: object) -> object:
+    def check(value: object) -> object:
         if not isinstance(value, cls):
             raise ValueError(f"must be {example}, not {value!r}")
         return value
 
-    return read
+    return check
 
 
 def _executor(value: object) -> object:
     if value not in ("thread", "process"):
         raise ValueError(f"must be 'thread' or 'process', not {value!r}")
     return value
+
+
+def rate_text(value: object) -> str | None:
+    return str(value).strip() if units.rate(value) else None
 
 
 _READERS: dict[str, Callable[[object], object]] = {
@@ -61,7 +71,10 @@ _READERS: dict[str, Callable[[object], object]] = {
     "soft_time_limit": units.positive_seconds,
     "time_limit": units.positive_seconds,
     "executor": _executor,
-    "ignore_result": _instance_of(bool, "True or False"),
+    "rate_limit": rate_text,
+    **dict.fromkeys(
+        ("ignore_result", "acks_late", "hide_arguments"), _instance_of(bool, "True or False")
+    ),
 }
 
 
@@ -76,6 +89,9 @@ class TaskSpec:
     soft_time_limit: float | None = None
     time_limit: float | None = None
     ignore_result: bool | None = None
+    rate_limit: str | None = None
+    acks_late: bool | None = None
+    hide_arguments: bool = False
 
     @property
     def track(self) -> str:
@@ -94,10 +110,9 @@ class TaskSpec:
             if option not in _READERS:
                 hint = names.suggestion(option, _READERS)
                 raise ImproperlyConfigured(f"{label}: {option!r} is not a task option.{hint}")
-            try:
-                values |= {} if value is None else {option: _READERS[option](value)}
-            except ValueError as error:
-                raise ImproperlyConfigured(f"{label}: {option} {error}") from None
+            if value is not None:
+                reader = _READERS[option]
+                values[option] = read(f"{label}: {option}", reader, value, ImproperlyConfigured)
         spec = cls(**values)
         if problem := spec._problem(function):
             raise ImproperlyConfigured(f"{label}: {problem}")
@@ -207,7 +222,4 @@ class TaskDecorator(Protocol):
 
 
 def job_by_id(id: str, client: Client, find_codec: FindCodec) -> Job[Any]:
-    try:
-        return Job(names.name(id), client, find_codec)
-    except ValueError as error:
-        raise InvalidArgument(f"a job's id {error}") from None
+    return Job(read("a job's id", names.name, id), client, find_codec)

@@ -1,9 +1,10 @@
-"""Durations, sizes and counts, as programs pass them and as people type them.
+"""Durations, sizes, rates and the like, as programs pass them and as people type them.
 
 Each function raises ValueError with the end of a sentence that starts with the value's name.
 """
 
 import re
+import signal
 from collections.abc import Mapping
 from datetime import timedelta
 
@@ -79,3 +80,35 @@ def _amount(value: object, units: Mapping[str, float]) -> float | None:
     if not terms or _TERM.sub("", text) or any(unit not in units for _, unit in terms):
         return None
     return sum(float(number) * units[unit] for number, unit in terms)
+
+
+def rate(value: object) -> float:
+    """Read a rate such as `5/s`, `200/m` or `10 / min`, as times a second. 0 means no limit."""
+    count, period = value, 1.0
+    if isinstance(value, str) and "/" in value:
+        count, _, unit = value.lower().partition("/")
+        period = _SECONDS.get(unit.strip()) or _amount(unit, _SECONDS) or 0
+    amount = _amount(count, {})
+    if amount is None or not 0 < period <= LONGEST or not (amount == 0 or 1e-6 <= amount < 2**31):
+        raise ValueError(f"must be a rate such as '5/s', '200/m' or '100/h', not {value!r}")
+    return amount / period
+
+
+def kibibytes(value: object) -> int:
+    """Read an amount of memory, in KiB unless it has a unit."""
+    bare = _amount(value, {})
+    amount = bare if bare is not None else (_amount(value, _BYTES) or 0) / 1024
+    if not 1 <= amount < 2**40:
+        raise ValueError(f"must be a number of KiB, or a size such as '500 MiB', not {value!r}")
+    return int(amount)
+
+
+def signal_number(value: object) -> signal.Signals:
+    """Read a signal's name, with or without SIG, or its number."""
+    text = str(value).strip().upper()
+    try:
+        if text.isdecimal():
+            return signal.Signals(int(text))
+        return signal.Signals[f"SIG{text.removeprefix('SIG')}"]
+    except (KeyError, ValueError):
+        raise ValueError(f"must be a signal such as SIGTERM or KILL, not {value!r}") from None

@@ -28,6 +28,19 @@ class Url:
         """Whether the server can look things up by key."""
         return self.driver != "amqp"
 
+    def parts(self) -> dict[str, object]:
+        """Describe the server, with no secret."""
+        split = urlsplit(self.masked)
+        named = self.driver != "sqlite" and split.scheme != "unix"
+        return {
+            "transport": self.driver,
+            "hostname": split.hostname if named else split.path.replace("//", "/"),
+            "port": split.port,
+            "userid": unquote(split.username or "") or None,
+            "virtual_host": unquote(split.path[1:]) if named else None,
+            "ssl": split.scheme in ("rediss", "amqps"),
+        }
+
     def __str__(self) -> str:
         return self.masked
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
-from aqworker.brokers.base import ACK, RELEASE, Bury, Lane, Outgoing, Replace
+from aqworker.brokers.base import ACK, RELEASE, Bury, Lane, Member, Outgoing, Replace
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.waiting import until
 
@@ -74,7 +74,7 @@ async def test_a_released_message_comes_again_with_no_crash_counted(broker):
         async with consuming(broker) as consumer:
             (delivery,) = await take(consumer, 1)
             assert (delivery.body, delivery.crashes) == (b"again", 0)
-            await consumer.stop()
+            await consumer.assign([], 0)
             assert await consumer.settle([(delivery, RELEASE)]) == [True]
             await until_depth(broker, ready=1, unacked=0)
 
@@ -165,7 +165,7 @@ async def test_stopping_gives_back_what_a_cancelled_fetch_had_taken(broker):
                 await asyncio.sleep(0)
             fetching.cancel()
             (taken,) = await asyncio.gather(fetching, return_exceptions=True)
-            await consumer.stop()
+            await consumer.assign([], 0)
             if isinstance(taken, list):
                 await consumer.settle([(delivery, RELEASE) for delivery in taken])
             await until_depth(broker, ready=20, unacked=0)
@@ -319,3 +319,50 @@ async def test_one_fetch_takes_only_a_few_large_messages(broker):
     async with consuming(broker) as consumer:
         assert len(await consumer.fetch(100)) == 4
         await take(consumer, 8)
+
+
+async def test_lanes_and_window_can_change_while_messages_are_held(broker):
+    other = Lane("other", "inline")
+    await publish(broker, *numbered(5))
+    await publish(broker, *numbered(8), lane=other)
+    async with consuming(broker, window=3) as consumer:
+        held = await take(consumer, 1)
+        await consumer.assign([other], 1)
+        await until_depth(broker, ready=4, unacked=1)
+        await take(consumer, 1)
+        await consumer.assign([other], 7)
+        assert {delivery.lane for delivery in await take(consumer, 7)} == {other}
+        assert await consumer.settle([(held[0], Bury(b"held"))]) == [True]
+    await broker.bury("jobs", b"acknowledged before")
+    assert await letters(broker) == [b"acknowledged before", b"held"]
+
+
+async def test_listing_delayed_messages_neither_reorders_nor_delays_them(broker):
+    await publish(broker, b"elsewhere", lane=Lane("other", "inline"), delay=60)
+    await publish(broker, b"later", delay=3600)
+    for body in numbered(60):
+        await publish(broker, body, delay=3.2)
+    for _ in range(2):
+        listed = await broker.delayed([LANE], 100)
+        assert listed == [(LANE, body) for body in [*numbered(60), b"later"]]
+        assert len(await broker.delayed([LANE], 5)) == 5
+    async with consuming(broker) as consumer:
+        assert bodies(await take(consumer, 60)) == numbered(60)
+
+
+async def test_a_roster_counts_its_members_until_they_close(broker, make_backend):
+    assert (await broker.roster("club")).live == 0
+    members = [make_backend() for _ in range(2)]
+    for number, backend in enumerate(members):
+        await backend.broker.join("club", Member(f"id{number}", "same name"))
+        backend.broker.subscribe("club", ear := Ear())
+        await until(lambda: ear.listening)
+    roster = await broker.roster("club")
+    assert roster in [(2, None), (2, {"id0": "same name", "id1": "same name"})]
+
+    await members[0].close()
+
+    async def one_left():
+        return await broker.roster("club") in [(1, None), (1, {"id1": "same name"})]
+
+    await until(one_left)

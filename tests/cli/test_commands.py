@@ -5,24 +5,12 @@ import socket
 
 import pytest
 
-from tests.support import processes
-from tests.support.processes import COMMAND, SAMPLE
+from tests.support.processes import SAMPLE
 from tests.support.servers import free_port
 from tests.support.waiting import until, until_letters, until_stats
 
 ANY_ONE = pytest.mark.on("sqlite")
 ESCAPES = "\x1b[2J[bold]\x07\r"
-
-
-@pytest.fixture
-def cli(conf, tmp_path):
-    async def run(*arguments, status=0, stdin=""):
-        env = processes.environment(**conf)
-        done = await processes.run(COMMAND, *arguments, cwd=tmp_path, env=env, stdin=stdin)
-        assert done.returncode == status, done.stderr
-        return done
-
-    return run
 
 
 @pytest.mark.on("sqlite", "redis", "amqp+store")
@@ -193,7 +181,7 @@ if "SLOW" in os.environ:
 @ANY_ONE
 async def test_an_apps_own_log_format_and_level_are_kept(cli, start_worker, tmp_path):
     (tmp_path / "own.py").write_text(OWN_LOGGING)
-    worker = await start_worker("-A", "own")
+    worker = await start_worker(app="own")
     await cli("call", "own.speak")
     await worker.logs("own own.speak hello")
 
@@ -202,7 +190,7 @@ async def test_an_apps_own_log_format_and_level_are_kept(cli, start_worker, tmp_
 async def test_a_signal_stops_a_worker_that_is_still_starting(start_worker, tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(OWN_LOGGING)
     monkeypatch.setenv("SLOW", str(os.getpid()))  # only a pool child hangs in its import
-    worker = await start_worker("-A", "own", "-c", 1, wait=False)
+    worker = await start_worker("-c", 1, app="own", wait=False)
     await until((tmp_path / "importing").exists)
     worker.signal(signal.SIGINT)
     assert await worker.exit_status() == 0

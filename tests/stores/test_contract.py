@@ -75,3 +75,19 @@ async def test_a_follower_hears_of_writes_to_its_own_id(store, make_backend):
     await until(lambda: mine.heard)
     assert mine.heard in ([b"news"], [b""])
     assert other.heard == []
+
+
+async def test_a_revocation_is_only_lengthened_by_revoking_and_only_shortened_by_lapsing(store):
+    await store.revoke({"long": 3600, "short": 60})
+    await store.revoke({"long": 1})
+    await store.let_lapse(["short", "never revoked"], 600)
+    assert await store.revocations(10) == pytest.approx({"long": 3600, "short": 60}, abs=30)
+    assert list(await store.revocations(1)) == ["long"]
+
+    await store.let_lapse(["long"], 0.01)
+
+    async def lapsed():
+        return await store.revoked_among(["long", "short", "never revoked"]) == {"short"}
+
+    await until(lapsed)
+    assert list(await store.revocations(10)) == ["short"]

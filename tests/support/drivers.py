@@ -31,9 +31,9 @@ async def publish(broker, *bodies, lane=LANE, delay=0):
 
 @contextlib.asynccontextmanager
 async def consuming(broker, lanes=(LANE,), window=100, on_lost=lambda: None):
-    consumer = broker.consume(lanes, window, on_lost)
+    consumer = broker.consume(on_lost)
     try:
-        await consumer.start()
+        await consumer.assign(lanes, window)
         yield consumer
     finally:
         await consumer.close()

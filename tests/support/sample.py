@@ -221,3 +221,50 @@ async def exit_in_helper() -> None:
 def print_to_nobody(log: Path) -> None:
     note(log)
     sys.stdout.close()
+
+
+@app.task(name="limited", rate_limit="1/m")
+async def limited() -> tuple:
+    return time.monotonic(), current_job().attempt
+
+
+app.task(hold.function, name="discreet", hide_arguments=True)
+app.task(hold.function, name="hold_once", acks_late=False)
+app.task(flaky.function, name="flaky_once", acks_late=False, retry=Retry(2, backoff=0))
+
+
+@app.task(name="catch_signal")
+def catch_signal(log: Path, signum: int, obey: bool) -> None:
+    caught = []
+    signal.signal(signum, lambda *_: caught.append(note(log, "caught")))
+    note(log)
+    while not (caught and obey):
+        time.sleep(0.02)
+
+
+@app.task(name="swell")
+def swell(megabytes: int) -> int:
+    BALLAST.append(b"x" * megabytes * 2**20)
+    return os.getpid()
+
+
+BALLAST = []
+
+
+@app.control_command
+def increase_prefetch_count(worker, n: int = 1) -> str:
+    """Hold more tasks."""
+    worker.change_prefetch_count(n)
+    return "prefetch count incremented"
+
+
+@app.inspect_command
+async def current_prefetch_count(worker) -> dict:
+    return {"prefetch_count": worker.prefetch_count}
+
+
+@app.control_command
+def misbehave(worker, how: str):
+    if how == "raise":
+        raise OSError(f"cannot use {app.conf.broker_url}")
+    return {"ok": object()}

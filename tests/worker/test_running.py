@@ -230,10 +230,11 @@ async def test_thread_tasks_run_beside_the_loop_and_know_their_job(app):
         current_job().progress(1)
         return current_job().id, threading.current_thread() is threading.main_thread()
 
-    async with app.worker() as worker:
+    async with app.worker():
         jobs = await app.enqueue_many([meet.call()] * 3)
         assert await results(jobs) == [(job.id, False) for job in jobs]
-    assert worker.processes == 0
+        (stats,) = (await app.control.inspect(timeout=20).stats()).values()
+    assert stats["pool"]["processes"] == []
 
 
 @ANY_ONE

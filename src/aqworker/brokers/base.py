@@ -1,13 +1,13 @@
 """What every broker does. tests/brokers/test_contract.py holds each driver to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from aqworker.connections.subscriptions import Listener, Unsubscribe
-from aqworker.errors import AqworkerError
+from aqworker.errors import AqworkerError, InvalidArgument
 
 
 class Lane(NamedTuple):
@@ -72,11 +72,32 @@ class Buried(NamedTuple):
     """Deletes the letter. Call it before asking for the next one."""
 
 
+class Binding(NamedTuple):
+    """How an exchange that other programs publish to feeds a lane."""
+
+    exchange: str
+    exchange_type: str
+    routing_key: str
+
+
+class Member(NamedTuple):
+    id: str
+    name: str
+
+
+class Roster(NamedTuple):
+    live: int
+    """How many members would hear a broadcast now."""
+    names: Mapping[str, str] | None
+    """Their names by id, with those that died a moment ago. None if the broker cannot tell."""
+
+
 class BrokerOptions(NamedTuple):
     namespace: str
     lease: float
     dead_letter_expires: float
     allow_eviction: bool = False
+    durable_broadcasts: bool = False
 
 
 class Consumer(ABC):
@@ -87,8 +108,13 @@ class Consumer(ABC):
     """
 
     @abstractmethod
-    async def start(self) -> None:
-        """Create whatever the lanes need on the server."""
+    async def assign(self, lanes: Sequence[Lane], window: int) -> None:
+        """Take from these lanes from now on, creating them if need be. Not during a `fetch`.
+
+        What was taken from other lanes but never returned by `fetch` goes back, and what was
+        returned can still be settled. A server that pushes may send `window` unsettled messages
+        per lane. With 0, nothing is taken before `fetch` asks, at the price of a second's wait.
+        """
 
     @abstractmethod
     async def fetch(self, limit: int) -> list[Delivery]:
@@ -104,10 +130,6 @@ class Consumer(ABC):
 
         Release, Replace and Bury do nothing to a message that another consumer has taken over.
         """
-
-    @abstractmethod
-    async def stop(self) -> None:
-        """Take no more, and give back what was taken but never returned by `fetch`."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -130,13 +152,15 @@ class Broker(ABC):
         """Return None for each message that the server now has, and an error for any other."""
 
     @abstractmethod
-    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
-        """Make a consumer.
+    def consume(self, on_lost: Callable[[], None]) -> Consumer:
+        """Make a consumer. It calls `on_lost` when the server has taken its messages back."""
 
-        A server that pushes may send `window` unsettled messages per lane. With 0, no message is
-        taken before `fetch` asks for it, at the price of up to a second's wait.
-        `on_lost` is called when the consumer finds that the server took its messages back.
-        """
+    @abstractmethod
+    async def bury(self, queue: str, letter: bytes) -> None:
+        """Add a dead letter for a message that has been acknowledged already."""
+
+    async def bind(self, lane: Lane, binding: Binding) -> None:
+        raise InvalidArgument("only RabbitMQ has exchanges")
 
     @abstractmethod
     async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
@@ -144,6 +168,17 @@ class Broker(ABC):
 
     @abstractmethod
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe: ...
+
+    @abstractmethod
+    async def join(self, topic: str, member: Member) -> None:
+        """Be on a topic's roster until the broker is closed. Subscribe to the topic afterwards."""
+
+    @abstractmethod
+    async def roster(self, topic: str) -> Roster: ...
+
+    @abstractmethod
+    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
+        """Return some of the delayed messages: the `limit` that are due first, if it can."""
 
     @abstractmethod
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:

@@ -9,11 +9,17 @@ pause lets the survivors renew before they judge each other.
 import asyncio
 import contextlib
 import logging
+import secrets
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 logger = logging.getLogger("aqworker")
+
+
+def new_owner() -> str:
+    """Names and pids recur, so a lease belongs to a random id."""
+    return secrets.token_hex(8)
 
 
 class LeaseTerms(NamedTuple):

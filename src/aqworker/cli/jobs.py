@@ -10,7 +10,7 @@ from aqworker import names, units
 from aqworker.app import App
 from aqworker.cli.output import connected, print_json, say, warn
 from aqworker.cli.target import Target
-from aqworker.errors import InvalidArgument, TaskFailed
+from aqworker.errors import InvalidArgument, TaskFailed, read
 from aqworker.jobs import Job
 
 Timeout = Annotated[
@@ -97,10 +97,7 @@ def _read_json(flag: str, text: str, shape: Any, example: str) -> Any:
 
 
 def _read_timeout(text: str | None) -> float | None:
-    try:
-        return None if text is None else units.seconds(text)
-    except ValueError as error:
-        raise InvalidArgument(f"--timeout {error}") from None
+    return None if text is None else read("--timeout", units.seconds, text)
 
 
 def _read_eta(text: str | None) -> datetime | None:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from aqworker.cli import dead, jobs, queues, run
-from aqworker.cli.output import say, warn
+from aqworker.app import App
+from aqworker.cli import dead, jobs, multi, queues, remote, run, shell
+from aqworker.cli.output import EXIT_ERROR, EXIT_UNAVAILABLE, EXIT_USAGE, say, warn
 from aqworker.cli.target import Target, with_target
 from aqworker.errors import (
     AqworkerError,
@@ -17,10 +18,6 @@ from aqworker.errors import (
     InvalidArgument,
     JobExists,
 )
-
-EXIT_ERROR = 1
-EXIT_USAGE = 2
-EXIT_UNAVAILABLE = 69
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,9 +48,24 @@ def _group() -> typer.Typer:
 def build() -> typer.Typer:
     cli = _group()
     cli.callback()(with_target(_root))
-    for command in (run.run, jobs.call, jobs.result, queues.queues, queues.purge):
+    for command in (
+        run.run,
+        jobs.call,
+        jobs.result,
+        queues.queues,
+        queues.purge,
+        remote.status,
+        shell.shell,
+    ):
         cli.command()(with_target(command))
     cli.command("worker", hidden=True)(with_target(run.run))
+    # These read their own words, and have their own help.
+    raw = {"ignore_unknown_options": True, "help_option_names": []}
+    inspect = remote.remote("inspect", "Ask workers something, such as `active` or `stats`.")
+    control = remote.remote("control", "Tell workers something, such as `revoke ID` or `shutdown`.")
+    cli.command("inspect", context_settings=raw)(with_target(inspect))
+    cli.command("control", context_settings=raw)(with_target(control))
+    cli.command(context_settings=raw)(with_target(multi.multi, own_options=False))
 
     letters = _group()
     letters.callback()(with_target(dead.dead))
@@ -64,9 +76,9 @@ def build() -> typer.Typer:
     return cli
 
 
-def main() -> None:
+def main(app: App | None = None) -> None:
     try:
-        build()(prog_name="aqworker")
+        build()(prog_name=None if app else "aqworker", obj=Target(instance=app))
     except (AqworkerError, TimeoutError) as error:
         warn(f"Error: {error}")
         sys.exit(_exit_status(error))

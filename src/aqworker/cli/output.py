@@ -14,6 +14,10 @@ from aqworker.names import printable
 
 T = TypeVar("T")
 
+EXIT_ERROR = 1
+EXIT_USAGE = 2
+EXIT_UNAVAILABLE = 69
+
 JsonFlag = Annotated[bool, typer.Option("-j", "--json", help="Print JSON.")]
 
 

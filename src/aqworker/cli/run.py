@@ -1,28 +1,13 @@
-"""`aqworker run`."""
+"""`aqworker run`: its options. serving.py is what happens next."""
 
-import asyncio
-import contextlib
-import logging
-import os
-import signal
-import sys
 from enum import StrEnum
-from importlib.metadata import version
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from aqworker.app import App
-from aqworker.cli.output import counted, split_names, warn
-from aqworker.cli.target import Target
-from aqworker.errors import ImproperlyConfigured
-from aqworker.names import printable
-from aqworker.timing import spawn, stop
-
-if TYPE_CHECKING:
-    from aqworker.worker import Worker
-
-logger = logging.getLogger("aqworker")
+from aqworker.cli.output import split_names
+from aqworker.cli.target import Target, import_user_module
+from aqworker.errors import AqworkerError, ImproperlyConfigured
 
 
 class LogLevel(StrEnum):
@@ -33,141 +18,131 @@ class LogLevel(StrEnum):
     CRITICAL = "critical"
 
 
+def _panel(title: str) -> Any:
+    def option(*flags: str, metavar: str | None = None, help: str, **more: Any) -> Any:
+        return typer.Option(*flags, metavar=metavar, help=help, rich_help_panel=title, **more)
+
+    return option
+
+
+_tasks, _pool, _node = _panel("Queues and tasks"), _panel("Pool"), _panel("Node")
+
+Names = list[str] | None
+Text = str | None
+Count = int | None
+
+
 def run(
     target: Target,
     queues: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-Q", "--queues", metavar="A,B", help="The queues to take from. Default: the app's."
-        ),
+        Names, _tasks("-Q", "--queues", metavar="A,B", help="The queues. Default: the app's.")
+    ] = None,
+    exclude: Annotated[
+        Names, _tasks("-X", "--exclude-queues", metavar="A,B", help="Queues to leave out.")
+    ] = None,
+    include: Annotated[
+        Names, _tasks("-I", "--include", metavar="A,B", help="Further task modules.")
+    ] = None,
+    soft_time_limit: Annotated[
+        Text, _tasks(metavar="TIME", help="Raise SoftTimeLimitExceeded in a task after this long.")
+    ] = None,
+    time_limit: Annotated[
+        Text, _tasks(metavar="TIME", help="Stop a task after this long, such as 30 or 5min.")
     ] = None,
     concurrency: Annotated[
-        int | None,
-        typer.Option(
-            "-c",
-            "--concurrency",
-            min=1,
-            help="Pool processes; also caps coroutines. Default: the CPUs available.",
-        ),
+        Count,
+        _pool("-c", "--concurrency", metavar="N", help="Pool size; also caps coroutines."),
     ] = None,
     coroutines: Annotated[
-        int | None, typer.Option(min=1, help="Coroutines at once. Default: -c, or else 100.")
+        Count, _pool(metavar="N", help="Coroutines at once. Default: -c, or else 100.")
+    ] = None,
+    pool: Annotated[
+        Text,
+        _pool("-P", "--pool", metavar="NAME", help="processes, threads, solo or module:Class."),
+    ] = None,
+    autoscale: Annotated[
+        Text, _pool(metavar="MAX,MIN", help="Let the pool's size follow the work.")
+    ] = None,
+    prefetch_multiplier: Annotated[
+        Count, _pool(metavar="N", help="Tasks held per slot. Default: 2.")
+    ] = None,
+    max_tasks_per_child: Annotated[
+        Count, _pool(metavar="N", help="Replace a process after this many tasks.")
+    ] = None,
+    max_memory_per_child: Annotated[
+        Text, _pool(metavar="SIZE", help="Replace a process that is larger, in KiB or as 500MB.")
     ] = None,
     hostname: Annotated[
-        str | None,
-        typer.Option("-n", "--hostname", metavar="NAME", help="The node's name, such as w1@%h."),
+        Text, _node("-n", "--hostname", metavar="NAME", help="The node's name, such as w1@%h.")
     ] = None,
     loglevel: Annotated[
         LogLevel | None,
-        typer.Option("-l", "--loglevel", case_sensitive=False, help="info logs every task."),
+        _node(
+            *("-l", "--loglevel"),
+            metavar="LEVEL",
+            help="debug, info, warning (the default) or error. info logs every task.",
+            case_sensitive=False,
+        ),
     ] = None,
-    soft_time_limit: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Raise SoftTimeLimitExceeded in a task after this long."),
+    logfile: Annotated[
+        Text, _node("-f", "--logfile", metavar="PATH", help="Log to a file, such as %n%I.log.")
     ] = None,
-    time_limit: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Stop a task after this long, such as 30 or 5min."),
+    log_format: Annotated[Text, _node(metavar="FORMAT", help="text or json.")] = None,
+    pidfile: Annotated[Text, _node(metavar="PATH", help="Write the process id here.")] = None,
+    statedb: Annotated[
+        Text, _node("-S", "--statedb", metavar="PATH", help="Keep revocations in this file.")
     ] = None,
+    autoreload: Annotated[
+        bool, _node("--autoreload", "--reload", help="Restart when a task module changes.")
+    ] = False,
+    detach: Annotated[bool, _node("-D", "--detach", help="Run in the background.")] = False,
 ) -> None:
     """Run tasks until stopped. TERM or Ctrl-C lets running tasks finish; QUIT requeues them."""
-    from aqworker.worker import Worker
+    from aqworker.cli import daemon, reloading, serving
+    from aqworker.worker import Worker, logs, node
 
-    if target.app_spec is None:
+    if not target.has_app:
         raise ImproperlyConfigured("a worker needs tasks. Name their module, as in -A shop.tasks")
-    app = target.load()
+    name = node.node_name(hostname)
+    launch = daemon.detach() if detach else daemon.Launch()
+    modules = split_names(",".join(include or ()))
+    try:
+        app = target.load()
+        for module in modules:
+            import_user_module(module)
+    except AqworkerError as error:
+        if autoreload:
+            reloading.await_repair(error)
+        raise
+
     flags = {
         "worker_concurrency": concurrency,
         "worker_coroutines": coroutines,
+        # Celery's scripts pass -P prefork to mean the default, which the setting overrides.
+        "worker_pool": None if (pool or "").strip().lower() == "prefork" else pool,
+        "worker_autoscale": autoscale,
+        "worker_prefetch_multiplier": prefetch_multiplier,
+        "worker_max_tasks_per_child": max_tasks_per_child,
+        "worker_max_memory_per_child": max_memory_per_child,
+        "worker_log_format": log_format,
+        "worker_state_db": statedb,
         "task_soft_time_limit": soft_time_limit,
         "task_time_limit": time_limit,
     }
-    app.conf.update(**{name: value for name, value in flags.items() if value is not None})
+    app.conf.update(**{setting: value for setting, value in flags.items() if value is not None})
     # A pool child must import the app's module too, since the tasks may be registered from there.
-    app.conf.imports = (*app.conf.imports, target.module_name)
-    _set_up_logging(loglevel)
-    chosen = None if queues is None else split_names(",".join(queues))
-    _run_to_the_end(Worker(app, queues=chosen, hostname=hostname), app)
+    app.conf.imports = (*app.conf.imports, *target.modules, *modules)
 
-
-def _set_up_logging(level: LogLevel | None) -> None:
-    from aqworker.worker.logs import TextFormatter
-
-    if level is not None:
-        logging.root.setLevel(level.upper())
-    if not logging.root.handlers:  # an app that set up logging keeps its own handlers
-        handler = logging.StreamHandler()
-        handler.setFormatter(TextFormatter())
-        logging.root.addHandler(handler)
-    logging.captureWarnings(True)
-
-
-def _run_to_the_end(worker: "Worker", app: App) -> None:
-    import uvloop
-
-    # Not asyncio.run, which would wait for ever on a coroutine that ignores its cancellation.
-    loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    serving = loop.create_task(_serve(worker, app))
-    while not serving.done():
-        # asyncio lets these out of any task, such as one that a user's coroutine has started.
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):
-            loop.run_until_complete(serving)
-    serving.result()
-    if leftovers := asyncio.all_tasks(loop):
-        for task in leftovers:
-            task.cancel()
-        loop.run_until_complete(asyncio.wait(leftovers, timeout=1))
-    if worker.has_strays or asyncio.all_tasks(loop):
-        logging.shutdown()
-        sys.stdout.flush()
-        os._exit(0)
-    loop.run_until_complete(loop.shutdown_asyncgens())
-    loop.close()
-
-
-async def _serve(worker: "Worker", app: App) -> None:
-    signals = spawn(_obey_signals(worker))
-    try:
-        async with worker:
-            if not worker.stopping:
-                warn(_banner(worker))
-            await worker.wait()
-    finally:
-        await app.close()
-        await stop(signals)
-
-
-async def _obey_signals(worker: "Worker") -> None:
-    from anyio import open_signal_receiver
-
-    warned = False
-    with open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGQUIT) as signals:
-        async for signum in signals:
-            if signum == signal.SIGQUIT or (signum == signal.SIGINT and warned):
-                logger.warning("cold shutdown: running tasks go back to their queues")
-                worker.stop(cold=True)
-            elif not warned:
-                logger.warning("warm shutdown: running tasks may finish. Ctrl-C again stops them")
-                worker.stop()
-            warned = True
-
-
-def _banner(worker: "Worker") -> str:
-    settings = worker.settings
-    pool = counted(worker.processes, "process") if worker.processes else "no pool"
-    tasks = [f"{name} ({task.spec.executor})" for name, task in sorted(worker.tasks.items())]
-    lines = {
-        "node": [worker.hostname],
-        "broker": [str(settings.broker)],
-        "store": [str(settings.store or "none: results go only to the sender")],
-        "queues": [", ".join(worker.queues)],
-        "slots": [f"{counted(worker.coroutines, 'coroutine')}, {pool}"],
-        "tasks": tasks or ["none"],
-    }
-    rows = [
-        f"  {label if index == 0 else '':8}{printable(value)}"
-        for label, values in lines.items()
-        for index, value in enumerate(values)
-    ]
-    return "\n".join([f"aqworker {version('aqworker')}", *rows, "ready"])
+    wanted = app.choose_queues(queues and split_names(",".join(queues)), app.conf)
+    unwanted = split_names(",".join(exclude or ()))
+    worker = Worker(
+        app, queues=[each for each in wanted if each not in unwanted], hostname=hostname
+    )
+    with daemon.pid_file(node.expand_path(pidfile, name) if pidfile else None):
+        launch.log = logs.set_up(loglevel, app.conf.worker_log_format, logfile, name)
+        with launch.in_background():
+            ending = serving.serve(worker, launch, autoreload)
+        if ending.restart:
+            daemon.restart()
+    if ending.abandon:
+        daemon.exit_now()

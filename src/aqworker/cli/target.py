@@ -21,7 +21,7 @@ _PANEL = "App and broker"
 
 
 @dataclass
-class Target:
+class _Options:
     app: Annotated[
         str | None,
         typer.Option(
@@ -41,9 +41,28 @@ class Target:
         typer.Option(metavar="URL", help="The store for results.", rich_help_panel=_PANEL),
     ] = None
 
+
+@dataclass
+class Target(_Options):
+    instance: App | None = None
+    """The app whose `main()` this is."""
+
     @property
     def app_spec(self) -> str | None:
-        return self.app or os.environ.get("AQWORKER_APP", "").strip() or None
+        ambient = None if self.instance else os.environ.get("AQWORKER_APP", "").strip()
+        return self.app or ambient or None
+
+    @property
+    def has_app(self) -> bool:
+        return bool(self.app_spec or self.instance)
+
+    @property
+    def modules(self) -> list[str]:
+        return [self.module_name] if self.app_spec else []
+
+    def as_options(self) -> list[str]:
+        values = {field.name: getattr(self, field.name) for field in fields(_Options)}
+        return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
     @property
     def module_name(self) -> str:
@@ -59,7 +78,7 @@ class Target:
     def load(self) -> App:
         """Return the named app with the flags applied, or without -A an app that has no tasks."""
         attribute = (self.app_spec or "").partition(":")[2].strip()
-        app = _find_app(self.module_name, attribute) if self.app_spec else App()
+        app = _find_app(self.module_name, attribute) if self.app_spec else self.instance or App()
         for module in app.conf.imports:
             import_user_module(module)
         urls = {"broker_url": self.broker, "store_url": self.store}
@@ -67,7 +86,7 @@ class Target:
         return app
 
 
-def with_target(command: Callable[..., None]) -> Callable[..., None]:
+def with_target(command: Callable[..., None], own_options: bool = True) -> Callable[..., None]:
     """Give a command, whose first parameter is a Target, the options that fill that in.
 
     They count at any level, so they work before and after the name of a sub-command.
@@ -76,13 +95,14 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(context: typer.Context, **options: Any) -> None:
         target = context.ensure_object(Target)
-        for field in fields(Target):
-            if (value := options.pop(field.name)) is not None:
+        for field in fields(_Options):
+            if (value := options.pop(field.name, None)) is not None:
                 setattr(target, field.name, value)
-        command(target, **options)
+        command(target, **options, **({"context": context} if "context" in declared else {}))
 
-    own = list(inspect.signature(command).parameters.values())[1:]
-    shared = inspect.signature(Target).parameters.values()
+    declared = inspect.signature(command).parameters
+    own = [each for each in list(declared.values())[1:] if each.name != "context"]
+    shared = inspect.signature(_Options).parameters.values() if own_options else ()
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (context, *own, *shared)]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from aqworker import units
+from aqworker import revocations, units
 from aqworker.backend import Backend
 from aqworker.message import encode
-from aqworker.records import FINAL_STATES, Record
+from aqworker.records import FINAL_STATES, JobState, Record
+from aqworker.settings import Settings
 from aqworker.stores.base import Entry
 
 UNFINISHED_TTL = 30 * units.DAY
@@ -21,15 +22,20 @@ class Note(Struct, frozen=True, gc=False):
 
 
 class Recorder:
-    def __init__(self, backend: Backend, result_expires: float) -> None:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
         self._broker = backend.broker
         self._store = backend.store
-        self._result_expires = result_expires
+        self._result_expires = settings.result_expires
+        self._revoke_expires = settings.worker_revoke_expires
 
     async def write(self, notes: Sequence[Note]) -> None:
         entries = [self.entry(note.record, note.delay) for note in notes]
         if self._store is not None and entries:
             await self._store.write(entries)
+            # A job's revocation has to last only for as long as its message waits.
+            if ended := [note.record for note in notes if note.record.state is JobState.REVOKED]:
+                keys = [revocations.of_job(record.id, record.token) for record in ended]
+                await self._store.let_lapse(keys, self._revoke_expires)
         replies = [
             (note.reply_to, entry.body)
             for note, entry in zip(notes, entries, strict=True)

@@ -13,6 +13,7 @@ from aqworker.backend import Backend
 from aqworker.client.producer import Producer
 from aqworker.client.recorder import Recorder
 from aqworker.client.replies import Replies
+from aqworker.errors import InvalidArgument
 from aqworker.settings import Settings
 from aqworker.timing import spawn
 
@@ -27,7 +28,7 @@ class Session:
 
     def __init__(self, settings: Settings) -> None:
         self.backend = Backend(settings)
-        self.recorder = Recorder(self.backend, settings.result_expires)
+        self.recorder = Recorder(self.backend, settings)
         self._replies = Replies(self.backend.broker, 2 * settings.broker_connection_timeout)
         self.producer = Producer(self.backend, self.recorder, self._replies, settings)
         self.users = 0
@@ -61,8 +62,21 @@ class Client:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.queues_of_tasks: list[str] = []
         self._start_afresh()
         _clients.add(self)
+
+    def declared_queues(self, settings: Settings | None = None) -> list[str]:
+        settings = settings or self.settings
+        queues = [settings.task_default_queue, *settings.task_queues, *self.queues_of_tasks]
+        return list(dict.fromkeys(queues))
+
+    def check_queue(self, queue: str, settings: Settings | None = None) -> None:
+        settings = settings or self.settings
+        if not settings.task_create_missing_queues and queue not in self.declared_queues(settings):
+            raise InvalidArgument(
+                f"the queue {queue!r} is not in task_queues, and task_create_missing_queues is off"
+            )
 
     def session(self) -> Session:
         loop = asyncio.get_running_loop()

@@ -38,9 +38,11 @@ class TaskCodec:
     Errors name the parameter and the types involved, never the value, because they are logged.
     """
 
-    def __init__(self, task: str, function: Callable[..., object]) -> None:
+    def __init__(self, task: str, function: Callable[..., object], skip: int = 0) -> None:
+        """The first `skip` parameters are filled by the worker, not by the sender."""
         self._task = task
-        self._signature = inspect.signature(function)
+        signature = inspect.signature(function)
+        self._signature = signature.replace(parameters=list(signature.parameters.values())[skip:])
         namespace = getattr(inspect.unwrap(function), "__globals__", {})
         self._parameters: dict[str, _Parameter] = {}
         for name, parameter in self._signature.parameters.items():
@@ -53,6 +55,11 @@ class TaskCodec:
         self._classes = hints.Classes([returns, *(p.hint for p in self._parameters.values())])
         # Signature.bind is slow, and its answer depends only on the shape of the call.
         self._bind = functools.lru_cache(maxsize=64)(self._bind_shape)
+
+    def parameters(self) -> list[inspect.Parameter]:
+        """Return the parameters, with their annotations evaluated."""
+        declared = self._signature.parameters.items()
+        return [each.replace(annotation=self._parameters[name].hint) for name, each in declared]
 
     def encode_arguments(
         self, args: Sequence[object], kwargs: Mapping[str, object], max_size: int
@@ -77,11 +84,7 @@ class TaskCodec:
     def encode_result(self, value: object, max_size: int) -> Raw:
         if value is None:
             return _NULL
-        label = f"{self._task}: the return value"
-        encoded = encode(_pack(Packer(self._classes, max_size), label, value, max_size))
-        if len(encoded) > max_size:
-            raise too_large(label, max_size)
-        return Raw(encoded)
+        return encode_value(f"{self._task}: the return value", value, max_size, self._classes)
 
     def decode_result(self, result: Raw) -> Any:
         return _unpack(f"{self._task}: the return value", _decode(result), self._classes)
@@ -120,6 +123,15 @@ def encode_untyped(
     labels = [*range(1, len(args) + 1), *kwargs]
     parameters = [_Parameter(f"{task}: the argument {label!r}") for label in labels]
     return _encode(parameters, args, kwargs, Packer(None, max_size), max_size)
+
+
+def encode_value(
+    label: str, value: object, max_size: int, classes: hints.Classes | None = None
+) -> Raw:
+    encoded = encode(_pack(Packer(classes, max_size), label, value, max_size))
+    if len(encoded) > max_size:
+        raise too_large(label, max_size)
+    return Raw(encoded)
 
 
 def read_plain(data: Raw) -> Any:

@@ -14,9 +14,12 @@ CREATE TABLE messages (
 CREATE INDEX messages_waiting ON messages (ns, queue, track, due) WHERE owner IS NULL;
 CREATE INDEX messages_held ON messages (owner) WHERE owner IS NOT NULL;
 
+-- A lease with a topic and a name is a place on that topic's roster.
 CREATE TABLE leases (
     owner   TEXT PRIMARY KEY,
-    expires REAL NOT NULL
+    expires REAL NOT NULL,
+    topic   TEXT,
+    name    TEXT
 );
 
 CREATE TABLE dead (
@@ -48,6 +51,14 @@ CREATE TABLE jobs (
     PRIMARY KEY (ns, id)
 );
 CREATE INDEX jobs_expiry ON jobs (expires);
+
+CREATE TABLE revocations (
+    ns      TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    expires REAL NOT NULL,
+    PRIMARY KEY (ns, key)
+);
+CREATE INDEX revocations_expiry ON revocations (expires);
 
 -- Ids start from the time in microseconds, so none repeats those of a deleted file at this path.
 INSERT INTO sqlite_sequence (name, seq)

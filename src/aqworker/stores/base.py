@@ -1,7 +1,7 @@
 """What every store does. tests/stores/test_contract.py holds each driver to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -43,6 +43,21 @@ class Store(ABC):
     @abstractmethod
     def follow(self, id: str, listener: Listener) -> Unsubscribe:
         """Hear of writes to an id. A message is the new body, or is empty and means "read it"."""
+
+    @abstractmethod
+    async def revoke(self, lifetimes: Mapping[str, float]) -> None:
+        """Keep each key among the revocations for at least that many seconds."""
+
+    @abstractmethod
+    async def let_lapse(self, keys: Sequence[str], within: float) -> None:
+        """Keep these revocations, where they exist, for at most that many seconds."""
+
+    @abstractmethod
+    async def revocations(self, limit: int) -> dict[str, float]:
+        """Return up to `limit` revoked keys, with the seconds that each has left."""
+
+    @abstractmethod
+    async def revoked_among(self, keys: Sequence[str]) -> set[str]: ...
 
     async def close(self) -> None:  # noqa: B027 (a store need hold nothing of its own)
         pass

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 from typing import NoReturn
+
+from msgspec.structs import asdict
 
 from aqworker.connections.sqlite import SqliteConnection
 from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
@@ -12,13 +14,13 @@ from aqworker.stores.base import Entry, Store
 
 _UPSERT = """
     INSERT INTO jobs (ns, id, token, step, final, expires, body)
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6 + ?7, ?8)
+    VALUES (:ns, :id, :token, :step, :final, :now + :ttl, :body)
     ON CONFLICT (ns, id)
-    DO UPDATE SET token = ?3, step = ?4, final = ?5, expires = ?6 + ?7, body = ?8
-    WHERE expires <= ?6 OR
+    DO UPDATE SET token = :token, step = :step, final = :final, expires = :now + :ttl, body = :body
+    WHERE expires <= :now OR
 """
 _CLAIM = f"{_UPSERT} final"
-_WRITE = f"{_UPSERT} (token = ?3 AND NOT final AND (?5 OR ?4 >= step))"
+_WRITE = f"{_UPSERT} (token = :token AND NOT final AND (:final OR :step >= step))"
 
 
 class SqliteStore(Store):
@@ -52,12 +54,38 @@ class SqliteStore(Store):
     def follow(self, id: str, listener: Listener) -> Unsubscribe:
         return self._followers.add(id, listener)
 
+    async def revoke(self, lifetimes: Mapping[str, float]) -> None:
+        statement = """
+            INSERT INTO revocations (ns, key, expires) VALUES (?, ?, ?)
+            ON CONFLICT (ns, key) DO UPDATE SET expires = max(expires, excluded.expires)
+        """
+        rows = [(self._ns, key, time.time() + lifetime) for key, lifetime in lifetimes.items()]
+        await self._sqlite.write(lambda db: db.executemany(statement, rows).close())
+
+    async def let_lapse(self, keys: Sequence[str], within: float) -> None:
+        statement = "UPDATE revocations SET expires = min(expires, ?) WHERE ns = ? AND key = ?"
+        rows = [(time.time() + within, self._ns, key) for key in keys]
+        await self._sqlite.write(lambda db: db.executemany(statement, rows).close())
+
+    async def revocations(self, limit: int) -> dict[str, float]:
+        query = """
+            SELECT key, expires - :now FROM revocations WHERE ns = :ns AND expires > :now
+            ORDER BY expires DESC LIMIT :limit
+        """
+        values = {"now": time.time(), "ns": self._ns, "limit": limit}
+        return await self._sqlite.read(lambda db: dict(db.execute(query, values)))
+
+    async def revoked_among(self, keys: Sequence[str]) -> set[str]:
+        query = "SELECT 1 FROM revocations WHERE ns = ? AND key = ? AND expires > ?"
+        return await self._sqlite.read(
+            lambda db: {k for k in keys if db.execute(query, (self._ns, k, time.time())).fetchone()}
+        )
+
     async def close(self) -> None:
         await self._followers.close()
 
-    def _row(self, entry: Entry) -> tuple[object, ...]:
-        job = (self._ns, entry.id, entry.token, entry.step, entry.final)
-        return (*job, time.time(), entry.ttl, entry.body)
+    def _row(self, entry: Entry) -> dict[str, object]:
+        return asdict(entry) | {"ns": self._ns, "now": time.time()}
 
 
 class _Followers(Subscriptions):

@@ -1,65 +1,67 @@
 """The way from a delivery to a slot, and from an outcome to the settler."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from aqworker import lanes
 from aqworker.batching import Backlog
+from aqworker.brokers.base import Ack, Bury
 from aqworker.client import following
+from aqworker.errors import AqworkerError
 from aqworker.message import Message, Undecodable, decode
 from aqworker.records import Record
 from aqworker.settings import Settings
 from aqworker.stores.base import Store
-from aqworker.tasks import Task
 from aqworker.worker import verdicts
+from aqworker.worker.catalogue import Catalogue
 from aqworker.worker.executors import Executor
+from aqworker.worker.holdings import Holdings
 from aqworker.worker.intake import Reservation
-from aqworker.worker.outcomes import Outcome, Returned
-from aqworker.worker.quarantine import Quarantine
+from aqworker.worker.outages import Outages
+from aqworker.worker.outcomes import Interrupted, Outcome, Returned
 from aqworker.worker.reporter import Reporter
-from aqworker.worker.runs import Run, Stop
+from aqworker.worker.revoker import Revoker
+from aqworker.worker.runs import Run
 from aqworker.worker.settler import Settler
 from aqworker.worker.slots import Slots
 
 logger = logging.getLogger("aqworker")
 
+_Arrival = tuple[Reservation, Message]
+
 
 class Dispatcher:
     def __init__(
         self,
-        tasks: Mapping[str, Task[..., Any]],
+        catalogue: Catalogue,
         settings: Settings,
-        sizes: Mapping[str, int],
         executors: Mapping[str, Executor],
         *,
         store: Store | None,
+        revoker: Revoker,
         settler: Settler,
         reporter: Reporter,
+        outages: Outages,
         is_torn_down: Callable[[], bool],
     ) -> None:
-        self._tasks = tasks
+        self._catalogue = catalogue
         self._settings = settings
         self._store = store
+        self._revoker = revoker
         self._settler = settler
         self._reporter = reporter
-        self.slots = {
-            track: Slots(
-                size,
-                executors,
-                settings,
-                on_begin=reporter.on_begin,
-                on_end=self._on_end,
-                is_torn_down=is_torn_down,
-            )
-            for track, size in sizes.items()
+        self._outages = outages
+        self.is_torn_down = is_torn_down
+        self.on_begin = reporter.on_begin
+        slots = {
+            track: Slots(executors, self, settings.worker_cancel_timeout)
+            for track in (lanes.INLINE, lanes.POOL)
         }
-        self.quarantine = Quarantine(self.slots, settler.flush)
-        self._lines: dict[str, Slots | Quarantine] = {**self.slots, lanes.SUSPECT: self.quarantine}
-        self._redelivered: Backlog[tuple[Reservation, Message]] = Backlog(self._look_up)
-        self._stopping = False
+        self.holdings = Holdings(slots, catalogue, settler)
+        self._doubtful: Backlog[_Arrival] = Backlog(settler.guarded(self._look_up))
 
     def admit(self, reservation: Reservation) -> None:
         delivery = reservation.delivery
@@ -69,74 +71,65 @@ class Dispatcher:
             return self._settler.submit(reservation, None, verdicts.undecodable(delivery, error))
         if not self._settler.ledger.enter(reservation, message):
             return None
-        if delivery.crashes and message.tracked and self._store is not None:
-            return self._redelivered.add((reservation, message))
+        if self._revoker.must_ask_store or (delivery.crashes and self._store is not None):
+            return self._doubtful.add((reservation, message))
         return self._route(reservation, message)
 
-    def running(self) -> list[Run]:
-        return [run for slots in self.slots.values() for run in list(slots.running)]
+    async def acknowledge_early(self, run: Run) -> bool:
+        return await self._settler.acknowledge_early(run.reservation)
 
-    def disown_waiting(self, track: str) -> None:
-        """The broker has taken a track's messages back, so those that have not started must not."""
-        for run in self._lines[track].take_waiting():
-            self._settler.submit(run.reservation, run.message, verdicts.GIVE_BACK)
-
-    def hold(self) -> None:
-        """Start nothing more."""
-        self._stopping = True
-        for slots in self.slots.values():
-            slots.close()
-
-    def give_back(self) -> None:
-        """Return to the broker all that has not started."""
-        for line in self._lines.values():
-            for run in line.take_waiting():
-                self._settler.submit(run.reservation, run.message, verdicts.GIVE_BACK)
-        self.interrupt(lambda run: run.began is None)
-
-    def interrupt(self, which: Callable[[Run], bool] = lambda run: True) -> None:
-        for slots in self.slots.values():
-            for run in filter(which, list(slots.running)):
-                slots.cancel(run, Stop.SHUTDOWN)
-
-    async def until_idle(self) -> None:
-        for slots in self.slots.values():
-            await slots.until_running_at_most(0)
+    def on_end(self, run: Run, outcome: Outcome) -> None:
+        self._reporter.on_end(run)
+        reservation, message = run.reservation, run.message
+        if type(outcome) is Returned and logger.isEnabledFor(logging.INFO):
+            logger.info("%s succeeded in %.3f s", run, time.monotonic() - (run.began or 0))
+        if run.began is None and type(outcome) is Interrupted:
+            verdict = verdicts.GIVE_BACK
+        else:
+            verdict = verdicts.after_run(
+                reservation.delivery, message, run.spec, outcome, run.progress, self._settings
+            )
+        if type(verdict.action) not in (Ack, Bury) and self._revoker.covers(message):
+            verdict = verdicts.revoked(message)  # in place of another try
+        self._settler.submit(reservation, message, verdict)
 
     async def close(self) -> None:
-        await self._redelivered.close()
+        await self._doubtful.close()
 
-    async def _look_up(self, batch: list[tuple[Reservation, Message]]) -> None:
-        """Do not run again what the store shows to have ended. If it cannot say, run."""
-        assert self._store is not None
-        reads = [following.read(self._store, message.id) for _, message in batch]
-        found = await asyncio.gather(*reads, return_exceptions=True)
-        for (reservation, message), record in zip(batch, found, strict=True):
-            if isinstance(record, Record) and record.state.final and record.token == message.token:
+    async def _look_up(self, batch: list[_Arrival]) -> None:
+        """Do not run what the store shows to be revoked, or to have ended already."""
+        revoked = [False] * len(batch)
+        if self._revoker.must_ask_store:
+            ask = functools.partial(self._revoker.stored_among, [message for _, message in batch])
+            revoked = await self._outages.outlast(ask)
+        again = [arrival for arrival in batch if arrival[0].delivery.crashes]
+        endings = await asyncio.gather(*(self._ending(message) for _, message in again))
+        ended = {
+            reservation: record for (reservation, _), record in zip(again, endings, strict=True)
+        }
+        for (reservation, message), is_revoked in zip(batch, revoked, strict=True):
+            if record := ended.get(reservation):
                 verdict = verdicts.already_ended(reservation.delivery, message, record)
                 self._settler.submit(reservation, message, verdict)
             else:
-                self._route(reservation, message)
+                self._route(reservation, message, is_revoked)
 
-    def _route(self, reservation: Reservation, message: Message) -> None:
-        delivery, task = reservation.delivery, self._tasks.get(message.task)
+    async def _ending(self, message: Message) -> Record | None:
+        assert self._store is not None
+        try:
+            record = await following.read(self._store, message.id) if message.tracked else None
+        except AqworkerError:  # running it again is allowed
+            return None
+        return record if record and record.state.final and record.token == message.token else None
+
+    def _route(self, reservation: Reservation, message: Message, is_revoked: bool = False) -> None:
+        delivery, entry = reservation.delivery, self._catalogue.get(message.task)
+        if is_revoked or self._revoker.covers(message):
+            return self._settler.submit(reservation, message, verdicts.revoked(message))
         verdict = verdicts.on_arrival(
-            delivery, message, task.spec if task else None, self._settings
+            delivery, message, entry.spec if entry else None, self._settings
         )
-        if verdict is not None or task is None or self._stopping:
-            self._settler.submit(reservation, message, verdict or verdicts.GIVE_BACK)
-        else:
-            run = Run(reservation, message, task, self._reporter.on_progress)
-            self._lines[delivery.lane.track].offer(run)
-
-    def _on_end(self, run: Run, outcome: Outcome) -> None:
-        self._reporter.on_end(run)
-        reservation, message = run.reservation, run.message
-        if run.began is None and run.stop is Stop.SHUTDOWN:
-            return self._settler.submit(reservation, message, verdicts.GIVE_BACK)
-        if type(outcome) is Returned and logger.isEnabledFor(logging.INFO):
-            logger.info("%s succeeded in %.3f s", run, time.monotonic() - (run.began or 0))
-        verdict = verdicts.after_run(
-            reservation.delivery, message, run.task.spec, outcome, run.progress, self._settings
-        )
-        return self._settler.submit(reservation, message, verdict)
+        if verdict is not None or entry is None or delivery.lane.queue not in self.holdings.queues:
+            return self._settler.submit(reservation, message, verdict or verdicts.GIVE_BACK)
+        run = Run(reservation, message, entry, self._reporter.on_progress)
+        return self.holdings.lines[delivery.lane.track].offer(run)

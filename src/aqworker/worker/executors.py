@@ -1,11 +1,8 @@
-"""The places where a task's code runs inside the worker's own process: the loop, and threads."""
+"""What an executor is, and the one that runs coroutines on the worker's loop."""
 
 import asyncio
-import contextvars
-import functools
 import types
 from collections.abc import Coroutine, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 from aqworker.errors import SoftTimeLimitExceeded
@@ -30,7 +27,7 @@ class LoopExecutor:
         self._settings = settings
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
-        task, message = run.task, run.message
+        task, message = run.entry.task, run.message
         try:
             args, kwargs = task.codec.decode_arguments(message.args, message.kwargs)
         except Exception as error:
@@ -42,24 +39,6 @@ class LoopExecutor:
         except BaseException as error:  # SystemExit and CancelledError are failures like any other
             return outcomes.of_error(task, error)
         return outcomes.of_value(task, message, value, self._settings)
-
-
-class ThreadExecutor:
-    def __init__(self, settings: Settings, size: int) -> None:
-        self._settings = settings
-        self._threads = ThreadPoolExecutor(size, thread_name_prefix="aqworker-task")
-        self.busy: set[Future[Any]] = set()
-
-    async def execute(self, run: Run, begin: Begin) -> Outcome:
-        begin(run)
-        call = functools.partial(outcomes.of_plain_call, run.task, run.message, self._settings)
-        future: Future[Outcome] = self._threads.submit(contextvars.copy_context().run, call)
-        self.busy.add(future)
-        future.add_done_callback(self.busy.discard)
-        return await asyncio.wrap_future(future)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
 
 class _SoftCancellation(SoftTimeLimitExceeded, asyncio.CancelledError):

@@ -2,11 +2,19 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Hashable
-from typing import NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from typing import NoReturn, Protocol
 
-from aqworker.brokers.base import Consumer, Delivery
+from aqworker.brokers.base import Action, Consumer, Delivery
 from aqworker.worker.outages import Outages
+
+
+class Holder(Protocol):
+    """The part of a consumer that the settler needs."""
+
+    async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]: ...
+
+    async def settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]: ...
 
 
 class Intake:
@@ -16,9 +24,9 @@ class Intake:
     window, so a slow store slows the intake.
     """
 
-    def __init__(self, consumer: Consumer, window: int) -> None:
+    def __init__(self, consumer: Consumer) -> None:
         self.consumer = consumer
-        self._window = window
+        self.window = 1
         self._active = 0
         self._settling = 0
         self._freed = asyncio.Event()
@@ -44,22 +52,27 @@ class Intake:
         self._settling += 1
         self.discount(reservation)
 
-    def on_settled(self, count: int) -> None:
-        self._settling -= count
+    def on_settled(self) -> None:
+        self._settling -= 1
         self._freed.set()
 
     def _room(self) -> int:
-        return self._window - self._active - max(0, self._settling - self._window)
+        return self.window - self._active - max(0, self._settling - self.window)
 
 
 class Reservation:
     """A delivery in the worker's hands. Each gets exactly one verdict."""
 
-    __slots__ = ("counted", "delivery", "intake", "key")
+    __slots__ = ("counted", "delivery", "holder", "intake", "key")
 
     def __init__(self, delivery: Delivery, intake: Intake) -> None:
         self.delivery = delivery
         self.intake = intake
+        self.holder: Holder = intake.consumer
         self.counted = True
         self.key: Hashable = None
         """What the ledger knows it by, once it has been entered there."""
+
+    @property
+    def acknowledged(self) -> bool:
+        return self.holder is not self.intake.consumer

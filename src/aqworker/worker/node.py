@@ -7,24 +7,40 @@ import re
 import socket
 from pathlib import Path
 
-from aqworker.errors import ImproperlyConfigured
+from aqworker import names
+from aqworker.errors import ImproperlyConfigured, read
 
 
 def node_name(pattern: str | None) -> str:
     """Expand `-n`: %h is the host, %n its first part and %d its domain."""
     host = socket.gethostname()
     short, _, domain = host.partition(".")
-    values = {"%h": host, "%n": short, "%d": domain, "%i": "0", "%I": "", "%%": "%"}
+    expanded = _expand((pattern or "").strip(), {"%h": host, "%n": short, "%d": domain}, 0)
+    name, _, place = expanded.rpartition("@")
+    node = f"{name or 'aqworker'}@{place or host}"
+    return read("the node's name", names.name, node, ImproperlyConfigured)
 
-    def expand(match: re.Match[str]) -> str:
+
+def expand_path(pattern: str, node: str, index: int = 0) -> Path:
+    """Expand a path: %p is the node, %n its part before the @, %h that after and %d its domain."""
+    node = node.replace("/", "_")
+    name, _, host = node.rpartition("@")
+    values = {"%p": node, "%n": name, "%h": host, "%d": host.partition(".")[2]}
+    return Path(os.path.expanduser(_expand(pattern, values, index)))  # noqa: PTH111
+
+
+def _expand(pattern: str, values: dict[str, str], index: int) -> str:
+    """%i is the pool index, and %I the same with a dash, or nothing in the main process."""
+    values = values | {"%i": str(index), "%I": f"-{index}" if index else "", "%%": "%"}
+
+    def value(match: re.Match[str]) -> str:
         if match[0] not in values:
             raise ImproperlyConfigured(
-                f"the node name {pattern!r} has {match[0]!r}. It can use {', '.join(values)}"
+                f"{pattern!r} has {match[0]!r}. It can use {', '.join(values)}"
             )
         return values[match[0]]
 
-    name, _, place = re.sub("%.?", expand, (pattern or "").strip()).rpartition("@")
-    return f"{name or 'aqworker'}@{place or host}"
+    return re.sub("%.?", value, pattern)
 
 
 def available_cpus() -> int:

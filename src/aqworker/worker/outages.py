@@ -19,7 +19,8 @@ _REMINDER_INTERVAL = 30.0
 
 
 class Outages:
-    def __init__(self, probe: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, probe: Callable[[], Awaitable[None]], patient: bool) -> None:
+        self._patient = patient
         self._probe = probe
         self._reported_at = -math.inf
         self._awaits_return = False
@@ -31,6 +32,8 @@ class Outages:
             try:
                 return await operation()
             except BrokerUnavailable as error:
+                if not self._patient:
+                    raise
                 self._report(error)
             waits = waits or pauses()
             await asyncio.sleep(next(waits))

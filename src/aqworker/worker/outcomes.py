@@ -42,7 +42,11 @@ class Crashed(Struct, frozen=True):
 
 
 class Interrupted(Struct, frozen=True):
-    """The worker had to stop."""
+    """The worker had to stop, or lost its hold on the message."""
+
+
+class Revoked(Struct, frozen=True):
+    """It was called off."""
 
 
 class Expired(Struct, frozen=True):
@@ -52,7 +56,7 @@ class Expired(Struct, frozen=True):
 OwnOutcome = Returned | Raised | Postponed | Rejected
 """The outcomes that a task brings about itself, in whichever process it runs."""
 
-Outcome = OwnOutcome | Crashed | Interrupted | Expired
+Outcome = OwnOutcome | Crashed | Interrupted | Revoked | Expired
 
 _NOTHING_KEPT = Returned()
 _SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)

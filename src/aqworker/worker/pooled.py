@@ -1,5 +1,6 @@
 """Running tasks in the process pool: the worker's side."""
 
+import asyncio
 import dataclasses
 import functools
 import logging
@@ -12,8 +13,8 @@ from msgspec import Raw
 from aqworker import names
 from aqworker.errors import ImproperlyConfigured
 from aqworker.message import encode
-from aqworker.pool.pool import ProcessPool
-from aqworker.pool.process import ChildDied
+from aqworker.pool.handle import Child, ChildDied
+from aqworker.pool.processes import ProcessPool
 from aqworker.records import Failure
 from aqworker.settings import Settings
 from aqworker.tasks import Task
@@ -24,17 +25,35 @@ from aqworker.worker.outcomes import Crashed, Outcome
 from aqworker.worker.runs import Run
 
 
-class PoolExecutor:
-    def __init__(
-        self, app_name: str, tasks: Sequence[Task[..., Any]], settings: Settings, size: int
-    ) -> None:
-        setup = encode(_setup(app_name, tasks, settings))
-        on_note = functools.partial(_on_note, None)
-        self.pool = ProcessPool(size, "aqworker.worker.child:serve", setup, on_note)
+class ProcessExecutor:
+    name = f"{ProcessPool.__module__}:{ProcessPool.__name__}"
+    can_stop = True
+    fixed_size = None
+
+    def __init__(self, app_name: str, settings: Settings) -> None:
+        self._app_name = app_name
+        self._settings = settings
+        self._pool = ProcessPool("aqworker.worker.child:serve", functools.partial(_on_note, None))
+
+    @property
+    def pids(self) -> list[int]:
+        return self._pool.pids
+
+    def load(self, tasks: Sequence[Task[..., Any]]) -> None:
+        self._pool.restart(encode(_setup(self._app_name, tasks, self._settings)))
+
+    async def start(self, size: int) -> None:
+        await self._pool.start(size)
+
+    def resize(self, size: int) -> None:
+        self._pool.resize(size)
+
+    async def close(self) -> None:
+        await self._pool.close()
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
-        child = await self.pool.acquire()
-        child.on_note = functools.partial(_on_note, run)
+        child = await self._pool.acquire()
+        child.on_note, run.pid = functools.partial(_on_note, run), child.pid
         delivery = run.reservation.delivery
         request = protocol.Request(Raw(delivery.body), delivery.lane.queue, begin(run))
         try:
@@ -42,16 +61,28 @@ class PoolExecutor:
         except ChildDied as death:
             return Crashed(Failure("WorkerLost", f"its pool process {death}"))
         except BaseException:
-            child.kill()
+            # Whatever it makes of the signal, this child takes no other task.
+            child.kill(run.stop_signal)
+            child.dismiss()
+            await asyncio.wait([child.ended])
             raise
         finally:
-            self.pool.release(child)
+            if child.usable and self._is_worn(child):
+                child.dismiss()
+            self._pool.release(child)
+
+    def _is_worn(self, child: Child) -> bool:
+        tasks = self._settings.worker_max_tasks_per_child
+        memory = self._settings.worker_max_memory_per_child
+        if tasks is not None and child.requests > tasks:  # the first request was its set-up
+            return True
+        return memory is not None and child.resident_bytes() > memory * 1024
 
 
-def _on_note(run: Run | None, body: bytes) -> None:
+def _on_note(run: Run | None, child: Child, body: bytes) -> None:
     note = protocol.decode_note(body)
     if isinstance(note, protocol.LogNote):
-        record = logging.makeLogRecord(note.record)
+        record = logging.makeLogRecord(note.record | {"pool_index": child.index})
         if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
             logger.handle(record)
     elif run is not None:

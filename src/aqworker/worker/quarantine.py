@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
 
-from aqworker.worker.runs import Run
+from aqworker.worker.runs import Line, Run
 from aqworker.worker.slots import Slots
 
 HEAD_START = 0.01
@@ -21,27 +21,23 @@ class Quarantine:
     def __init__(self, slots: Mapping[str, Slots], settled: Callable[[], Awaitable[None]]) -> None:
         self._slots = slots
         self._settled = settled
-        self._waiting: list[Run] = []
+        self.waiting = Line()
         self._arrived = asyncio.Event()
 
     def offer(self, run: Run) -> None:
-        self._waiting.append(run)
+        self.waiting.append(run)
         self._arrived.set()
-
-    def take_waiting(self) -> list[Run]:
-        waiting, self._waiting = self._waiting, []
-        return waiting
 
     async def run(self) -> NoReturn:
         while True:
             await self._arrived.wait()
             self._arrived.clear()
-            while self._waiting:
-                run = self._waiting[0]
+            while self.waiting:
+                run = self.waiting[0]
                 await (self._run_alone if run.reservation.delivery.crashes else self._try_out)(run)
 
     async def _try_out(self, run: Run) -> None:
-        slots = self._slots[run.task.spec.track]
+        slots = self._slots[run.spec.track]
         with slots.paused():
             await slots.until_running_at_most(max(0, slots.size - 1))
             runner = self._start(run)
@@ -62,7 +58,7 @@ class Quarantine:
                 await asyncio.wait([runner], timeout=PATIENCE)
 
     def _start(self, run: Run) -> asyncio.Task[None] | None:
-        if run not in self._waiting:  # it has been given back meanwhile
+        if run not in self.waiting:  # it has been given back meanwhile
             return None
-        self._waiting.remove(run)
-        return self._slots[run.task.spec.track].start(run)
+        self.waiting.remove(run)
+        return self._slots[run.spec.track].start(run)

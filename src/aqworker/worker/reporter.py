@@ -1,7 +1,7 @@
 """Recording that a task has started, and how far it has come."""
 
 import asyncio
-import contextlib
+import functools
 import time
 from typing import NoReturn
 
@@ -39,6 +39,9 @@ class Reporter:
         self._running.discard(run)
         self._unreported.discard(run)
 
+    async def report_now(self, runs: list[Run]) -> None:
+        await self._recorder.write(self._notes(runs))
+
     async def run(self) -> NoReturn:
         while True:
             await self._wanted.wait()
@@ -57,15 +60,16 @@ class Reporter:
 
     async def _write(self, runs: list[Run]) -> None:
         self._unreported.difference_update(runs)
-        notes = [
-            Note(
-                record_of(run.message, JobState.STARTED, progress=run.progress),
-                run.message.reply_to,
-            )
+        try:
+            await self.report_now(runs)
+        except BrokerUnavailable:
+            self._unreported.update(self._running.intersection(runs))
+            await asyncio.sleep(1)
+
+    def _notes(self, runs: list[Run]) -> list[Note]:
+        started = functools.partial(record_of, state=JobState.STARTED)
+        return [
+            Note(started(run.message, progress=run.progress), run.message.reply_to)
             for run in runs
             if run in self._running
         ]
-        with contextlib.suppress(BrokerUnavailable):
-            return await self._recorder.write(notes)
-        self._unreported.update(self._running.intersection(runs))
-        return await asyncio.sleep(1)

@@ -1,14 +1,16 @@
 """One try at one task, and the reasons for which it can be cut short."""
 
 import asyncio
+import signal
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
 
 from aqworker.context import CurrentJob
 from aqworker.message import Message
 from aqworker.records import Progress
-from aqworker.tasks import Task
+from aqworker.tasks import TaskSpec
+from aqworker.worker.catalogue import Entry
 from aqworker.worker.intake import Reservation
 
 
@@ -16,39 +18,39 @@ class Stop(Enum):
     """Why a run was cancelled. It is recorded first, so that no cause is mistaken for another."""
 
     TIME_LIMIT = auto()
-    SHUTDOWN = auto()
+    INTERRUPTED = auto()
+    REVOKED = auto()
 
 
 class Run:
-    __slots__ = (
-        "_on_progress",
-        "began",
-        "message",
-        "progress",
-        "reservation",
-        "runner",
-        "stop",
-        "task",
-        "timer",
-    )
+    # These stay as they are for most runs, so they cost nothing until they are set.
+    runner: asyncio.Task[None] | None = None
+    began: float | None = None
+    """When the task's own code started, by the monotonic clock."""
+    pid: int | None = None
+    """The pool process that runs it."""
+    progress: Progress | None = None
+    stop: Stop | None = None
+    stop_signal = signal.SIGKILL
+    timer: asyncio.TimerHandle | None = None
 
     def __init__(
         self,
         reservation: Reservation,
         message: Message,
-        task: Task[..., Any],
+        entry: Entry,
         on_progress: Callable[["Run"], None],
     ) -> None:
         self.reservation = reservation
         self.message = message
-        self.task = task
+        self.entry = entry
+        self.spec: TaskSpec = entry.spec
+        """The task's options as they were when the run began."""
         self._on_progress = on_progress
-        self.runner: asyncio.Task[None] | None = None
-        self.began: float | None = None
-        """When the task's own code started, by the monotonic clock."""
-        self.progress: Progress | None = None
-        self.stop: Stop | None = None
-        self.timer: asyncio.TimerHandle | None = None
+
+    @property
+    def queue(self) -> str:
+        return self.reservation.delivery.lane.queue
 
     def as_current_job(self) -> CurrentJob:
         return CurrentJob(self.message, self.reservation.delivery.lane.queue, self.set_progress)
@@ -60,3 +62,14 @@ class Run:
 
     def __str__(self) -> str:
         return f"{self.message.task}[{self.message.id}]"
+
+
+class Line(deque[Run]):
+    """Runs that wait for something."""
+
+    def take(self, which: Callable[[Run], bool]) -> list[Run]:
+        taken: list[Run] = []
+        for _ in range(len(self)):
+            run = self.popleft()
+            (taken if which(run) else self).append(run)
+        return taken

@@ -1,55 +1,62 @@
-"""A fixed number of places to run, the line that waits for them, and the time limits."""
+"""A number of places to run, the line that waits for them, and the time limits."""
 
 import asyncio
 import contextlib
 import contextvars
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from aqworker.context import running_job
 from aqworker.errors import TimeLimitExceeded
-from aqworker.settings import Settings
 from aqworker.worker import outcomes
 from aqworker.worker.executors import Executor
-from aqworker.worker.outcomes import Expired, Interrupted, Outcome
-from aqworker.worker.runs import Run, Stop
+from aqworker.worker.outcomes import Expired, Interrupted, Outcome, Revoked
+from aqworker.worker.runs import Line, Run, Stop
 
 logger = logging.getLogger("aqworker")
 
 
-class Slots:
-    """Every run that starts ends in exactly one call of `on_end`."""
+class Supervisor(Protocol):
+    async def acknowledge_early(self, run: Run) -> bool:
+        """Return False if the message has turned out to be another worker's."""
 
+    def on_begin(self, run: Run) -> None: ...
+
+    def on_end(self, run: Run, outcome: Outcome) -> None:
+        """Called exactly once for each run that starts."""
+
+    def is_torn_down(self) -> bool:
+        """Whether something, such as the end of `asyncio.run`, is cancelling every task."""
+
+
+class Slots:
     def __init__(
-        self,
-        size: int,
-        executors: Mapping[str, Executor],
-        settings: Settings,
-        *,
-        on_begin: Callable[[Run], None],
-        on_end: Callable[[Run, Outcome], None],
-        is_torn_down: Callable[[], bool],
+        self, executors: Mapping[str, Executor], supervisor: Supervisor, cancel_timeout: float
     ) -> None:
-        self.size = size
+        self.size = 0
         self.running: set[Run] = set()
-        self._waiting: deque[Run] = deque()
+        self.waiting = Line()
         self._executors = executors
-        self._settings = settings
-        self._on_begin = on_begin
-        self._on_end = on_end
-        self._is_torn_down = is_torn_down
+        self._supervisor = supervisor
+        self._cancel_timeout = cancel_timeout
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._paused = 0
         self._ended = asyncio.Event()
 
+    def resize(self, size: int) -> None:
+        self.size = size
+        self._fill()
+
     def offer(self, run: Run) -> None:
-        if len(self.running) < self.size and not self._paused:
-            self.start(run)
-        else:
-            self._waiting.append(run)
+        self.waiting.append(run)
+        self._fill()
+
+    def offer_first(self, run: Run) -> None:
+        self.waiting.appendleft(run)
+        self._fill()
 
     def start(self, run: Run) -> asyncio.Task[None]:
         """Start a run now, whether or not there is room."""
@@ -71,11 +78,6 @@ class Slots:
             self._paused -= 1
             self._fill()
 
-    def take_waiting(self) -> list[Run]:
-        waiting = list(self._waiting)
-        self._waiting.clear()
-        return waiting
-
     async def until_running_at_most(self, count: int) -> None:
         while len(self.running) > count:
             self._ended.clear()
@@ -90,11 +92,14 @@ class Slots:
             run.timer.cancel()
         # A task that is cancelled before its first step never gets to end itself.
         run.runner.add_done_callback(lambda _: self._end(run, None))
-        run.timer = self._loop.call_later(self._settings.worker_cancel_timeout, self._abandon, run)
+        if run.pid is None:  # a pool process needs no patience: it gets killed
+            run.timer = self._loop.call_later(self._cancel_timeout, self._abandon, run)
 
     def _fill(self) -> None:
-        while self._waiting and len(self.running) < self.size and not self._paused:
-            self.start(self._waiting.popleft())
+        while self.waiting and len(self.running) < self.size and not self._paused:
+            run = self.waiting.popleft()
+            if (throttle := run.entry.throttle) is None or throttle.lets_start(run):
+                self.start(run)
 
     async def _execute(self, run: Run) -> None:
         expires = run.message.expires
@@ -103,24 +108,24 @@ class Slots:
         running_job.set(run.as_current_job())
         outcome = None
         try:
-            outcome = await self._executors[run.task.spec.executor].execute(run, self._begin)
+            if run.spec.acks_late or await self._supervisor.acknowledge_early(run):
+                outcome = await self._executors[run.spec.executor].execute(run, self._begin)
         except asyncio.CancelledError:
             pass
         except Exception as error:  # a fault in an executor must not strand its task
-            outcome = outcomes.of_error(run.task, error)
-        if type(outcome) is not outcomes.Returned and self._is_torn_down():
+            outcome = outcomes.of_error(run.entry.task, error)
+        if type(outcome) is not outcomes.Returned and self._supervisor.is_torn_down():
             outcome = None
         return self._end(run, outcome)
 
     def _begin(self, run: Run) -> float | None:
         run.began = time.monotonic()
-        self._on_begin(run)
-        spec = run.task.spec
-        if spec.executor == "thread":
-            return None
-        if limit := spec.time_limit or self._settings.task_time_limit:
-            run.timer = self._loop.call_later(limit, self.cancel, run, Stop.TIME_LIMIT)
-        return spec.soft_time_limit or self._settings.task_soft_time_limit
+        run.spec = spec = run.entry.spec
+        run.entry.started += 1
+        self._supervisor.on_begin(run)
+        if spec.time_limit:
+            run.timer = self._loop.call_later(spec.time_limit, self.cancel, run, Stop.TIME_LIMIT)
+        return spec.soft_time_limit
 
     def _abandon(self, run: Run) -> None:
         logger.error("%s ignored its cancellation, and is abandoned while it still runs", run)
@@ -134,11 +139,12 @@ class Slots:
             run.timer.cancel()
         # Whatever a cancelled task returns or raises is only its answer to the cancellation.
         if run.stop is Stop.TIME_LIMIT:
-            limit = run.task.spec.time_limit or self._settings.task_time_limit
-            error = TimeLimitExceeded(f"the time limit of {limit:g} s passed")
-            outcome = outcomes.of_error(run.task, error)
-        elif run.stop is Stop.SHUTDOWN or outcome is None:
+            error = TimeLimitExceeded(f"the time limit of {run.spec.time_limit:g} s passed")
+            outcome = outcomes.of_error(run.entry.task, error)
+        elif run.stop is Stop.REVOKED:
+            outcome = Revoked()
+        elif run.stop is Stop.INTERRUPTED or outcome is None:
             outcome = Interrupted()
-        self._on_end(run, outcome)
+        self._supervisor.on_end(run, outcome)
         self._fill()
         self._ended.set()

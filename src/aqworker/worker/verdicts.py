@@ -26,6 +26,7 @@ from aqworker.worker.outcomes import (
     Raised,
     Rejected,
     Returned,
+    Revoked,
 )
 
 _LONGEST_DEFERRAL = 30.0
@@ -97,10 +98,17 @@ def after_run(
                 return _requeue(delivery, message, spec, Remark(logging.INFO, "requeued itself"))
             return _bury(delivery, message, DeathReason.REJECTED, failure, progress)
         case Crashed(failure):
-            if message.crashes + 1 >= settings.task_max_crashes:
+            if message.crashes + 1 >= settings.task_max_crashes or not spec.acks_late:
                 return _bury(delivery, message, DeathReason.CRASHED, failure, progress)
             remark = Remark(logging.ERROR, f"will run again, because {failure.message}")
             return _requeue(delivery, replace(message, crashes=message.crashes + 1), spec, remark)
+        case Revoked():
+            return revoked(message)
+        case Interrupted() if not spec.acks_late:
+            failure = Failure(
+                "WorkerLost", "it was interrupted, and with acks_late off runs only once"
+            )
+            return _bury(delivery, message, DeathReason.CRASHED, failure, progress)
         case Interrupted():
             remark = Remark(logging.WARNING, "was interrupted, and goes back to its queue")
             return Verdict(RELEASE, _note(message, JobState.PENDING), remark)
@@ -111,10 +119,21 @@ def after_run(
             assert_never(outcome)
 
 
+def revoked(message: Message) -> Verdict:
+    note = _note(message, JobState.REVOKED, failure=records.REVOKED)
+    return Verdict(ACK, note, Remark(logging.INFO, "was revoked"))
+
+
+def throttled(delivery: Delivery, message: Message, delay: float) -> Verdict:
+    return Verdict(_put_back(delivery, message, delivery.lane.track, delay))
+
+
 def already_ended(delivery: Delivery, message: Message, record: Record) -> Verdict:
     """Finish what a worker left half done: it stored this final record, and then vanished."""
     if record.state is JobState.SUCCESS or record.failure is None:
         return DONE
+    if record.failure == records.REVOKED:
+        return revoked(message)
     reason = DeathReason.EXPIRED if record.state is JobState.REVOKED else DeathReason.FAILED
     return _bury(delivery, message, reason, record.failure)
 

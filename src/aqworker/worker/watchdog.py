@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
@@ -14,34 +15,42 @@ logger = logging.getLogger("aqworker")
 THRESHOLD = 2.0
 
 
-async def watch_loop(running: Callable[[], Iterable[Run]]) -> NoReturn:
-    loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
-    pulse = threading.Event()
-    watching = True
+class Watchdog:
+    def __init__(self, running: Callable[[], Iterable[Run]]) -> None:
+        self._running = running
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        self._pulse = threading.Event()
+        self._watching = True
+        self.lag = 0.0
+        """How late the loop was at its last pulse."""
 
-    def watch() -> None:
-        while watching:
-            if not pulse.wait(THRESHOLD) and loop.is_running():
-                report()
-                pulse.wait()
-            pulse.clear()
+    async def run(self) -> NoReturn:
+        threading.Thread(target=self._watch, name="aqworker-watchdog", daemon=True).start()
+        try:
+            while True:
+                self._pulse.set()
+                due = time.monotonic() + THRESHOLD / 4
+                await asyncio.sleep(THRESHOLD / 4)
+                self.lag = max(0, time.monotonic() - due)
+        finally:
+            self._watching = False
+            self._pulse.set()
 
-    def report() -> None:
-        current = asyncio.current_task(loop)
-        frame = sys._current_frames().get(loop_thread)
-        for run in running():
+    def _watch(self) -> None:
+        while self._watching:
+            if not self._pulse.wait(THRESHOLD) and self._loop.is_running():
+                self._report()
+                self._pulse.wait()
+            self._pulse.clear()
+
+    def _report(self) -> None:
+        current = asyncio.current_task(self._loop)
+        frame = sys._current_frames().get(self._loop_thread)
+        for run in self._running():
             if run.runner is current and frame is not None:
                 logger.warning(
                     "%s is blocking the event loop, at %s:%d, and no other coroutine can run. "
                     "Make it a plain def, or await the slow call",
                     *(run, frame.f_code.co_filename, frame.f_lineno),
                 )
-
-    threading.Thread(target=watch, name="aqworker-watchdog", daemon=True).start()
-    try:
-        while True:
-            pulse.set()
-            await asyncio.sleep(THRESHOLD / 4)
-    finally:
-        watching = False
-        pulse.set()

@@ -1,35 +1,26 @@
-"""A worker's life: putting its parts together, and taking them down in the right order."""
+"""A worker's life: starting, and stopping warmly or coldly."""
 
 import asyncio
 import contextlib
 import copy
-import functools
 import importlib
 import logging
-from collections.abc import Awaitable, Coroutine, Iterable, Mapping
-from typing import Any, NoReturn, Self
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any, Self
 
-from aqworker import lanes, names
 from aqworker.app import App
 from aqworker.backend import Backend
-from aqworker.brokers.base import Lane
-from aqworker.client.recorder import Recorder
 from aqworker.errors import AqworkerError, ImproperlyConfigured
 from aqworker.timing import spawn, stop
 from aqworker.worker import node
-from aqworker.worker.dispatcher import Dispatcher
-from aqworker.worker.executors import Executor, LoopExecutor, ThreadExecutor
-from aqworker.worker.intake import Intake
+from aqworker.worker.commands import all_commands
+from aqworker.worker.holdings import everything
 from aqworker.worker.logs import stamp_all_handlers
 from aqworker.worker.outages import Outages
-from aqworker.worker.pooled import PoolExecutor
-from aqworker.worker.reporter import Reporter
-from aqworker.worker.settler import Settler
-from aqworker.worker.watchdog import watch_loop
+from aqworker.worker.parts import Parts
+from aqworker.worker.runs import Stop
 
 logger = logging.getLogger("aqworker")
-
-DEFAULT_COROUTINES = 100
 
 
 class Worker:
@@ -43,35 +34,24 @@ class Worker:
         hostname: str | None = None,
         overrides: Mapping[str, object] | None = None,
     ) -> None:
+        self.app = app
         self.settings = settings = copy.copy(app.conf)
         settings.update(**(overrides or {}))
-        if shared := [
-            name for name in overrides or () if not name.startswith(("worker_", "task_"))
-        ]:
-            raise ImproperlyConfigured(f"{shared[0]} is the whole app's setting. Set it on the App")
+        for name in overrides or ():
+            if not name.startswith(("worker_", "task_")):
+                raise ImproperlyConfigured(f"{name} is the whole app's setting. Set it on the App")
         for module in settings.imports:
             importlib.import_module(module)
-        self._app_name = app.name
-        self.tasks = dict(app.tasks)
         self.hostname = node.node_name(hostname)
-        self.queues = app.declared_queues() if queues is None else _read_queues(queues)
-        self.coroutines = (
-            settings.worker_coroutines or settings.worker_concurrency or DEFAULT_COROUTINES
-        )
-        self._pool_tasks = [task for task in self.tasks.values() if task.spec.track == lanes.POOL]
-        wanted = settings.worker_concurrency or node.available_cpus()
-        self.processes = wanted if self._pool_tasks else 0
-
-        self._threads = ThreadExecutor(settings, self.coroutines + 1)  # one more, for a suspect
+        self._queues = app.choose_queues(queues, settings)
+        if not self._queues:
+            raise ImproperlyConfigured("a worker needs at least one queue")
+        self.parts: Parts | None = None
+        self.stop_requests = 0
         self._warm = asyncio.Event()
         self._cold = asyncio.Event()
         self._failure: Exception | None = None
         self._life: asyncio.Task[None] | None = None
-
-    @property
-    def has_strays(self) -> bool:
-        """After a shutdown, whether thread tasks that were requeued are still running here."""
-        return bool(self._threads.busy)
 
     @property
     def stopping(self) -> bool:
@@ -79,9 +59,21 @@ class Worker:
 
     def stop(self, *, cold: bool = False) -> None:
         """Begin to shut down: let running tasks finish, or if `cold`, cancel and requeue them."""
+        self.stop_requests += 1
         self._warm.set()
         if cold:
             self._cold.set()
+
+    def fail(self, error: Exception) -> None:
+        """Shut down because of an error, which `wait` then raises."""
+        if self._failure is None:
+            self._failure = error
+            trace = None if isinstance(error, AqworkerError) else error
+            logger.error("the worker has to stop: %s", error, exc_info=trace)
+        self.stop()
+
+    def is_torn_down(self) -> bool:
+        return self._life is not None and self._life.cancelling() > 0
 
     async def wait(self) -> None:
         """Wait until the worker has stopped. Raises the error that stopped it, if one did."""
@@ -106,7 +98,9 @@ class Worker:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.stop(cold=kind is not None and not issubclass(kind, Exception))
+        cold = kind is not None and not issubclass(kind, Exception)
+        if cold or not self.stopping:
+            self.stop(cold=cold)
         try:
             await self.wait()
         except asyncio.CancelledError:
@@ -116,42 +110,16 @@ class Worker:
             raise
 
     async def _live(self, started: asyncio.Future[None]) -> None:
-        """Parts stop in the reverse of this order, so that settling outlives running."""
-        async with contextlib.AsyncExitStack() as parts:
-            stamp_all_handlers()
+        stamp_all_handlers()
+        async with contextlib.AsyncExitStack() as cleanup:
             backend = Backend(self.settings)
-            parts.push_async_callback(backend.close)
-            await backend.connect()
+            cleanup.push_async_callback(backend.close)
+            patience = Outages(backend.connect, self.settings.broker_connection_retry_on_startup)
+            await patience.outlast(backend.connect)
             await backend.broker.check_durability()
-            executors = await self._start_executors(parts)
-
-            outages = Outages(backend.connect)
-            recorder = Recorder(backend, self.settings.result_expires)
-            settler = Settler(recorder, outages, self.settings.worker_successful_max, self._fail)
-            reporter = Reporter(recorder)
-            dispatcher = Dispatcher(
-                self.tasks,
-                self.settings,
-                {lanes.INLINE: self.coroutines, lanes.POOL: self.processes},
-                executors,
-                store=backend.store,
-                settler=settler,
-                reporter=reporter,
-                is_torn_down=self._is_torn_down,
-            )
-            intakes = [
-                await self._open_intake(backend, dispatcher, track, parts) for track in lanes.TRACKS
-            ]
-            parts.push_async_callback(settler.close)
-            parts.push_async_callback(dispatcher.close)
-            helpers = map(self._supervise, (reporter.run(), watch_loop(dispatcher.running)))
-            parts.push_async_callback(stop, *helpers)
-            parts.push_async_callback(self._wind_down, intakes, dispatcher, settler)
-            feeders = [intake.run(dispatcher.admit, outages) for intake in intakes]
-            parts.push_async_callback(
-                stop, *map(self._supervise, (*feeders, dispatcher.quarantine.run()))
-            )
-            parts.callback(dispatcher.hold)
+            self.parts = parts = Parts(self, backend, all_commands(self.app))
+            await parts.start(self._queues, cleanup)
+            cleanup.push_async_callback(self._wind_down, parts)
 
             started.set_result(None)
             try:
@@ -162,49 +130,15 @@ class Worker:
         if self._failure is not None:
             raise self._failure
 
-    async def _start_executors(self, parts: contextlib.AsyncExitStack) -> dict[str, Executor]:
-        settings = self.settings
-        parts.callback(self._threads.close)
-        threaded = [name for name, task in self.tasks.items() if task.spec.executor == "thread"]
-        if threaded and (settings.task_time_limit or settings.task_soft_time_limit):
-            logger.warning(
-                "a thread cannot be stopped, so the time limits do not apply to %s",
-                ", ".join(threaded),
-            )
-        pooled = PoolExecutor(self._app_name, self._pool_tasks, settings, self.processes)
-        parts.push_async_callback(pooled.pool.close)
-        await pooled.pool.start()
-        return {"loop": LoopExecutor(settings), "thread": self._threads, "process": pooled}
-
-    async def _open_intake(
-        self, backend: Backend, dispatcher: Dispatcher, track: str, parts: contextlib.AsyncExitStack
-    ) -> Intake:
-        # Even with no pool its track is read, so that a task which no worker knows is reported.
-        slots = max(1, dispatcher.slots[track].size) if track in dispatcher.slots else 0
-        window = slots * self.settings.worker_prefetch_multiplier
-        consumer = backend.broker.consume(
-            [Lane(queue, track) for queue in self.queues],
-            window,
-            functools.partial(dispatcher.disown_waiting, track),
-        )
-        parts.push_async_callback(consumer.close)
-        await consumer.start()
-        return Intake(consumer, max(1, window))
-
-    async def _wind_down(
-        self, intakes: list[Intake], dispatcher: Dispatcher, settler: Settler
-    ) -> None:
+    async def _wind_down(self, parts: Parts) -> None:
         timeout = self.settings.broker_connection_timeout
-        # Consumers stop before anything is given back, or it would come straight back here.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(_stop_consumers(intakes), timeout)
-        dispatcher.give_back()
-        await self._unless_cold(dispatcher.until_idle(), self.settings.worker_shutdown_timeout)
-        dispatcher.interrupt()
-        await dispatcher.until_idle()
-        await self._unless_cold(settler.flush(), 5 * timeout)
+        await parts.stop_taking()
+        await self._unless_cold(parts.holdings.until_idle(), self.settings.worker_shutdown_timeout)
+        parts.holdings.cancel(everything, Stop.INTERRUPTED)
+        await parts.holdings.until_idle()
+        await self._unless_cold(parts.settler.flush(), 5 * timeout)
         try:
-            await asyncio.wait_for(settler.flush(), timeout)
+            await asyncio.wait_for(parts.settler.flush(), timeout)
         except TimeoutError:
             logger.error("stopping with some tasks unsettled. They will run again")
 
@@ -214,38 +148,3 @@ class Worker:
             await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await stop(*waits)
-
-    def _supervise(self, service: Coroutine[Any, Any, NoReturn]) -> asyncio.Task[NoReturn]:
-        def on_done(task: asyncio.Task[NoReturn]) -> None:
-            if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                self._fail(error)
-
-        task = spawn(service)
-        task.add_done_callback(on_done)
-        return task
-
-    def _fail(self, error: Exception) -> None:
-        if self._failure is None:
-            self._failure = error
-            trace = None if isinstance(error, AqworkerError) else error
-            logger.error("the worker has to stop: %s", error, exc_info=trace)
-        self.stop()
-
-    def _is_torn_down(self) -> bool:
-        """Whether something, such as the end of `asyncio.run`, is cancelling every task."""
-        return self._life is not None and self._life.cancelling() > 0
-
-
-async def _stop_consumers(intakes: list[Intake]) -> None:
-    # One that cannot reach the broker gives its messages back by vanishing.
-    await asyncio.gather(*(intake.consumer.stop() for intake in intakes), return_exceptions=True)
-
-
-def _read_queues(queues: Iterable[str]) -> list[str]:
-    try:
-        chosen = [queues] if isinstance(queues, str) else list(queues)
-        if not chosen:
-            raise ValueError("is needed")
-        return list(dict.fromkeys(map(names.name, chosen)))
-    except ValueError as error:
-        raise ImproperlyConfigured(f"a queue's name {error}") from None

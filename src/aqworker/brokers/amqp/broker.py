@@ -1,25 +1,35 @@
 """Publishing to RabbitMQ, and looking after its queues."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
-from typing import NoReturn
 
-from aiormq import Channel
-from aiormq.abc import DeliveredMessage
-
-from aqworker.brokers.amqp.browsing import browse, count_ready
+from aqworker.brokers.amqp.broadcasts import Broadcasts
+from aqworker.brokers.amqp.browsing import browse, count_ready, peek
 from aqworker.brokers.amqp.consumer import AmqpConsumer
 from aqworker.brokers.amqp.publisher import Publisher
-from aqworker.brokers.amqp.topology import MAX_DELAY, Destination, Parcel, Topology
-from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth, Lane, Outgoing
+from aqworker.brokers.amqp.topology import MAX_DELAY, RUNGS, Destination, Parcel, Topology
+from aqworker.brokers.base import (
+    Binding,
+    Broker,
+    BrokerOptions,
+    Buried,
+    Consumer,
+    Depth,
+    Lane,
+    Member,
+    Outgoing,
+    Roster,
+)
 from aqworker.connections.amqp import AmqpConnection
-from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
-from aqworker.errors import AqworkerError
-from aqworker.timing import spawn, stop, wait_for_event
+from aqworker.connections.subscriptions import Listener, Unsubscribe
+from aqworker.errors import AqworkerError, InvalidArgument
+from aqworker.timing import spawn, stop
 from aqworker.urls import Url
 
 _PAGE = 500
+_EXCHANGE_TYPES = ("direct", "topic", "fanout", "headers")
 
 
 class AmqpBroker(Broker):
@@ -31,7 +41,8 @@ class AmqpBroker(Broker):
         self._outbound = AmqpConnection(url, timeout)
         self._inbound = AmqpConnection(url, timeout)
         self._publisher = Publisher(self._outbound, self._topology)
-        self._broadcasts = _Broadcasts(self._inbound, self._topology)
+        self._broadcasts = Broadcasts(self._inbound, self._topology, options.durable_broadcasts)
+        self._peeking = asyncio.Lock()
         self._patrol: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
@@ -41,23 +52,48 @@ class AmqpBroker(Broker):
         parcel = self._topology.parcel
         return await self._publisher.send([parcel(m.lane, m.body, m.delay) for m in batch])
 
-    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
+    def consume(self, on_lost: Callable[[], None]) -> Consumer:
         self._patrol = self._patrol or spawn(self._rescue_unrouted())
-        return AmqpConsumer(
-            self._inbound,
-            self._publisher,
-            self._topology,
-            lanes,
-            window=window,
-            dead_letter_expires=self._options.dead_letter_expires,
-            on_lost=on_lost,
-        )
+        expires = self._options.dead_letter_expires
+        return AmqpConsumer(self._inbound, self._publisher, self._topology, expires, on_lost)
+
+    async def bury(self, queue: str, letter: bytes) -> None:
+        parcel = self._topology.letter(queue, letter, self._options.dead_letter_expires)
+        for error in filter(None, await self._publisher.send([parcel], patient=True)):
+            raise error
+
+    async def bind(self, lane: Lane, binding: Binding) -> None:
+        # Checked here, since the server answers an unknown type by closing the whole connection.
+        if binding.exchange_type not in _EXCHANGE_TYPES:
+            raise InvalidArgument(f"exchange_type must be one of {', '.join(_EXCHANGE_TYPES)}")
+        if not re.fullmatch(r"[A-Za-z0-9_.:@#,/+ -]{1,127}", binding.exchange):
+            raise InvalidArgument(f"{binding.exchange!r} cannot be the name of an exchange")
+        async with self._outbound.scratch_channel() as channel, self._outbound.guard():
+            await self._topology.declare(channel, self._topology.lane(lane))
+            await self._topology.bind(channel, lane, binding)
 
     async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
         await self._publisher.broadcast(messages)
 
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
         return self._broadcasts.add(topic, listener)
+
+    async def join(self, topic: str, member: Member) -> None:
+        self._broadcasts.joined.add(topic)
+
+    async def roster(self, topic: str) -> Roster:
+        return Roster(await self._broadcasts.count(topic), None)
+
+    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
+        wanted = {self._topology.lane(lane).queue: lane for lane in lanes}
+        found: list[tuple[Lane, bytes]] = []
+        for rung in range(RUNGS):  # upwards, so a message that moves down is not listed twice
+            async with self._peeking:
+                waiting = await peek(self._inbound, self._topology.rung(rung))
+            if waiting is None or len(found) >= limit:
+                break
+            found += [(wanted[key], m.body) for m in waiting if (key := m.routing_key) in wanted]
+        return found[:limit]
 
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         return set()  # AMQP has no command that lists queues
@@ -106,39 +142,3 @@ class AmqpBroker(Broker):
                         (error,) = await self._publisher.send([Parcel(lane, message.body)])
                         if error is None:
                             await remove()
-
-
-class _Broadcasts(Subscriptions):
-    """One private queue, bound to the broadcast exchange once for each topic."""
-
-    def __init__(self, connection: AmqpConnection, topology: Topology) -> None:
-        super().__init__()
-        self._connection = connection
-        self._topology = topology
-
-    async def _serve(self) -> NoReturn:
-        guard, exchange = self._connection.guard, self._topology.broadcast
-        async with self._connection.scratch_channel() as channel:
-            async with guard():
-                queue = await self._open_queue(channel)
-            while True:
-                added, removed = self._take_changes()
-                async with guard(patience=3):
-                    for topic in removed:
-                        await channel.queue_unbind(queue, exchange, routing_key=topic)
-                    for topic in added:
-                        await channel.queue_bind(queue, exchange, routing_key=topic)
-                        self._confirm(topic)
-                    if not added:  # fails if the queue or the connection has gone
-                        await channel.queue_declare(queue, passive=True)
-                await wait_for_event(self._changed, self._connection.timeout)
-
-    async def _open_queue(self, channel: Channel) -> str:
-        channel.closing.add_done_callback(lambda _: self._changed.set())
-        await self._topology.declare_broadcast(channel)
-        queue = (await channel.queue_declare(exclusive=True, auto_delete=True)).queue or ""
-        await channel.basic_consume(queue, self._on_message, no_ack=True)
-        return queue
-
-    async def _on_message(self, message: DeliveredMessage) -> None:
-        self._deliver(message.routing_key or "", message.body)

@@ -13,9 +13,11 @@ from pamqp.commands import Basic
 
 from aqworker.connections.amqp import AmqpConnection
 from aqworker.errors import AqworkerError
+from aqworker.timing import wait_for_event
 
 # A timeout drops the connection, and with it every task that is running.
 _PATIENCE = 3
+_PEEK = 1000
 
 
 class Seen(NamedTuple):
@@ -56,6 +58,35 @@ async def browse(connection: AmqpConnection, queue: str) -> AsyncGenerator[Seen]
     finally:
         if count > removed:
             await _until_back(connection, queue, count - removed)
+
+
+async def peek(connection: AmqpConnection, queue: str) -> list[DeliveredMessage] | None:
+    """Return the head of a queue, or None if there is no such queue.
+
+    Only the head of a delay queue can expire, so its order must survive. It does if one consumer
+    at a time takes the messages, and takes at least all that an earlier one has put back.
+    """
+    head: list[DeliveredMessage] = []
+    enough = asyncio.Event()
+
+    async def on_message(message: DeliveredMessage) -> None:
+        head.append(message)
+        if len(head) >= min(count, _PEEK):
+            enough.set()
+
+    async with connection.scratch_channel() as channel, connection.guard(patience=_PATIENCE):
+        try:
+            found = await channel.queue_declare(queue, passive=True)
+        except ChannelNotFoundEntity:
+            return None
+        count = found.message_count or 0
+        if count and not found.consumer_count:
+            await channel.basic_qos(prefetch_count=_PEEK)
+            await channel.basic_consume(queue, on_message)
+            await wait_for_event(enough, 0.5)  # some may expire before they come
+    if head:
+        await _until_back(connection, queue, count)
+    return head
 
 
 async def _until_back(connection: AmqpConnection, queue: str, expected: int) -> None:

@@ -1,8 +1,8 @@
 """Taking messages from quorum queues, and settling them."""
 
 import asyncio
+import functools
 import logging
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, cast
@@ -36,25 +36,24 @@ class AmqpConsumer(Consumer):
         connection: AmqpConnection,
         publisher: Publisher,
         topology: Topology,
-        lanes: Sequence[Lane],
-        *,
-        window: int,
         dead_letter_expires: float,
         on_lost: Callable[[], None],
     ) -> None:
         self._connection = connection
         self._publisher = publisher
         self._topology = topology
-        self._lanes = deque(lanes)
-        self._window = min(window, 2**16 - 1)
-        self._dead_letter_ms = str(round(dead_letter_expires * 1000))
+        self._lanes: deque[Lane] = deque()
+        self._window = 0
+        self._dead_letter_expires = dead_letter_expires
         self._on_lost = on_lost
         self._session: ChannelSession | None = None
         self._wake = asyncio.Event()
         self._request: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        await self._shielded(self._open)
+    async def assign(self, lanes: Sequence[Lane], window: int) -> None:
+        if self._request is not None:
+            await asyncio.wait([self._request])
+        await self._shielded(functools.partial(self._reassign, lanes, min(window, 2**16 - 1)))
 
     async def fetch(self, limit: int) -> list[Delivery]:
         while True:
@@ -87,14 +86,6 @@ class AmqpConsumer(Consumer):
                 raise error
         return held
 
-    async def stop(self) -> None:
-        if self._request is not None:
-            await asyncio.gather(self._request, return_exceptions=True)
-        if self._session is not None and self._session.is_open:
-            async with self._connection.guard():
-                await self._session.cancel()
-            await self.settle([(delivery, RELEASE) for delivery in self._session.take(sys.maxsize)])
-
     async def close(self) -> None:
         await stop(self._request)
         session, self._session = self._session, None
@@ -111,6 +102,17 @@ class AmqpConsumer(Consumer):
             self._request.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(self._request)
 
+    async def _reassign(self, lanes: Sequence[Lane], window: int) -> None:
+        # A new window applies only to new consumers, so a change replaces them all.
+        kept = lanes if window == self._window else ()
+        self._lanes, self._window = deque(lanes), window
+        if self._session is not None and self._session.is_open:
+            async with self._connection.guard():
+                await self._session.cancel(but=kept)
+            await self.settle([(each, RELEASE) for each in self._session.take_all(but=lanes)])
+        if lanes:
+            await self._open()
+
     async def _open(self) -> None:
         session = self._session if self._session and self._session.is_open else None
         lanes = [lane for lane in self._lanes if not (session and session.is_consuming(lane))]
@@ -123,7 +125,7 @@ class AmqpConsumer(Consumer):
                 channel = await self._connection.open_channel()
                 self._session = session = ChannelSession(channel, self._wake.set)
                 channel.closing.add_done_callback(lambda end: self._on_closed(session, end))
-                await channel.basic_qos(prefetch_count=self._window)
+            await session.channel.basic_qos(prefetch_count=self._window)
             for lane in lanes if self._window else ():
                 await session.consume(lane, self._topology.lane(lane).queue)
 
@@ -159,8 +161,9 @@ class AmqpConsumer(Consumer):
         session, tag = cast(Receipt, delivery.receipt)
         headers = session.foreign_headers(tag)
         if isinstance(action, Bury):
-            dead = self._topology.dead(delivery.lane.queue)
-            return Parcel(dead, action.letter, headers, self._dead_letter_ms)
+            lifetime = self._dead_letter_expires
+            letter = self._topology.letter(delivery.lane.queue, action.letter, lifetime)
+            return letter._replace(headers=headers)
         # A nack would count as a delivery, so a released message is published again.
         headers[CRASHES_HEADER] = delivery.crashes
         return Parcel(self._topology.lane(delivery.lane), delivery.body, headers)

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from aiormq import Channel
@@ -49,10 +49,14 @@ class ChannelSession:
             await self._on_message(lane, message)
         return found
 
-    async def cancel(self) -> None:
-        while self._consumers:
-            await self.channel.basic_cancel(self._consumers.popitem()[1])
+    async def cancel(self, but: Collection[Lane]) -> None:
+        for lane in self._consumers.keys() - but:
+            if tag := self._consumers.pop(lane, None):
+                await self.channel.basic_cancel(tag)
         await asyncio.sleep(0)  # deliveries that came before the reply each have a task to run
+
+    def take_all(self, but: Collection[Lane]) -> list[Delivery]:
+        return [each for lane in self._arrived.keys() - but for each in self._arrived.pop(lane)]
 
     def take(self, limit: int) -> list[Delivery]:
         """Remove deliveries that have arrived, going round the lanes."""

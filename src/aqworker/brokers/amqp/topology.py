@@ -8,12 +8,13 @@ Below the last rung, the routing key finds the lane.
 """
 
 import math
+import secrets
 from typing import Any, NamedTuple
 
 from aiormq import Channel
 from aiormq.exceptions import ChannelPreconditionFailed
 
-from aqworker.brokers.base import Lane
+from aqworker.brokers.base import Binding, Lane
 from aqworker.errors import ImproperlyConfigured
 from aqworker.names import slug
 
@@ -67,6 +68,16 @@ class Topology:
     def dead(self, queue: str) -> Destination:
         return Destination(f"{self._namespace}.{slug(queue)}.dead", is_lane=False)
 
+    def roster(self, topic: str) -> str:
+        """Nothing is published to this queue. Each member consumes it, and so can be counted."""
+        return f"{self._namespace}.roster.{topic}"
+
+    def private_queue(self) -> str:
+        return f"{self._namespace}.listener.{secrets.token_hex(8)}"
+
+    def rung(self, rung: int) -> str:
+        return self._below(rung + 1)
+
     def parcel(self, lane: Lane, body: bytes, delay: float) -> Parcel:
         if not delay:
             return Parcel(self.lane(lane), body)
@@ -74,6 +85,9 @@ class Topology:
         rungs = ticks.bit_length()
         headers = {f"aq-wait-{rung}": True for rung in range(rungs) if ticks >> rung & 1}
         return Parcel(self.lane(lane)._replace(rungs=rungs), body, headers)
+
+    def letter(self, queue: str, letter: bytes, lifetime: float) -> Parcel:
+        return Parcel(self.dead(queue), letter, expiration=str(round(lifetime * 1000)))
 
     def exchange_for(self, to: Destination) -> str:
         return self._below(to.rungs) if to.rungs else ""
@@ -85,7 +99,7 @@ class Topology:
             await channel.queue_bind(to.queue, self._below(0), routing_key=to.queue)
 
     async def declare_rung(self, channel: Channel, rung: int) -> None:
-        name, below = self._below(rung + 1), self._below(rung)
+        name, below = self.rung(rung), self._below(rung)
         await _declare_exchange(channel, name, "headers", otherwise=below)
         waiting = {
             "x-message-ttl": _TICK_MS * 2**rung,
@@ -99,6 +113,10 @@ class Topology:
 
     async def declare_broadcast(self, channel: Channel) -> None:
         await _declare_exchange(channel, self.broadcast, "direct")
+
+    async def bind(self, channel: Channel, lane: Lane, binding: Binding) -> None:
+        await _declare_exchange(channel, binding.exchange, binding.exchange_type)
+        await channel.queue_bind(self.lane(lane).queue, binding.exchange, binding.routing_key)
 
     async def _declare_foot(self, channel: Channel) -> None:
         await _declare_exchange(channel, self.unrouted, "fanout")

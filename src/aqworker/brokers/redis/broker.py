@@ -2,18 +2,30 @@
 
 import asyncio
 import functools
+import heapq
 import itertools
 import logging
 import re
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from operator import itemgetter
 
 from aqworker import units
-from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth, Lane, Outgoing
+from aqworker.brokers.base import (
+    Broker,
+    BrokerOptions,
+    Buried,
+    Consumer,
+    Depth,
+    Lane,
+    Member,
+    Outgoing,
+    Roster,
+)
 from aqworker.brokers.redis import layout
 from aqworker.brokers.redis.consumer import RedisConsumer
 from aqworker.brokers.redis.leases import RedisLeases
-from aqworker.connections.redis import RedisConnection, Refused, Word
+from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
 from aqworker.errors import AqworkerError, ImproperlyConfigured
 
@@ -60,17 +72,13 @@ class RedisBroker(Broker):
         by_lane_error = dict(zip(by_lane, errors, strict=True))
         return [by_lane_error[message.lane] for message in batch]
 
-    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
-        self._register(lane.queue for lane in lanes)
-        return RedisConsumer(
-            self._redis,
-            self._layout,
-            self._leases,
-            lanes,
-            blocking=window > 0,
-            dead_letter_expires=self._options.dead_letter_expires,
-            on_lost=on_lost,
-        )
+    def consume(self, on_lost: Callable[[], None]) -> Consumer:
+        expires = self._options.dead_letter_expires
+        return RedisConsumer(self._redis, self._layout, self._leases, expires, on_lost)
+
+    async def bury(self, queue: str, letter: bytes) -> None:
+        lifetime = milliseconds(self._options.dead_letter_expires)
+        await self._redis.run(layout.BURY, [self._layout.dead(queue)], [lifetime, letter])
 
     async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
         channel = self._layout.channel
@@ -80,6 +88,24 @@ class RedisBroker(Broker):
 
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
         return self._redis.subscriptions.add(self._layout.channel(topic), listener)
+
+    async def join(self, topic: str, member: Member) -> None:
+        await self._leases.attend(self._layout.roster(topic), f"{member.id} {member.name}")
+
+    async def roster(self, topic: str) -> Roster:
+        (_, listening), members = await asyncio.gather(
+            self._redis.call("PUBSUB", "NUMSUB", self._layout.channel(topic)),
+            self._redis.call("ZRANGE", self._layout.roster(topic), 0, -1),
+        )
+        return Roster(listening, dict(member.decode().split(" ", 1) for member in members))
+
+    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
+        keys = [self._layout.lane(lane).delayed for lane in lanes]
+        pages = await asyncio.gather(*(self._redis.run(layout.DELAYED, [k], [limit]) for k in keys))
+        found = [
+            (due, lane, body) for lane, page in zip(lanes, pages, strict=True) for due, body in page
+        ]
+        return [(lane, body) for _, lane, body in heapq.nsmallest(limit, found, key=itemgetter(0))]
 
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         names = [name.decode() for name in await self._redis.call("SMEMBERS", self._layout.queues)]
@@ -133,7 +159,7 @@ class RedisBroker(Broker):
 
     def _register(self, queues: Iterable[str]) -> None:
         """Note queues in a set, so that listing them needs no scan of the keys."""
-        # It travels with the caller's own command, which reports any failure.
+        # It travels with the publish, which reports any failure.
         noted = self._redis.call("SADD", self._layout.queues, *queues)
         noted.add_done_callback(asyncio.Future.exception)
 

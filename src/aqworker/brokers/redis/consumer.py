@@ -18,6 +18,7 @@ from aqworker.brokers.base import (
     Release,
     Replace,
 )
+from aqworker.brokers.leases import new_owner
 from aqworker.brokers.redis import layout
 from aqworker.brokers.redis.leases import RedisLeases
 from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
@@ -36,30 +37,31 @@ class RedisConsumer(Consumer):
         connection: RedisConnection,
         keys: layout.Layout,
         leases: RedisLeases,
-        lanes: Sequence[Lane],
-        *,
-        blocking: bool,
         dead_letter_expires: float,
         on_lost: Callable[[], None],
     ) -> None:
         self._redis = connection
         self._keys = keys.lane
+        self._registry = keys.queues
         self._leases = leases
-        self._lanes = deque(lanes)
-        self._line = connection.new_line() if blocking else None
+        self._lanes: deque[Lane] = deque()
+        self._line = connection.new_line()
+        self._blocking = False
         self._dead_letter_ms = milliseconds(dead_letter_expires)
         self._on_lost = on_lost
-        self._name = leases.new_owner()
-        self._given_out: dict[Lane, set[Hashable]] = {lane: set() for lane in lanes}
-        self._next_audit = time.monotonic() + leases.terms.duration
-        self._promoters: list[asyncio.Task[None]] = []
+        self._name = new_owner()
+        self._given_out: dict[Lane, set[Hashable]] = {}  # for each lane that has a lease
+        self._next_audit = 0.0
+        self._promoters: dict[Lane, asyncio.Task[None]] = {}
+        leases.thread.on_lost.add(on_lost)
 
-    async def start(self) -> None:
-        await asyncio.gather(
-            *(self._leases.acquire(self._keys(lane), self._name) for lane in self._lanes)
-        )
-        self._leases.thread.on_lost.add(self._on_lost)
-        self._promoters = [spawn(self._promote(self._keys(lane))) for lane in self._lanes]
+    async def assign(self, lanes: Sequence[Lane], window: int) -> None:
+        await asyncio.gather(*(self._enter(lane) for lane in lanes if lane not in self._given_out))
+        self._lanes, self._blocking = deque(lanes), window > 0
+        await stop(*(self._promoters.pop(lane) for lane in self._promoters.keys() - set(lanes)))
+        for lane in set(lanes) - self._promoters.keys():
+            self._promoters[lane] = spawn(self._promote(self._keys(lane)))
+        await self._release_unseen()
 
     async def fetch(self, limit: int) -> list[Delivery]:
         limit = min(limit, _MAX_TAKE)
@@ -74,7 +76,10 @@ class RedisConsumer(Consumer):
             raise
 
     async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]:
-        held = {lane: await self._held(lane) for lane in {each.lane for each in deliveries}}
+        held = {
+            lane: await self._held(lane, *(d.receipt for d in deliveries if d.lane == lane))
+            for lane in {delivery.lane for delivery in deliveries}
+        }
         return [delivery.receipt in held[delivery.lane] for delivery in deliveries]
 
     async def settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]:
@@ -93,22 +98,24 @@ class RedisConsumer(Consumer):
                 done[index] = bool(flag)
         return done
 
-    async def stop(self) -> None:
-        await stop(*self._promoters)
-        await self._release_unseen()
-
     async def close(self) -> None:
         self._leases.thread.on_lost.discard(self._on_lost)
-        await stop(*self._promoters)
-        if self._line is not None:
-            await self._line.close()
+        await stop(*self._promoters.values())
+        await self._line.close()
         await asyncio.gather(
-            *(self._leases.surrender(self._keys(lane), self._name) for lane in self._lanes),
+            *(self._leases.surrender(self._keys(lane), self._name) for lane in self._given_out),
             return_exceptions=True,  # the leases will lapse instead
         )
 
+    async def _enter(self, lane: Lane) -> None:
+        await self._leases.acquire(self._keys(lane), self._name)
+        self._given_out[lane] = set()
+        with contextlib.suppress(Refused):  # by a full server, where it is surely listed already
+            await self._redis.call("SADD", self._registry, lane.queue)
+
     async def _take(self, limit: int) -> list[Delivery]:
-        lanes = list(self._lanes)
+        if not (lanes := list(self._lanes)):
+            return []
         streams = [self._keys(lane).stream for lane in lanes]
         runs = await self._redis.run(layout.TAKE, streams, [self._name, limit])
         deliveries = []
@@ -121,7 +128,7 @@ class RedisConsumer(Consumer):
     async def _wait(self, limit: int) -> list[Delivery]:
         """Wait for new entries, but not for long: nothing announces returned ones."""
         pause = min(1.0, self._leases.terms.interval)
-        if self._line is None:
+        if not (self._blocking and self._lanes):
             await asyncio.sleep(pause)
             return []
         lanes = {self._keys(lane).stream.encode(): lane for lane in self._lanes}
@@ -159,14 +166,15 @@ class RedisConsumer(Consumer):
 
         Only between reads, since the entries of a read in flight look just the same.
         """
-        lanes = list(self._lanes)
+        lanes = list(self._given_out)
         for lane, held in zip(lanes, await asyncio.gather(*map(self._held, lanes)), strict=True):
             if unseen := held - self._given_out[lane]:
                 await self._move(lane, [(Delivery(lane, b"", each), RELEASE) for each in unseen])
         self._next_audit = time.monotonic() + self._leases.terms.duration
 
-    async def _held(self, lane: Lane) -> set[Hashable]:
-        return set(await self._redis.run(layout.HELD, [self._keys(lane).stream], [self._name]))
+    async def _held(self, lane: Lane, *among: Any) -> set[Hashable]:
+        stream = self._keys(lane).stream
+        return set(await self._redis.run(layout.HELD, [stream], [self._name, *among]))
 
     async def _ack(self, lane: Lane, ids: list[bytes]) -> None:
         await self._redis.run(layout.ACK, [self._keys(lane).stream], ids)

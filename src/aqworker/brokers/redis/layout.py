@@ -29,6 +29,9 @@ RENEW = _script("renew")
 LEAVE = _script("leave")
 DEPTH = _script("depth")
 PURGE = _script("purge")
+BURY = _script("bury")
+ATTEND = _script("attend")
+DELAYED = _script("delayed")
 COUNT_DEAD = _script("count_dead")
 
 
@@ -52,6 +55,9 @@ class Layout:
 
     def dead(self, queue: str) -> str:
         return f"{self._namespace}:{{{slug(queue)}}}:dead"
+
+    def roster(self, topic: str) -> str:
+        return f"{self._namespace}:roster:{topic}"
 
     def channel(self, topic: str) -> str:
         return f"{self._namespace}:{self._db}:{topic}"  # pub/sub knows no database numbers

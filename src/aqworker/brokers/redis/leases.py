@@ -1,52 +1,70 @@
-"""A worker's leases on the lanes that it consumes from Redis."""
+"""A worker's leases in Redis: on the lanes that it consumes, and on its place in a roster."""
 
-import secrets
+import contextlib
+from typing import NamedTuple
 
 from redis.exceptions import NoScriptError
 
 from aqworker.brokers.leases import LeaseTerms, LeaseThread
 from aqworker.brokers.redis import layout
-from aqworker.connections.redis import RedisConnection, Word, milliseconds
+from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
+from aqworker.errors import AqworkerError
+
+
+class _Renewal(NamedTuple):
+    """A call that renews a lease, and returns 1 if the lease had been taken away."""
+
+    script: Script
+    keys: tuple[str, ...]
+    args: tuple[Word, ...]
 
 
 class RedisLeases:
-    """Renews the leases of all of a broker's consumers, in one round trip."""
+    """Renews all of a broker's leases in one round trip."""
 
     def __init__(self, connection: RedisConnection, duration: float) -> None:
         self._redis = connection
         self.terms = LeaseTerms(duration)
         self._client = connection.new_blocking_client(timeout=2 * self.terms.interval)
         self.thread = LeaseThread(self.terms, self._renew, self._client.close)
-        self._held: frozenset[tuple[layout.LaneKeys, str]] = frozenset()
-
-    @staticmethod
-    def new_owner() -> str:
-        """Names and pids recur, so a lease belongs to a random id."""
-        return secrets.token_hex(8)
+        self._held: frozenset[_Renewal] = frozenset()
 
     async def acquire(self, keys: layout.LaneKeys, owner: str) -> None:
-        await self._redis.run(layout.RENEW, [keys.stream, keys.leases], self._args(owner))
-        self._held |= {(keys, owner)}  # replaced, not changed: the thread may be reading it
-        self.thread.start()
+        await self._keep(self._on_lane(keys, owner))
 
     async def surrender(self, keys: layout.LaneKeys, owner: str) -> None:
-        self._held -= {(keys, owner)}
+        self._held -= {self._on_lane(keys, owner)}
         await self._redis.run(layout.LEAVE, [keys.stream, keys.leases], [owner])
+
+    async def attend(self, roster: str, member: str) -> None:
+        duration = milliseconds(self.terms.duration)
+        await self._keep(_Renewal(layout.ATTEND, (roster,), (member, duration)))
 
     async def close(self) -> None:
         await self.thread.stop()
+        for script, (roster, *_), (member, *_) in self._held:
+            if script is layout.ATTEND:
+                with contextlib.suppress(AqworkerError):  # it will lapse instead
+                    await self._redis.call("ZREM", roster, member)
 
-    def _args(self, owner: str) -> list[Word]:
-        return [owner, *map(milliseconds, (self.terms.duration, self.terms.steady))]
+    def _on_lane(self, keys: layout.LaneKeys, owner: str) -> _Renewal:
+        times = map(milliseconds, (self.terms.duration, self.terms.steady))
+        return _Renewal(layout.RENEW, (keys.stream, keys.leases), (owner, *times))
+
+    async def _keep(self, renewal: _Renewal) -> None:
+        await self._redis.run(*renewal)
+        self._held |= {renewal}  # replaced, not changed: the thread may be reading it
+        self.thread.start()
 
     def _renew(self) -> bool:
         held = list(self._held)
         pipeline = self._client.pipeline(transaction=False)
-        for keys, owner in held:
-            pipeline.evalsha(layout.RENEW.sha, 2, keys.stream, keys.leases, *self._args(owner))
+        for script, keys, args in held:
+            pipeline.evalsha(script.sha, len(keys), *keys, *args)
         try:
             missing = pipeline.execute()
         except NoScriptError:
-            self._client.script_load(layout.RENEW.source)
+            for script in {renewal.script for renewal in held}:
+                self._client.script_load(script.source)
             return self._renew()
         return any(gone and lease in self._held for lease, gone in zip(held, missing, strict=True))

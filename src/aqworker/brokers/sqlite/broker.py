@@ -1,16 +1,28 @@
 """Publishing to the SQLite file, and looking after its queues."""
 
 import functools
+import heapq
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from operator import itemgetter
 from sqlite3 import Connection
 from typing import NoReturn
 
 from aqworker import units
-from aqworker.brokers.base import Broker, BrokerOptions, Buried, Consumer, Depth, Lane, Outgoing
+from aqworker.brokers.base import (
+    Broker,
+    BrokerOptions,
+    Buried,
+    Consumer,
+    Depth,
+    Lane,
+    Member,
+    Outgoing,
+    Roster,
+)
 from aqworker.brokers.sqlite import rows
 from aqworker.brokers.sqlite.consumer import SqliteConsumer
-from aqworker.brokers.sqlite.leases import SqliteLeases
+from aqworker.brokers.sqlite.leases import Lease, SqliteLeases
 from aqworker.connections.sqlite import SqliteConnection
 from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
 from aqworker.errors import AqworkerError, BrokerUnavailable
@@ -36,8 +48,12 @@ class SqliteBroker(Broker):
         await self._sqlite.write(lambda db: rows.insert(db, self._ns, batch))
         return [None] * len(batch)
 
-    def consume(self, lanes: Sequence[Lane], window: int, on_lost: Callable[[], None]) -> Consumer:
-        return SqliteConsumer(self._sqlite, self._options, self._leases, lanes, on_lost)
+    def consume(self, on_lost: Callable[[], None]) -> Consumer:
+        return SqliteConsumer(self._sqlite, self._options, self._leases, on_lost)
+
+    async def bury(self, queue: str, letter: bytes) -> None:
+        lifetime = self._options.dead_letter_expires
+        await self._sqlite.write(lambda db: rows.bury(db, self._ns, queue, letter, lifetime))
 
     async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
         expires = time.time() + _BROADCAST_LIFETIME
@@ -47,6 +63,33 @@ class SqliteBroker(Broker):
 
     def subscribe(self, topic: str, listener: Listener) -> Unsubscribe:
         return self._broadcasts.add(f"{self._ns}:{topic}", listener)
+
+    async def join(self, topic: str, member: Member) -> None:
+        await self._leases.acquire(Lease(member.id, f"{self._ns}:{topic}", member.name))
+
+    async def roster(self, topic: str) -> Roster:
+        query = "SELECT owner, name FROM leases WHERE topic = ? AND expires > ?"
+        values = (f"{self._ns}:{topic}", time.time())
+        names = await self._sqlite.read(lambda db: dict(db.execute(query, values)))
+        return Roster(len(names), names)
+
+    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
+        def find(db: Connection) -> list[tuple[Lane, bytes]]:
+            query = """
+                SELECT due, CAST(body AS BLOB) FROM messages
+                WHERE ns = ? AND queue = ? AND track = ? AND owner IS NULL AND due > ?
+                ORDER BY due LIMIT ?
+            """
+            found = (
+                (due, lane, body)
+                for lane in lanes
+                for due, body in db.execute(query, (self._ns, *lane, time.time(), limit))
+            )
+            return [
+                (lane, body) for _, lane, body in heapq.nsmallest(limit, found, key=itemgetter(0))
+            ]
+
+        return await self._sqlite.read(find)
 
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         query = """

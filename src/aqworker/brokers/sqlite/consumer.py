@@ -22,10 +22,10 @@ from aqworker.brokers.base import (
     Release,
     Replace,
 )
+from aqworker.brokers.leases import new_owner
 from aqworker.brokers.sqlite import rows
-from aqworker.brokers.sqlite.leases import SqliteLeases
+from aqworker.brokers.sqlite.leases import Lease, SqliteLeases
 from aqworker.connections.sqlite import SqliteConnection
-from aqworker.errors import AqworkerError
 from aqworker.timing import wait_for_event
 
 _WAITING = "ns = ? AND queue = ? AND track = ? AND owner IS NULL"
@@ -37,24 +37,26 @@ class SqliteConsumer(Consumer):
         connection: SqliteConnection,
         options: BrokerOptions,
         leases: SqliteLeases,
-        lanes: Sequence[Lane],
         on_lost: Callable[[], None],
     ) -> None:
         self._sqlite = connection
         self._ns = options.namespace
         self._dead_letter_expires = options.dead_letter_expires
         self._leases = leases
-        self._lanes = deque(lanes)
+        self._lanes: deque[Lane] = deque()
         self._on_lost = on_lost
-        self._owner = ""
+        self._owner = new_owner()
         self._changed = asyncio.Event()
         self._unwatch = connection.watch(self._changed)
         self._given_out: set[Hashable] = set()
         self._interrupted = False
 
-    async def start(self) -> None:
-        self._owner = await self._leases.acquire()
+    async def assign(self, lanes: Sequence[Lane], window: int) -> None:
+        await self._leases.acquire(Lease(self._owner))
         self._leases.thread.on_lost.add(self._on_lost)
+        self._lanes = deque(lanes)
+        if self._interrupted:
+            await self._release_unseen()
 
     async def fetch(self, limit: int) -> list[Delivery]:
         if self._interrupted:
@@ -84,20 +86,16 @@ class SqliteConsumer(Consumer):
         self._given_out.difference_update([delivery.receipt for delivery, _ in batch])
         return done
 
-    async def stop(self) -> None:
-        await self._release_unseen()
-
     async def close(self) -> None:
         self._unwatch()
         self._leases.thread.on_lost.discard(self._on_lost)
-        with contextlib.suppress(AqworkerError):  # the lease will lapse instead
-            await self._leases.surrender(self._owner)
+        await self._leases.surrender(Lease(self._owner))
 
     async def _release_unseen(self) -> None:
         """Give back rows that were claimed for a `fetch` that had been cancelled."""
         # As a write, so that it runs after that claim.
         unseen = await self._sqlite.write(self._held) - self._given_out
-        await self.settle([(Delivery(self._lanes[0], b"", row), RELEASE) for row in unseen])
+        await self.settle([(Delivery(Lane("", ""), b"", row), RELEASE) for row in unseen])
         self._interrupted = False
 
     def _held(self, db: Connection) -> set[Hashable]:
@@ -143,9 +141,5 @@ class SqliteConsumer(Consumer):
             case Replace(successor):
                 rows.insert(db, self._ns, [successor])
             case Bury(letter):
-                expires = time.time() + self._dead_letter_expires
-                db.execute(
-                    "INSERT INTO dead (ns, queue, expires, letter) VALUES (?, ?, ?, ?)",
-                    (self._ns, delivery.lane.queue, expires, letter),
-                )
+                rows.bury(db, self._ns, delivery.lane.queue, letter, self._dead_letter_expires)
         return True

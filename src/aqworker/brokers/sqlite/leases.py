@@ -1,52 +1,64 @@
 """A worker's leases in the SQLite file."""
 
-import secrets
+import contextlib
 import time
 from sqlite3 import Connection
+from typing import NamedTuple
 
 from aqworker.brokers.leases import LeaseTerms, LeaseThread
 from aqworker.connections.sqlite import SqliteConnection
+from aqworker.errors import AqworkerError
+
+
+class Lease(NamedTuple):
+    owner: str
+    topic: str | None = None
+    name: str | None = None
 
 
 class SqliteLeases:
-    """Renews the leases of all of a broker's consumers, in one transaction."""
+    """Renews all of a broker's leases in one transaction."""
 
     def __init__(self, connection: SqliteConnection, duration: float) -> None:
         self._sqlite = connection
         self.terms = LeaseTerms(duration)
         self._file = connection.new_file()
         self.thread = LeaseThread(self.terms, self._renew, self._file.close)
-        self._owners: frozenset[str] = frozenset()
+        self._held: frozenset[Lease] = frozenset()
         self._renewed = self._steady_since = 0.0
 
-    async def acquire(self) -> str:
-        """Return a new owner's id. Names and pids recur, so it is random."""
-        owner = secrets.token_hex(8)
-        await self._sqlite.write(lambda db: self._extend(db, owner))
-        self._owners |= {owner}  # replaced, not changed: the thread may be reading it
+    async def acquire(self, lease: Lease) -> None:
+        await self._sqlite.write(lambda db: self._extend(db, lease))
+        self._held |= {lease}  # replaced, not changed: the thread may be reading it
         self.thread.start()
-        return owner
 
-    async def surrender(self, owner: str) -> None:
+    async def surrender(self, lease: Lease) -> None:
         def leave(db: Connection) -> None:
-            db.execute("UPDATE messages SET owner = NULL WHERE owner = ?", [owner])
-            db.execute("DELETE FROM leases WHERE owner = ?", [owner])
+            db.execute("UPDATE messages SET owner = NULL WHERE owner = ?", [lease.owner])
+            db.execute("DELETE FROM leases WHERE owner = ?", [lease.owner])
 
-        self._owners -= {owner}
-        await self._sqlite.write(leave)
+        self._held -= {lease}
+        with contextlib.suppress(AqworkerError):  # it will lapse instead
+            await self._sqlite.write(leave)
 
     async def close(self) -> None:
         await self.thread.stop()
+        for lease in self._held:
+            if lease.topic is not None:
+                await self.surrender(lease)
 
-    def _extend(self, db: Connection, owner: str) -> bool:
+    def _extend(self, db: Connection, lease: Lease) -> bool:
         """Extend a lease, and say whether it was missing."""
-        missing = not db.execute("DELETE FROM leases WHERE owner = ?", [owner]).rowcount
-        db.execute("INSERT INTO leases VALUES (?, ?)", (owner, time.time() + self.terms.duration))
+        missing = not db.execute("DELETE FROM leases WHERE owner = ?", [lease.owner]).rowcount
+        db.execute(
+            "INSERT INTO leases (owner, topic, name, expires) VALUES (?, ?, ?, ?)",
+            (*lease, time.time() + self.terms.duration),
+        )
         return missing
 
     def _renew(self) -> bool:
         with self._file.writing() as db:
-            missing = [self._extend(db, owner) for owner in self._owners]
+            missing = [self._extend(db, lease) for lease in self._held]
             now = time.time()  # the clock that leases run on, which a suspended host jumps
             if now - self._renewed > self.terms.steady:
                 self._steady_since = now

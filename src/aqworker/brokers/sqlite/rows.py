@@ -19,3 +19,10 @@ def last_id(db: Connection, table: str) -> int:
     """Return the highest id that a table has ever had."""
     row = db.execute("SELECT seq FROM sqlite_sequence WHERE name = ?", [table]).fetchone()
     return int(row[0]) if row else 0
+
+
+def bury(db: Connection, ns: str, queue: str, letter: bytes, lifetime: float) -> None:
+    db.execute(
+        "INSERT INTO dead (ns, queue, expires, letter) VALUES (?, ?, ?, ?)",
+        (ns, queue, time.time() + lifetime, letter),
+    )

@@ -1,6 +1,7 @@
 """The Redis store: one string per job, and a channel on which its changes are pushed."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Mapping, Sequence
 
 from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
@@ -8,12 +9,14 @@ from aqworker.stores.base import Entry, Store
 
 _CLAIM = Script(__package__, "head.lua", "claim.lua")
 _WRITE = Script(__package__, "head.lua", "write.lua")
+_REVOKE = Script(__package__, "revoke.lua")
 
 
 class RedisStore(Store):
     def __init__(self, connection: RedisConnection, namespace: str) -> None:
         self._redis = connection
         self._prefix = f"{namespace}:job:"
+        self._revoked = f"{namespace}:revoked"
         self._channel_prefix = f"{connection.db}:"  # pub/sub knows no database numbers
 
     async def connect(self) -> None:
@@ -37,6 +40,35 @@ class RedisStore(Store):
 
     def follow(self, id: str, listener: Listener) -> Unsubscribe:
         return self._redis.subscriptions.add(self._channel_prefix + self._prefix + id, listener)
+
+    async def revoke(self, lifetimes: Mapping[str, float]) -> None:
+        await self._set_lifetimes("at least", lifetimes)
+
+    async def let_lapse(self, keys: Sequence[str], within: float) -> None:
+        await self._set_lifetimes("at most", dict.fromkeys(keys, within))
+
+    async def revocations(self, limit: int) -> dict[str, float]:
+        now = await self._now_ms()
+        live = ("ZREVRANGEBYSCORE", self._revoked, "+inf", f"({now}")
+        found = await self._redis.call(*live, "WITHSCORES", "LIMIT", 0, limit)
+        pairs = zip(found[::2], found[1::2], strict=True)
+        return {key.decode(): (float(expires) - now) / 1000 for key, expires in pairs}
+
+    async def revoked_among(self, keys: Sequence[str]) -> set[str]:
+        now, expiries = await asyncio.gather(
+            self._now_ms(), self._redis.call("ZMSCORE", self._revoked, *keys)
+        )
+        return {key for key, end in zip(keys, expiries, strict=True) if float(end or 0) > now}
+
+    async def _set_lifetimes(self, rule: str, lifetimes: Mapping[str, float]) -> None:
+        args: list[Word] = [rule]
+        for key, lifetime in lifetimes.items():
+            args += (key, milliseconds(lifetime))
+        await self._redis.run(_REVOKE, [self._revoked], args)
+
+    async def _now_ms(self) -> int:
+        seconds, microseconds = await self._redis.call("TIME")
+        return int(seconds) * 1000 + int(microseconds) // 1000
 
 
 def _value(entry: Entry) -> bytes:

@@ -105,6 +105,17 @@ local function remove(stream, ids)
   end
 end
 
+-- A dead letter's id is the time at which it expires, and the key expires with the last of them.
+local function bury(dead, lifetime, letter)
+  local now = now_ms()
+  local id = redis.pcall('XADD', dead, whole(now + lifetime) .. '-0', 'm', letter)
+  if type(id) == 'table' then  -- a letter with that id or a later one exists: follow it
+    id = redis.call('XADD', dead, '*', 'm', letter)
+  end
+  redis.call('XTRIM', dead, 'MINID', whole(now))
+  redis.call('PEXPIREAT', dead, string.match(id, '%d+'))
+end
+
 local function enqueue(stream, delayed, due_channel, delay, prefix, body)
   if delay == '0' then
     redis.call('XADD', stream, '*', 'm', body)

@@ -9,18 +9,6 @@ local stream, dead, consumer, lifetime = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local done = {}
 even_if_full(stream)
 
--- A dead letter's id is the time at which it expires, and the key expires with the last of them.
-local function bury(letter)
-  local now = now_ms()
-  local expires = whole(now + lifetime)
-  local id = redis.pcall('XADD', dead, expires .. '-0', 'm', letter)
-  if type(id) == 'table' then  -- a letter with that id or a later one exists: follow it
-    id = redis.call('XADD', dead, '*', 'm', letter)
-  end
-  redis.call('XTRIM', dead, 'MINID', whole(now))
-  redis.call('PEXPIREAT', dead, string.match(id, '%d+'))
-end
-
 for i = 3, #ARGV, 7 do
   local action, id, target, due_channel, delay, prefix, body = unpack(ARGV, i, i + 6)
   local owned = of_group('XPENDING', stream, GROUP, id, id, 1, consumer)[1]
@@ -31,7 +19,7 @@ for i = 3, #ARGV, 7 do
     enqueue(KEYS[target + 0], KEYS[target + 1], due_channel, delay, prefix, body)
     remove(stream, {id})
   elseif owned then
-    bury(body)
+    bury(dead, lifetime, body)
     remove(stream, {id})
   end
 end

@@ -13,7 +13,9 @@ from typing import cast
 
 from aqworker.pool.frames import HEADER, frame
 
-OnNote = Callable[[bytes], None]
+OnNote = Callable[["Child", bytes], None]
+
+EXIT_GRACE = 5.0
 
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[4:]; from aqworker.pool.child import main; main()"
 
@@ -38,6 +40,7 @@ class Child(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()
         self.usable = True
+        self.requests = 0
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._reply: asyncio.Future[bytes] | None = None
@@ -66,6 +69,14 @@ class Child(asyncio.Protocol):
     def pid(self) -> int:
         return self._process.pid
 
+    def resident_bytes(self) -> int:
+        import psutil
+
+        try:
+            return psutil.Process(self.pid).memory_info().rss
+        except psutil.Error:
+            return 0
+
     async def connect(self) -> None:
         # The loop gets a copy, so that the original is still ours to read after the child's end.
         await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
@@ -73,6 +84,7 @@ class Child(asyncio.Protocol):
     def ask(self, request: bytes) -> asyncio.Future[bytes]:
         """Return the reply, or raise ChildDied."""
         assert self._transport is not None
+        self.requests += 1
         self._reply = self._loop.create_future()
         if self.ended.done():
             self._reply.set_exception(ChildDied(self.ended.result()))
@@ -81,8 +93,10 @@ class Child(asyncio.Protocol):
         return self._reply
 
     def dismiss(self) -> None:
-        """Let the child exit in its own time, running its exit handlers."""
+        """Let the child exit and run its exit handlers. It is killed if that takes too long."""
         self.usable = False
+        killer = self._loop.call_later(EXIT_GRACE, self.kill)
+        self.ended.add_done_callback(lambda _: killer.cancel())
         if self._transport is None:
             self.kill()
         elif not self._transport.is_closing():
@@ -110,7 +124,7 @@ class Child(asyncio.Protocol):
             body = bytes(buffer[HEADER.size : end])
             del buffer[:end]
             if is_note:
-                self.on_note(body)
+                self.on_note(self, body)
             elif self._reply is not None and not self._reply.done():
                 self._reply.set_result(body)
 

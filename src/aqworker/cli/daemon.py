@@ -1,0 +1,140 @@
+"""Pid files, going into the background, and starting again in place."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import psutil
+
+from aqworker.errors import ImproperlyConfigured
+
+if TYPE_CHECKING:
+    from aqworker.worker.logs import LogTarget
+
+_DETACHED = "_AQWORKER_DETACHED"
+_START_DIRECTORY = Path.cwd()
+_CLOCK_SLACK = 2.0
+
+
+@dataclass
+class Launch:
+    """Who is told when the worker is ready."""
+
+    launcher: int | None = None
+    """A pipe to the process that waits in the foreground."""
+    log: "LogTarget | None" = None
+    _terminal: int | None = None
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Leave the terminal before pool children inherit it. A failed start returns to it."""
+        if self.launcher is None:
+            yield
+            return
+        self._terminal = os.dup(2)
+        with Path((self.log and self.log.path) or os.devnull).open("ab") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        try:
+            yield
+        finally:
+            if self._terminal is not None:
+                os.dup2(self._terminal, 2)
+
+    def ready(self, banner: str) -> None:
+        if self.log is not None:
+            self.log.announce(banner)
+        if self.launcher is not None and self._terminal is not None:
+            os.close(self._terminal)
+            self._terminal = None
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self.launcher, b"ready")
+            os.close(self.launcher)
+
+
+def detach() -> Launch:
+    """Return in a background process. This one exits when that is ready, or as it has failed."""
+    if os.environ.get(_DETACHED) == str(os.getpid()):  # a restart
+        return Launch()
+    from_child, to_parent = os.pipe()
+    if child := os.fork():
+        os.close(to_parent)
+        ready = os.read(from_child, 5)
+        os._exit(0 if ready else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) or 1)
+    os.close(from_child)
+    os.setsid()
+    os.environ[_DETACHED] = str(os.getpid())
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return Launch(to_parent)
+
+
+def restart() -> NoReturn:
+    """Run the same command again, under the same process id."""
+    _flush()
+    os.chdir(_START_DIRECTORY)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def exit_now() -> NoReturn:
+    _flush()
+    os._exit(0)
+
+
+def live_pid(path: Path) -> int | None:
+    """Return the process that a pid file names, unless it has ended or its id has been reused."""
+    try:
+        process = psutil.Process(int(path.read_bytes()))
+        is_the_writer = process.create_time() <= path.stat().st_mtime + _CLOCK_SLACK
+    except (FileNotFoundError, ValueError, OverflowError, psutil.NoSuchProcess):
+        return None
+    return process.pid if is_the_writer and is_running(process.pid) else None
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextlib.contextmanager
+def pid_file(path: Path | None) -> Iterator[None]:
+    if path is None:
+        yield
+        return
+    path = path.absolute()
+    try:
+        _claim(path)
+    except OSError as error:
+        raise ImproperlyConfigured(f"cannot write the pid file {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _claim(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # of two that start together, the second sees the first
+        file.seek(0)
+        if (content := file.read(100).strip()) and not content.isdigit():
+            raise ImproperlyConfigured(f"{path} is not a pid file, so it is left alone")
+        if (pid := live_pid(path)) not in (None, os.getpid()):
+            raise ImproperlyConfigured(f"a worker is running already: {path} names process {pid}")
+        file.truncate(0)
+        file.write(b"%d\n" % os.getpid())
+
+
+def _flush() -> None:
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

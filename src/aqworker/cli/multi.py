@@ -1,0 +1,120 @@
+"""`aqworker multi`: several workers in the background, known by their pid files."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from aqworker import names
+from aqworker.cli.cluster import Node, plan
+from aqworker.cli.output import say
+from aqworker.cli.target import Target
+from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.urls import parse_url
+
+
+def multi(
+    target: Target,
+    context: typer.Context,
+    words: Annotated[list[str] | None, typer.Argument(metavar="ACTION NODES [OPTION]...")] = None,
+) -> None:
+    """Start, stop, stopwait, restart, kill, show or names: several workers at once.
+
+    NODES is a count or names. Options go to each worker's `run`, and `-c:1 4` to node 1 alone.
+    The pid and log files are %n.pid and %n%I.log, unless --pidfile and --logfile say otherwise.
+    """
+    if not words or words[0] in ("-h", "--help"):
+        say(context.get_help())
+        raise typer.Exit(0 if words else 2)
+    if (action := _ACTIONS.get(words[0].lower())) is None:
+        hint = names.suggestion(words[0], _ACTIONS) or f" Use {', '.join(_ACTIONS)}."
+        raise InvalidArgument(f"multi has no action {words[0]!r}.{hint}")
+    root: Any = context.find_root().command
+    action(plan([*words[1:], *target.as_options()], root.commands["run"].params))
+
+
+def _command(node: Node) -> list[str]:
+    """This same program, be it `aqworker` or an app's own `main()`."""
+    program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return [sys.executable, *program, "run", *node.options, "--detach"]
+
+
+def _start(nodes: Sequence[Node]) -> None:
+    launches = {
+        node.name: subprocess.Popen(_command(node), stdin=subprocess.DEVNULL)
+        for node in nodes
+        if node.pid() is None
+    }
+    failures = []
+    for node in nodes:
+        if node.name not in launches:
+            say(f"{node.name}: already running as process {node.pid()}")
+        elif status := launches[node.name].wait():
+            say(f"{node.name}: failed to start")
+            failures.append(status)
+        else:
+            say(f"{node.name}: started as process {node.pid()}")
+    if failures:
+        raise typer.Exit(failures[0])
+
+
+def _signal(nodes: Sequence[Node], signum: signal.Signals, wait: bool) -> None:
+    from aqworker.cli.daemon import is_running
+
+    pids = {node.name: node.pid() for node in nodes}
+    for name, pid in pids.items():
+        try:
+            with contextlib.suppress(ProcessLookupError):
+                if pid is not None:
+                    os.kill(pid, signum)
+        except PermissionError:
+            raise ImproperlyConfigured(
+                f"{name} is process {pid}, which is another user's"
+            ) from None
+        say(f"{name}: {'not running' if pid is None else f'sent {signum.name} to process {pid}'}")
+    for node in nodes:
+        if wait and (pid := pids[node.name]) is not None:
+            while is_running(pid):
+                time.sleep(0.02)
+            if node.pid() is None:  # a killed worker leaves its file
+                node.pidfile.unlink(missing_ok=True)
+            say(f"{node.name}: stopped")
+
+
+def _restart(nodes: Sequence[Node]) -> None:
+    for node in nodes:  # one at a time, so that the others go on working
+        _signal([node], signal.SIGTERM, wait=True)
+        _start([node])
+
+
+def _show(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        say(shlex.join(map(_masked, _command(node))))
+
+
+def _masked(word: str) -> str:
+    if match := re.fullmatch(r"(--(?:broker|store)=)(.*)", word, re.DOTALL):
+        try:
+            return f"{match[1]}{parse_url(match[2])}"
+        except ValueError:
+            return f"{match[1]}***"
+    return word
+
+
+_ACTIONS: dict[str, Callable[[Sequence[Node]], None]] = {
+    "start": _start,
+    "stop": lambda nodes: _signal(nodes, signal.SIGTERM, wait=False),
+    "stopwait": lambda nodes: _signal(nodes, signal.SIGTERM, wait=True),
+    "restart": _restart,
+    "kill": lambda nodes: _signal(nodes, signal.SIGKILL, wait=True),
+    "show": _show,
+    "names": lambda nodes: say("\n".join(node.name for node in nodes)),
+}

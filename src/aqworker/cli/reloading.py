@@ -1,0 +1,73 @@
+"""`--autoreload`: noticing that the code has changed."""
+
+import contextlib
+import importlib.util
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NoReturn
+
+from aqworker.app import App
+from aqworker.cli import daemon
+from aqworker.cli.output import warn
+
+
+class Changes:
+    """Watches the tasks' modules, and the project's other modules that have been imported."""
+
+    def __init__(self, app: App) -> None:
+        self._polling = app.conf.worker_autoreload_polling or None
+        named = {*app.conf.imports, *(task.function.__module__ for task in app.tasks.values())}
+        installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
+        self._files: dict[Path, int] = {}
+        for name, module in list(sys.modules.items()):
+            if not isinstance(file := getattr(module, "__file__", None), str):
+                continue
+            path = Path(file).resolve()
+            ours = path.is_relative_to(Path.cwd()) and not any(map(path.is_relative_to, installed))
+            if (ours or name in named) and path.exists():
+                self._files[path] = _version(path)
+
+    async def first(self) -> Path:
+        from watchfiles import awatch
+
+        # Folders, because many editors save by replacing the file.
+        events = awatch(
+            *{path.parent for path in self._files},
+            watch_filter=lambda _, path: Path(path) in self._files,
+            recursive=False,
+            force_polling=self._polling,
+            rust_timeout=1000,
+            yield_on_timeout=True,  # a change made before the watch began sends no event
+        )
+        async for _ in events:
+            for path, version in self._files.items():
+                if _version(path) != version:
+                    _forget_bytecode(path)
+                    return path
+        raise AssertionError("the watch has no end")
+
+
+def await_repair(error: Exception) -> NoReturn:
+    """Outlive code that does not import, and try again after the next change."""
+    from watchfiles import PythonFilter, watch
+
+    events = watch(Path.cwd(), watch_filter=PythonFilter(), rust_timeout=200, yield_on_timeout=True)
+    changed = next(events)  # which starts the watch
+    warn(f"Error: {error}\nWaiting for a change.")
+    for _, path in changed or next(filter(None, events)):
+        _forget_bytecode(Path(path))
+    daemon.restart()
+
+
+def _version(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0
+
+
+def _forget_bytecode(path: Path) -> None:
+    """Python would trust it after an edit of the same length within the same second."""
+    with contextlib.suppress(OSError):
+        Path(importlib.util.cache_from_source(str(path))).unlink()

@@ -1,0 +1,193 @@
+"""`aqworker status`, `inspect` and `control`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, cast
+
+import typer
+
+from aqworker import names
+from aqworker.app import App
+from aqworker.cli import arguments
+from aqworker.cli.output import (
+    EXIT_ERROR,
+    EXIT_UNAVAILABLE,
+    JsonFlag,
+    as_json,
+    connected,
+    counted,
+    print_json,
+    print_table,
+    say,
+    split_names,
+    warn,
+)
+from aqworker.cli.target import Target
+from aqworker.control.commands import Command, Kind
+from aqworker.control.shapes import RequestInfo
+from aqworker.errors import InvalidArgument
+
+Destination = Annotated[
+    list[str] | None,
+    typer.Option("-d", "--destination", metavar="A,B", help="Only these nodes. Default: all."),
+]
+Pattern = Annotated[
+    str | None, typer.Option("--pattern", metavar="GLOB", help="Only the nodes that match.")
+]
+Timeout = Annotated[
+    str, typer.Option("-t", "--timeout", metavar="TIME", help="How long to wait for replies.")
+]
+
+_ALIASES = {"revoke_by_stamped_header": "revoke_by_stamped_headers"}
+
+
+def status(
+    target: Target,
+    destination: Destination = None,
+    pattern: Pattern = None,
+    timeout: Timeout = "1s",
+    json: JsonFlag = False,
+) -> None:
+    """List the workers that are online."""
+    replies, missing = _broadcast(target.load(), "ping", {}, destination, pattern, timeout)
+    if json:
+        print_json(replies)
+    elif replies:
+        rows = [*((node, "online") for node in replies), *((node, "silent") for node in missing)]
+        print_table(["node", "status"], rows)
+        say(f"\n{counted(len(replies), 'node')} online.")
+    _finish(replies, missing)
+
+
+def remote(kind: Kind, summary: str) -> Callable[..., None]:
+    """Make the sub-command that sends commands of one kind."""
+
+    def send(
+        target: Target,
+        context: typer.Context,
+        words: Annotated[list[str] | None, typer.Argument(metavar="COMMAND [ARGUMENT]...")] = None,
+        destination: Destination = None,
+        pattern: Pattern = None,
+        timeout: Timeout = "1s",
+        json: JsonFlag = False,
+        help: Annotated[bool, typer.Option("-h", "--help", help="List the commands.")] = False,
+    ) -> None:
+        from aqworker.worker.commands import all_commands
+
+        app = target.load()
+        commands = {name: each for name, each in all_commands(app).items() if name[0] != "_"}
+        if not words:
+            say(context.get_help())
+            listed = [each for _, each in sorted(commands.items()) if each.kind == kind]
+            say("\n".join(["Commands:", *(_help(each, brief=True) for each in listed)]))
+            raise typer.Exit(0 if help else 2)
+        command = _find(commands, words[0], kind)
+        if help:
+            return say(_help(command, brief=False))
+        given = arguments.parse(command, words[1:])
+        replies, missing = _broadcast(app, command.name, given, destination, pattern, timeout)
+        if json:
+            print_json(replies)
+        elif replies:
+            _print_replies(replies)
+        return _finish(replies, missing)
+
+    send.__doc__ = summary
+    return send
+
+
+def _help(command: Command, brief: bool) -> str:
+    text = command.help.partition("\n")[0] if brief else command.help
+    return f"  {arguments.usage(command)}\n      {text}".rstrip()
+
+
+def _find(commands: Mapping[str, Command], word: str, kind: Kind) -> Command:
+    name = word if word in commands else word.lower().replace("-", "_")
+    if (command := commands.get(_ALIASES.get(name, name))) is None:
+        hint = names.suggestion(name, commands) or " For a command of your own, give -A."
+        raise InvalidArgument(f"there is no {kind} command {word!r}.{hint}")
+    if command.kind != kind:
+        raise InvalidArgument(f"use `aqworker {command.kind} {command.name}` for that")
+    return command
+
+
+def _broadcast(
+    app: App,
+    command: str,
+    given: Mapping[str, object],
+    destination: list[str] | None,
+    pattern: str | None,
+    timeout: str,
+) -> tuple[dict[str, Any], list[str]]:
+    nodes = None if destination is None else split_names(",".join(destination))
+    replies = connected(
+        app, lambda: app.control.broadcast(command, given, nodes, True, timeout, pattern=pattern)
+    )
+    return {node: body for reply in replies for node, body in reply.items()}, replies.missing
+
+
+def _finish(replies: Mapping[str, Any], missing: list[str]) -> None:
+    if not replies:
+        expected = f" Expected: {', '.join(missing)}." if missing else ""
+        warn(f"Error: no worker replied.{expected}")
+        raise typer.Exit(EXIT_UNAVAILABLE)
+    if missing:
+        warn(f"No reply from {', '.join(missing)}.")
+    if any(isinstance(reply, dict) and "error" in reply for reply in replies.values()):
+        raise typer.Exit(EXIT_ERROR)
+
+
+def _print_replies(replies: Mapping[str, Any]) -> None:
+    """Choose a table by the replies' shape, so that custom commands get one too."""
+    bodies = list(replies.values())
+    if all(isinstance(body, dict) and body.keys() in ({"ok"}, {"error"}) for body in bodies):
+        texts = {
+            node: body.get("ok", f"error: {body.get('error')}") for node, body in replies.items()
+        }
+        if any("\n" in str(text) for text in texts.values()):
+            return say(
+                "\n\n".join(f"{names.printable(node)}\n{text}" for node, text in texts.items())
+            )
+        return print_table(["node", "reply"], list(texts.items()))
+    if all(isinstance(body, list) for body in bodies):
+        rows = [
+            {"node": node} | _columns(item)
+            for node, body in replies.items()
+            for item in body or [None]
+        ]
+        headings = list(dict.fromkeys(key for row in rows for key in row))
+        return print_table(headings, [[row.get(key) for key in headings] for row in rows])
+    flat = [(node, *pair) for node, body in replies.items() for pair in _flattened("", body)]
+    return print_table(["node", "key", "value"], flat)
+
+
+def _columns(item: object) -> dict[str, object]:
+    match item:
+        case None:
+            return {"": "(none)"}
+        case {"request": delayed, "eta": eta}:
+            return {"eta": eta} | _columns(delayed)
+        case {"delivery_info": _, "worker_pid": _}:
+            return _request_columns(cast(RequestInfo, item))
+        case dict():
+            return dict(_flattened("", item))
+        case _:
+            return {"": item}
+
+
+def _request_columns(request: RequestInfo) -> dict[str, object]:
+    named = [f"{key}={as_json(value)}" for key, value in request["kwargs"].items()]
+    return {
+        "id": request["id"],
+        "name": request["name"],
+        "queue": request["delivery_info"]["routing_key"],
+        "pid": request["worker_pid"],
+        "arguments": ", ".join([*map(as_json, request["args"]), *named]),
+    }
+
+
+def _flattened(prefix: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and value:
+        for key, inner in value.items():
+            yield from _flattened(f"{prefix}.{key}" if prefix else str(key), inner)
+    else:
+        yield prefix, value if isinstance(value, str) else as_json(value)

@@ -1,0 +1,159 @@
+"""A worker as a process of its own: its event loop, signals and banner."""
+
+import asyncio
+import contextlib
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import uvloop
+from anyio import open_signal_receiver
+
+from aqworker.cli import reloading
+from aqworker.cli.daemon import Launch
+from aqworker.cli.output import counted
+from aqworker.names import printable
+from aqworker.timing import spawn, stop
+from aqworker.worker import Worker
+from aqworker.worker.parts import Parts
+
+logger = logging.getLogger("aqworker")
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1)
+
+
+@dataclass
+class Ending:
+    restart: bool = False
+    abandon: bool = False
+    """Whether tasks that could not be stopped would keep the interpreter from exiting."""
+
+
+def serve(worker: Worker, launch: Launch, autoreload: bool) -> Ending:
+    # Not asyncio.run, which would wait for ever on a coroutine that ignores its cancellation.
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    server = _Server(worker, launch)
+    serving = loop.create_task(server.run(autoreload))
+    while not serving.done():
+        # asyncio lets these out of any task, such as one that a user's coroutine has started.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_until_complete(serving)
+    serving.result()
+    if leftovers := asyncio.all_tasks(loop):
+        for task in leftovers:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(leftovers, timeout=1))
+    abandon = bool(asyncio.all_tasks(loop) or (worker.parts and worker.parts.has_strays))
+    if not abandon:
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+    return Ending(server.restart, abandon)
+
+
+class _Server:
+    def __init__(self, worker: Worker, launch: Launch) -> None:
+        self._worker = worker
+        self._launch = launch
+        self._on_terminal = sys.stderr.isatty()
+        self._interrupted = False
+        self._restart_wanted = False
+
+    @property
+    def restart(self) -> bool:
+        """A request to stop, before or after, outranks one to restart."""
+        return self._restart_wanted and self._worker.stop_requests == 1
+
+    async def run(self, autoreload: bool) -> None:
+        worker = self._worker
+        helpers = [spawn(self._obey_signals())]
+        if autoreload:
+            changes = reloading.Changes(worker.app)
+            helpers.append(spawn(self._restart_on_change(changes)))
+        try:
+            async with worker:
+                if worker.parts is not None and not worker.stopping:
+                    self._launch.ready(_banner(worker.parts))
+                await worker.wait()
+        finally:
+            await worker.app.close()
+            await stop(*helpers)
+
+    async def _obey_signals(self) -> None:
+        with open_signal_receiver(*_SIGNALS) as signals:
+            async for signum in signals:
+                if signum == signal.SIGUSR1:
+                    logger.warning("stacks of all threads and tasks:\n%s", _stacks())
+                elif signum == signal.SIGHUP and self._on_terminal == os.isatty(2):
+                    self._restart("on SIGHUP")
+                else:  # which includes the hang-up of a terminal that has gone
+                    self._shut_down(signum)
+
+    def _shut_down(self, signum: int) -> None:
+        cold = signum == signal.SIGQUIT or (signum == signal.SIGINT and self._interrupted)
+        if cold:
+            logger.warning("cold shutdown: running tasks go back to their queues")
+        elif not self._interrupted:
+            logger.warning("warm shutdown: running tasks may finish. Ctrl-C again stops them")
+        self._interrupted = True
+        self._worker.stop(cold=cold)
+
+    async def _restart_on_change(self, changes: reloading.Changes) -> None:
+        self._restart(f"because {await changes.first()} has changed")
+
+    def _restart(self, why: str) -> None:
+        if not self._worker.stopping:
+            logger.warning("restarting %s: running tasks may finish", why)
+            self._restart_wanted = True
+            self._worker.stop()
+
+
+def _stacks() -> str:
+    out = io.StringIO()
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        out.write(f"Thread {thread.name}:\n")
+        traceback.print_stack(frames.get(thread.ident or 0), file=out)
+    for task in asyncio.all_tasks():
+        out.write(f"Task {task.get_name()}:\n")
+        awaited: object = task.get_coro()
+        # A task's own stack is one frame. The rest is the chain of what each frame awaits.
+        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+            traceback.print_stack(frame, limit=1, file=out)
+            awaited = getattr(awaited, "cr_await", None) or frame.f_locals.get("coroutine")
+    return out.getvalue().rstrip()
+
+
+def _banner(parts: Parts) -> str:
+    settings, capacity = parts.settings, parts.capacity
+    processes = parts.pool.can_stop
+    pool = counted(capacity.concurrency, "process" if processes else "thread")
+    if rule := capacity.autoscaler:
+        pool += f" (autoscaled from {rule.min} to {rule.max})"
+    if not capacity.has_pool:
+        pool = "no pool"
+    places = {"process": "process" if processes else "thread"}
+    tasks = [
+        f"{name} ({places.get(entry.spec.executor, entry.spec.executor)})"
+        for name, entry in sorted(parts.catalogue.items())
+    ]
+    lines = {
+        "node": [parts.hostname],
+        "broker": [str(settings.broker)],
+        "store": [str(settings.store or "none: results go only to the sender")],
+        "queues": [", ".join(parts.queues)],
+        "slots": [f"{counted(capacity.coroutines, 'coroutine')}, {pool}"],
+        "tasks": tasks or ["none"],
+    }
+    rows = [
+        f"  {label if index == 0 else '':8}{printable(value)}"
+        for label, values in lines.items()
+        for index, value in enumerate(values)
+    ]
+    return "\n".join([f"aqworker {version('aqworker')}", *rows, "ready"])

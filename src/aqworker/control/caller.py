@@ -1,0 +1,159 @@
+"""Sending a request to the workers, and gathering replies until nobody more can answer."""
+
+import asyncio
+import contextlib
+import inspect
+import secrets
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from aqworker import names, units
+from aqworker.brokers.base import Broker
+from aqworker.client import Client, Session
+from aqworker.codec import encode_untyped
+from aqworker.control import wire
+from aqworker.control.poll import Answers, Poll
+from aqworker.errors import AqworkerError, BrokerUnavailable, read
+from aqworker.message import Undecodable, encode
+from aqworker.settings import Settings
+from aqworker.timing import Deadline
+
+Callback = Callable[[dict[str, Any]], Awaitable[object] | object]
+
+_MAX_HEARD = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Audience:
+    """Whom a request is for, and how long to listen."""
+
+    destination: Sequence[str] | None = None
+    pattern: str | None = None
+    timeout: float = 1.0
+    limit: int | None = None
+    callback: Callback | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        destination: str | Iterable[str] | None = None,
+        pattern: str | None = None,
+        timeout: units.Duration = 1.0,
+        limit: int | None = None,
+        callback: Callback | None = None,
+    ) -> Self:
+        return cls(
+            destination=None if destination is None else read("destination", _nodes, destination),
+            pattern=None if pattern is None else read("pattern", names.name, pattern),
+            timeout=read("timeout", units.positive_seconds, timeout),
+            limit=None if limit is None else read("limit", units.count, limit),
+            callback=callback,
+        )
+
+
+def _nodes(value: object) -> list[str]:
+    nodes = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [names.name(node) for node in nodes]
+
+
+class Caller:
+    """One subscription serves all of a session's requests."""
+
+    def __init__(self, broker: Broker, settings: Settings) -> None:
+        self._broker = broker
+        self._settings = settings
+        self._topic = f"control.reply.{secrets.token_hex(12)}"
+        self._subscribed = False
+        self._error: AqworkerError | None = None
+        self._settled = asyncio.Event()
+        self._inboxes: dict[str, asyncio.Queue[wire.Reply]] = {}
+        self._heard: set[str] = set()
+        self._clock = 0
+
+    @classmethod
+    def of(cls, client: Client) -> "Caller":
+        session = client.session()
+        if session not in _callers:
+            _callers[session] = cls(session.backend.broker, client.settings)
+        return _callers[session]
+
+    async def tell(self, command: str, arguments: Mapping[str, object], to: Audience) -> None:
+        await self._send(self._request(command, arguments, to))
+
+    async def ask(self, command: str, arguments: Mapping[str, object], to: Audience) -> Answers:
+        request = self._request(command, arguments, to)
+        request.reply_to, request.ticket = self._topic, secrets.token_hex(8)
+        await self._listen()
+        self._inboxes[request.ticket] = inbox = asyncio.Queue[wire.Reply]()
+        try:
+            # Counted first: a worker that leaves on this very request is still waited for.
+            poll = Poll(request, to.limit, await self._broker.roster(wire.TOPIC))
+            await self._send(request)
+            deadline = asyncio.get_running_loop().time() + to.timeout
+            while not poll.is_over() and (reply := await _next(inbox, deadline)):
+                self._clock = max(self._clock, reply.clock)
+                entry = poll.add(reply)
+                if entry and to.callback and inspect.isawaitable(called := to.callback(entry)):
+                    await called
+        finally:
+            del self._inboxes[request.ticket]
+        answers = poll.answers(self._heard)
+        self._heard = poll.nodes() | (set() if poll.all_responded() else self._heard)
+        if len(self._heard) > _MAX_HEARD:
+            self._heard.clear()
+        return answers
+
+    def on_listening(self) -> None:
+        self._error = None
+        self._settled.set()
+
+    def on_message(self, body: bytes) -> None:
+        with contextlib.suppress(Undecodable, KeyError):  # or it comes after its caller has gone
+            reply = wire.decode_reply(body)
+            self._inboxes[reply.ticket].put_nowait(reply)
+
+    def on_lost(self, error: AqworkerError) -> None:
+        self._error = error
+        self._settled.set()
+
+    def _request(self, command: str, arguments: Mapping[str, object], to: Audience) -> wire.Request:
+        self._clock += 1
+        return wire.Request(
+            v=wire.VERSION,
+            command=command,
+            arguments=encode_untyped(
+                command, (), arguments, self._settings.max_message_size
+            ).kwargs,
+            destination=to.destination,
+            pattern=to.pattern,
+            clock=self._clock,
+        )
+
+    async def _send(self, request: wire.Request) -> None:
+        await self._broker.broadcast([(wire.TOPIC, encode(request))])
+
+    async def _listen(self) -> None:
+        if not self._subscribed:
+            self._subscribed = True
+            self._broker.subscribe(self._topic, self)
+        elif self._error is not None:
+            self._settled.clear()  # that was then: wait for the next try
+        try:
+            async with Deadline(2 * self._settings.broker_connection_timeout):
+                await self._settled.wait()
+        except TimeoutError:
+            raise BrokerUnavailable("the broker did not open a reply channel") from None
+        if self._error is not None:
+            raise self._error
+
+
+_callers: weakref.WeakKeyDictionary[Session, Caller] = weakref.WeakKeyDictionary()
+
+
+async def _next(inbox: asyncio.Queue[wire.Reply], deadline: float) -> wire.Reply | None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
+            return await inbox.get()
+    return None

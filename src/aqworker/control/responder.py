@@ -1,0 +1,125 @@
+"""A worker's end of remote control."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping
+
+from msgspec import Raw
+
+from aqworker import names
+from aqworker.brokers.base import Broker, Member
+from aqworker.codec import encode_value
+from aqworker.control import wire
+from aqworker.control.commands import Command, WorkerHandle
+from aqworker.errors import AqworkerError, InvalidArgument
+from aqworker.message import NO_ARGS, Undecodable, encode
+from aqworker.records import Failure, clip
+from aqworker.timing import spawn, stop
+
+logger = logging.getLogger("aqworker")
+
+_MAX_IN_PROGRESS = 1000
+_URL_PASSWORD = re.compile(rb'(://[^:/@\s"\\]*:)[^/\s"\\]+@')
+
+
+class Responder:
+    """Each request is handled in a task of its own, so a slow one holds up no other."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        node: str,
+        commands: Mapping[str, Command],
+        max_size: int,
+        on_gap: Callable[[bool], None],
+    ) -> None:
+        """`on_gap` gets True when requests may be missed, and False when they are heard again."""
+        self._broker = broker
+        self._member = Member(f"{time.time_ns():016x}{secrets.token_hex(4)}", node)
+        self._commands = commands
+        self._max_size = max_size
+        self._on_gap = on_gap
+        self._worker: WorkerHandle | None = None
+        self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._in_progress: set[asyncio.Task[None]] = set()
+        self._unsubscribe: Callable[[], None] = lambda: None
+        self.clock = 0
+        """A logical clock, ahead of that of every request it has heard."""
+
+    async def start(self, worker: WorkerHandle) -> None:
+        self._worker = worker
+        await self._broker.join(wire.TOPIC, self._member)
+        self._unsubscribe = self._broker.subscribe(wire.TOPIC, self)
+        await self._listening
+
+    async def close(self) -> None:
+        self._unsubscribe()
+        if self._in_progress:  # such as the reply to `shutdown`
+            await asyncio.wait(self._in_progress, timeout=1)
+        await stop(*self._in_progress)
+
+    def on_listening(self) -> None:
+        if self._listening.done():
+            self._on_gap(False)
+        else:
+            self._listening.set_result(None)
+
+    def on_lost(self, error: AqworkerError) -> None:
+        if self._listening.done():
+            self._on_gap(True)
+        else:
+            self._listening.set_exception(error)
+
+    def on_message(self, body: bytes) -> None:
+        try:
+            request = wire.decode_request(body)
+        except Undecodable as error:
+            logger.warning("ignored a control message, because %s", clip(str(error), 300))
+            return
+        if len(self._in_progress) >= _MAX_IN_PROGRESS:
+            logger.warning("ignored the command %r: too many are in progress", request.command)
+            return
+        self.clock = max(self.clock, request.clock) + 1
+        task = spawn(self._serve(request))
+        self._in_progress.add(task)
+        task.add_done_callback(self._in_progress.discard)
+
+    async def _serve(self, request: wire.Request) -> None:
+        addressed = request.addresses(self._member.name)
+        body = await self._obey(request) if addressed else wire.NOT_ADDRESSED
+        if request.reply_to is None:
+            return
+        reply = wire.Reply(
+            v=wire.VERSION,
+            ticket=request.ticket,
+            node=self._member.name,
+            member=self._member.id,
+            body=body,
+            clock=self.clock,
+        )
+        with contextlib.suppress(AqworkerError):  # the caller reports this worker as missing
+            await self._broker.broadcast([(request.reply_to, encode(reply))])
+
+    async def _obey(self, request: wire.Request) -> Raw:
+        try:
+            result = await self._run(request)
+            body = encode_value(f"{request.command}: the reply", result, self._max_size)
+        except (Exception, SystemExit) as error:
+            expected = isinstance(error, AqworkerError)
+            text = clip(str(error)) if expected else str(Failure.of(error))
+            trace = None if expected else error
+            logger.error("the command %r failed: %s", request.command, text, exc_info=trace)
+            body = Raw(encode({"error": text}))
+        return Raw(_URL_PASSWORD.sub(rb"\1***@", bytes(body)))
+
+    async def _run(self, request: wire.Request) -> object:
+        if (command := self._commands.get(request.command)) is None:
+            hint = names.suggestion(request.command, self._commands)
+            raise InvalidArgument(f"unknown command {request.command!r}.{hint}")
+        assert self._worker is not None
+        _, arguments = command.codec.decode_arguments(NO_ARGS, request.arguments)
+        return await command.run(self._worker, arguments)

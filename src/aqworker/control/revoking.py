@@ -1,0 +1,162 @@
+"""The caller's part in a revocation, which makes it last.
+
+The store is written first, so a worker either hears the broadcast or finds the revocation when it
+starts. Then the workers are asked. Each records what it has started before it replies, so a job
+that is still PENDING or in RETRY after all have replied is truly waiting, and is ended here.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from aqworker import names, revocations, units
+from aqworker.batching import MAX_ITEMS
+from aqworker.client import Client, following
+from aqworker.client.recorder import Note
+from aqworker.client.replies import Mailbox
+from aqworker.control.caller import Audience, Caller
+from aqworker.control.poll import Answers
+from aqworker.errors import InvalidArgument, ResultUnavailable, read
+from aqworker.message import Stamp
+from aqworker.records import REVOKED, JobState, Record
+from aqworker.stores.base import Store
+
+logger = logging.getLogger("aqworker")
+
+Headers = Mapping[str, Stamp | Sequence[Stamp]]
+
+COMMANDS = ("revoke", "terminate", "revoke_by_stamped_headers")
+
+_WAITING = (JobState.PENDING, JobState.RETRY)
+
+
+class KnownJob(NamedTuple):
+    id: str
+    token: str | None = None
+    eta: float | None = None
+    mailbox: Mailbox | None = None
+
+
+def read_ids(task_id: object) -> list[str]:
+    ids = task_id if isinstance(task_id, list | tuple | set) else [task_id]
+    return list(dict.fromkeys(read("task_id", names.name, id) for id in ids))
+
+
+def stamp_keys(headers: object) -> list[str]:
+    if not isinstance(headers, Mapping) or not headers:
+        raise InvalidArgument("headers must be a dict with at least one stamp")
+    pairs = [
+        (key, each)
+        for key, value in headers.items()
+        for each in (value if isinstance(value, list | tuple) else [value])
+    ]
+    if not all(isinstance(key, str) and isinstance(value, Stamp) for key, value in pairs):
+        raise InvalidArgument("headers can hold only text, numbers, booleans and lists of them")
+    return [revocations.of_stamp(key, value) for key, value in pairs]
+
+
+async def revoke(
+    client: Client, command: str, arguments: Mapping[str, object], to: Audience, wait: bool
+) -> Answers:
+    """Send one of COMMANDS."""
+    try:
+        read("signal", units.signal_number, arguments.get("signal", "SIGTERM"))
+        if not isinstance(arguments.get("terminate", False), bool):
+            raise InvalidArgument("terminate must be True or False")
+        by_stamps = command == "revoke_by_stamped_headers"
+        keys = stamp_keys(arguments.get("headers")) if by_stamps else []
+        ids = [] if by_stamps else read_ids(arguments.get("task_id"))
+    except InvalidArgument:
+        if not wait:
+            raise
+        return await Caller.of(client).ask(command, arguments, to)  # for their error replies
+    if by_stamps:
+        lifetimes = dict.fromkeys(keys, client.settings.worker_revoke_expires)
+        return await _announce(client, lifetimes, command, arguments, to)
+    jobs = list(map(KnownJob, ids))
+    return await _revoke_jobs(client, jobs, command, {**arguments, "task_id": ids}, to)
+
+
+async def revoke_job(client: Client, job: KnownJob, terminate: bool, signal: str | int) -> None:
+    read("signal", units.signal_number, signal)
+    arguments = {"task_id": job.id, "terminate": terminate, "signal": signal}
+    await _revoke_jobs(client, [job], "revoke", arguments, Audience())
+
+
+async def _revoke_jobs(
+    client: Client,
+    jobs: Sequence[KnownJob],
+    command: str,
+    arguments: Mapping[str, object],
+    to: Audience,
+) -> Answers:
+    store, usual = client.session().backend.store, client.settings.worker_revoke_expires
+    lifetimes = {}
+    for job, record in zip(jobs, await _records(store, jobs), strict=True):
+        token = record.token if job.token is None and record else job.token
+        delay = max(0, (job.eta or 0) - time.time())
+        lifetimes[revocations.of_job(job.id, token)] = delay + usual
+    answers = await _announce(client, lifetimes, command, arguments, to)
+
+    waiting = [
+        (job, record)
+        for job, record in zip(jobs, await _records(store, jobs), strict=True)
+        if record
+        and record.state in _WAITING
+        and revocations.of_job(job.id, record.token) in lifetimes
+    ]
+    if answers.from_everyone and (store is not None or answers.replies):
+        await _end(client, waiting)
+    if store is not None:
+        keys = [revocations.of_job(job.id, record.token) for job, record in waiting]
+        await _keep(store, dict.fromkeys(keys, units.LONGEST))  # until a worker meets the message
+    return answers
+
+
+async def _announce(
+    client: Client,
+    lifetimes: dict[str, float],
+    command: str,
+    arguments: Mapping[str, object],
+    to: Audience,
+) -> Answers:
+    if (store := client.session().backend.store) is not None:
+        await _keep(store, lifetimes)
+    answers = await Caller.of(client).ask(command, {**arguments, "_lifetimes": lifetimes}, to)
+    if store is None and not answers.replies:
+        logger.warning("no worker heard the revocation, and there is no store to keep it in")
+    return answers
+
+
+async def _keep(store: Store, lifetimes: dict[str, float]) -> None:
+    remaining = iter(lifetimes.items())
+    while batch := dict(islice(remaining, MAX_ITEMS)):
+        await store.revoke(batch)
+
+
+async def _records(store: Store | None, jobs: Sequence[KnownJob]) -> list[Record | None]:
+    async def record_of(job: KnownJob) -> Record | None:
+        try:
+            if store is not None:
+                return await following.read(store, job.id)
+            return job.mailbox.read() if job.mailbox else None
+        except ResultUnavailable:
+            return None
+
+    return await asyncio.gather(*map(record_of, jobs))
+
+
+async def _end(client: Client, waiting: list[tuple[KnownJob, Record]]) -> None:
+    notes = []
+    for job, record in waiting:
+        revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=time.time())
+        notes.append(Note(revoked))
+        if job.mailbox is not None:
+            job.mailbox.put(revoked)
+    for start in range(0, len(notes), MAX_ITEMS):
+        await client.session().recorder.write(notes[start : start + MAX_ITEMS])

@@ -1,0 +1,45 @@
+"""The requests and replies of remote control."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from msgspec import Meta, Raw
+
+from aqworker.message import NO_KWARGS, Versioned, decoder
+
+VERSION = 1
+TOPIC = "control"
+
+NOT_ADDRESSED = Raw()
+
+_Short = Annotated[str, Meta(max_length=200)]
+_Clock = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Request(Versioned, kw_only=True, omit_defaults=True):
+    command: _Short
+    arguments: Raw = NO_KWARGS
+    destination: Sequence[str] | None = None
+    pattern: _Short | None = None
+    reply_to: Annotated[str, Meta(pattern="^[A-Za-z0-9.]{1,100}\\Z")] | None = None
+    ticket: _Short = ""
+    clock: _Clock = 0
+
+    def addresses(self, node: str) -> bool:
+        named = self.destination is None or node in self.destination
+        return named and (self.pattern is None or fnmatchcase(node, self.pattern))
+
+
+class Reply(Versioned, kw_only=True, omit_defaults=True):
+    ticket: str
+    node: str
+    member: str
+    """The worker's id, which sorts by time of start."""
+    body: Raw = NOT_ADDRESSED
+    """A worker that was not meant says so, and the caller need not wait to find out."""
+    clock: _Clock = 0
+
+
+decode_request = decoder(Request, VERSION, "a control request")
+decode_reply = decoder(Reply, VERSION, "a control reply")

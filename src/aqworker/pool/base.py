@@ -1,0 +1,55 @@
+"""Pools that run plain functions inside the worker's own process."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar, TypeVar
+
+T = TypeVar("T")
+
+
+class Pool(ABC):
+    """Subclass this for `--pool module:Class`. The worker never has more calls in it than its size.
+
+    The worker cannot stop a call, so time limits and `terminate` do not apply in such a pool.
+    """
+
+    fixed_size: ClassVar[int | None] = None
+    """Set this if the pool can have only one size."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    async def start(self) -> None:  # noqa: B027
+        """Called once, before any `run`."""
+
+    @abstractmethod
+    async def run(self, call: Callable[[], T]) -> T:
+        """Make the call off the event loop, and return what it returns. It does not raise."""
+
+    def resize(self, size: int) -> None:
+        self.size = size
+
+    async def close(self) -> None:  # noqa: B027
+        """Called once, at shutdown."""
+
+
+class ThreadPool(Pool):
+    """A thread for each task that is running."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._threads = ThreadPoolExecutor(self.fixed_size or 2**16, "aqworker-task")
+
+    async def run(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._threads.submit(call))
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+class SoloPool(ThreadPool):
+    """One thread beside the event loop."""
+
+    fixed_size = 1

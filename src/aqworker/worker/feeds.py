@@ -1,0 +1,137 @@
+"""Which queues a worker takes from and how far ahead, both of which can change while it runs."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, NoReturn
+
+from aqworker import lanes
+from aqworker.brokers.base import Binding, Broker, Lane
+from aqworker.errors import InvalidArgument
+from aqworker.settings import Settings
+from aqworker.timing import stop
+from aqworker.worker.holdings import Holdings
+from aqworker.worker.intake import Intake, Reservation
+from aqworker.worker.outages import Outages
+from aqworker.worker.runs import Run, Stop
+
+Supervise = Callable[[Coroutine[Any, Any, NoReturn]], asyncio.Task[NoReturn]]
+
+
+class Feeds:
+    """An intake for each track. A change stops it, reassigns its consumer and starts it again."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        settings: Settings,
+        holdings: Holdings,
+        admit: Callable[[Reservation], None],
+        outages: Outages,
+        supervise: Supervise,
+    ) -> None:
+        self.queues: list[str] = []
+        self.bindings: dict[str, Binding] = {}
+        self._broker = broker
+        self._settings = settings
+        self._holdings = holdings
+        self._admit = admit
+        self._outages = outages
+        self._supervise = supervise
+        self._intakes = {
+            track: Intake(broker.consume(functools.partial(self._on_lost, track)))
+            for track in lanes.TRACKS
+        }
+        self._feeders: dict[str, asyncio.Task[NoReturn]] = {}
+        self._changing = asyncio.Lock()
+        self._closed = False
+
+    def window(self, track: str) -> int:
+        return self._intakes[track].window
+
+    def set_window(self, track: str, window: int) -> None:
+        if window != self._intakes[track].window:
+            self._intakes[track].window = window
+            if track in self._feeders and not self._closed:
+                self._restart(track, assigned=False)
+
+    async def set_queues(self, change: Callable[[list[str]], Sequence[str]]) -> None:
+        """If the broker refuses, the queues stay as they were."""
+        async with self._changing:
+            if self._closed:
+                raise InvalidArgument("the worker is shutting down")
+            queues = list(dict.fromkeys(change(self.queues)))
+            if queues == self.queues and self._feeders:
+                return
+            await self._stop_feeders()
+            assigned = False
+            try:
+                await self._assign_all(queues)
+                self.queues, assigned = queues, True
+                self._holdings.queues = frozenset(queues)
+                self._holdings.give_back(lambda run: run.queue not in queues)
+            finally:
+                for track in self._intakes if not self._closed else ():
+                    self._restart(track, assigned)
+
+    async def bind(self, queue: str, binding: Binding) -> None:
+        await self._broker.bind(Lane(queue, lanes.INLINE), binding)
+        self.bindings[queue] = binding
+
+    async def stop(self) -> None:
+        """Take no more. A consumer that cannot reach the broker gives back by vanishing."""
+        self._closed = True
+        await stop(*self._feeders.values())
+        async with self._changing:
+            self._holdings.close()
+            await self._stop_feeders()
+            assignments = (intake.consumer.assign([], 0) for intake in self._intakes.values())
+            await asyncio.gather(*assignments, return_exceptions=True)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._stop_feeders()
+        await asyncio.gather(*(intake.consumer.close() for intake in self._intakes.values()))
+
+    async def _stop_feeders(self) -> None:
+        feeders, self._feeders = self._feeders, {}
+        await stop(*feeders.values())
+
+    async def _assign_all(self, queues: list[str]) -> None:
+        while True:
+            windows = list(map(self.window, self._intakes))
+            for track in self._intakes:
+                await self._assign(track, queues)
+            if windows == list(map(self.window, self._intakes)):  # or one changed meanwhile
+                return
+
+    def _assign(self, track: str, queues: list[str]) -> Awaitable[None]:
+        window = 0 if track == lanes.SUSPECT else self.window(track)
+        return self._intakes[track].consumer.assign([Lane(each, track) for each in queues], window)
+
+    def _restart(self, track: str, assigned: bool) -> None:
+        previous = self._feeders.get(track)
+        if previous is not None:
+            previous.cancel()
+
+        async def feed() -> NoReturn:
+            await stop(previous)
+            if not assigned:
+                await self._outages.outlast(lambda: self._assign(track, self.queues))
+            await self._intakes[track].run(self._admit, self._outages)
+
+        self._feeders[track] = self._supervise(feed())
+
+    def _on_lost(self, track: str) -> None:
+        """The broker has taken a track's messages back, and will deliver them again."""
+
+        def lost(run: Run) -> bool:
+            return run.reservation.intake is intake and not run.reservation.acknowledged
+
+        intake = self._intakes[track]
+        self._holdings.give_back(lost)
+        if self._settings.worker_cancel_long_running_tasks_on_connection_loss:
+            self._holdings.cancel(lambda run: lost(run) and run.entry.stoppable, Stop.INTERRUPTED)
+        if not self._settings.worker_enable_prefetch_count_reduction:
+            for run in filter(lost, self._holdings.running()):
+                intake.discount(run.reservation)

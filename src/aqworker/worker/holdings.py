@@ -1,0 +1,105 @@
+"""All the runs that a worker has in hand, wherever they wait, and what can be done to them."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from aqworker import lanes, units
+from aqworker.worker import verdicts
+from aqworker.worker.catalogue import Catalogue, Entry
+from aqworker.worker.quarantine import Quarantine
+from aqworker.worker.runs import Line, Run, Stop
+from aqworker.worker.settler import Settler
+from aqworker.worker.slots import Slots
+from aqworker.worker.throttle import Throttle
+
+Which = Callable[[Run], bool]
+
+
+def everything(run: Run) -> bool:
+    return True
+
+
+class Holdings:
+    def __init__(self, slots: Mapping[str, Slots], catalogue: Catalogue, settler: Settler) -> None:
+        self.slots = slots
+        self.quarantine = Quarantine(slots, settler.flush)
+        self.lines: dict[str, Slots | Quarantine] = {**slots, lanes.SUSPECT: self.quarantine}
+        self.queues: Collection[str] = ()
+        """The queues whose tasks are taken in. Any other that still arrives goes back."""
+        self._catalogue = catalogue
+        self._settler = settler
+        self._throttles: dict[Entry, Throttle] = {}
+
+    def running(self) -> list[Run]:
+        """May be called from any thread."""
+        return [run for slots in self.slots.values() for run in list(slots.running)]
+
+    def active(self) -> list[Run]:
+        return sorted(filter(_has_begun, self.running()), key=lambda run: run.began or 0)
+
+    def reserved(self) -> list[Run]:
+        starting = [run for run in self.running() if not _has_begun(run)]
+        return [*starting, *(run for line in self._all_lines() for run in line)]
+
+    def give_back(self, which: Which = everything) -> None:
+        """Return runs that have not begun to the broker."""
+        for run in self._take_waiting(which):
+            self._settler.submit(run.reservation, run.message, verdicts.GIVE_BACK)
+        self.cancel(lambda run: not _has_begun(run) and which(run), Stop.INTERRUPTED)
+
+    def revoke(self, which: Which) -> None:
+        """End runs that have not begun."""
+        for run in self._take_waiting(which):
+            self._settler.submit(run.reservation, run.message, verdicts.revoked(run.message))
+        self.cancel(lambda run: not _has_begun(run) and which(run), Stop.REVOKED)
+
+    def cancel(self, which: Which, reason: Stop) -> None:
+        for slots in self.slots.values():
+            for run in filter(which, list(slots.running)):
+                slots.cancel(run, reason)
+
+    def close(self) -> None:
+        """Start nothing more."""
+        self.queues = ()
+        for slots in self.slots.values():
+            slots.close()
+
+    async def until_idle(self) -> None:
+        for slots in self.slots.values():
+            await slots.until_running_at_most(0)
+
+    def apply_rate_limits(self) -> None:
+        """Give each task the throttle that its options call for."""
+        for entry in self._catalogue.values():
+            rate = units.rate(entry.spec.rate_limit or 0)
+            if rate == (entry.throttle.per_second if entry.throttle else 0):
+                continue
+            old = self._throttles.pop(entry, None)
+            entry.throttle = Throttle(rate, self) if rate else None
+            if entry.throttle is not None:
+                self._throttles[entry] = entry.throttle
+            for run in old.waiting.take(everything) if old else ():
+                self.slots[run.spec.track].offer(run)
+
+    def resume(self, run: Run) -> None:
+        self.slots[run.spec.track].offer_first(run)
+
+    def may_hold(self, run: Run) -> bool:
+        track = run.spec.track
+        throttles = [each for entry, each in self._throttles.items() if entry.spec.track == track]
+        spare = run.reservation.intake.window - self.slots[track].size
+        return sum(len(throttle.waiting) for throttle in throttles) < spare
+
+    def defer(self, run: Run, delay: float) -> None:
+        verdict = verdicts.throttled(run.reservation.delivery, run.message, delay)
+        self._settler.submit(run.reservation, run.message, verdict)
+
+    def _take_waiting(self, which: Which) -> list[Run]:
+        return [run for line in self._all_lines() for run in line.take(which)]
+
+    def _all_lines(self) -> list[Line]:
+        throttled = [throttle.waiting for throttle in self._throttles.values()]
+        return [*throttled, *(line.waiting for line in self.lines.values())]
+
+
+def _has_begun(run: Run) -> bool:
+    return run.began is not None

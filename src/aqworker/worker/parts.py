@@ -1,0 +1,174 @@
+"""A running worker's parts, wired together. Built-in commands get this; custom ones, less of it."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
+
+from aqworker import lanes
+from aqworker.app import App
+from aqworker.backend import Backend
+from aqworker.client.recorder import Recorder
+from aqworker.control import requests
+from aqworker.control.caller import Caller
+from aqworker.control.commands import Command
+from aqworker.control.responder import Responder
+from aqworker.control.shapes import RequestInfo
+from aqworker.pool.base import ThreadPool
+from aqworker.settings import Settings
+from aqworker.timing import spawn, stop
+from aqworker.worker import node
+from aqworker.worker.capacity import Capacity
+from aqworker.worker.catalogue import Catalogue
+from aqworker.worker.dispatcher import Dispatcher
+from aqworker.worker.executors import LoopExecutor
+from aqworker.worker.feeds import Feeds
+from aqworker.worker.outages import Outages
+from aqworker.worker.pools import InProcessExecutor, choose_pool
+from aqworker.worker.reporter import Reporter
+from aqworker.worker.revoker import Revoker
+from aqworker.worker.runs import Run
+from aqworker.worker.settler import Settler
+from aqworker.worker.state_file import StateFile
+from aqworker.worker.watchdog import Watchdog
+
+
+class Life(Protocol):
+    """What the parts need of the worker that owns them."""
+
+    app: App
+    settings: Settings
+    hostname: str
+
+    def stop(self, *, cold: bool = False) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+    def is_torn_down(self) -> bool: ...
+
+
+class Parts:
+    def __init__(self, life: Life, backend: Backend, commands: Mapping[str, Command]) -> None:
+        self.app, self.hostname, self.stop = life.app, life.hostname, life.stop
+        self.settings = settings = life.settings
+        self.started_at = time.monotonic()
+        self._fail = life.fail
+        broker, store = backend.broker, backend.store
+
+        self.pool = choose_pool(life.app.name, settings)
+        self._threads = InProcessExecutor(ThreadPool, settings)
+        self.catalogue = Catalogue(settings, self.pool.can_stop)
+        outages = Outages(backend.connect, settings.broker_connection_retry)
+        recorder = Recorder(backend, settings)
+        self.settler = Settler(broker, recorder, outages, settings.worker_successful_max, life.fail)
+        self.reporter = Reporter(recorder)
+        path = settings.worker_state_db
+        state = StateFile(node.expand_path(path, life.hostname)) if path else None
+        self.revoker = Revoker(settings, store, Caller(broker, settings), state)
+        self._dispatcher = Dispatcher(
+            self.catalogue,
+            settings,
+            {"loop": LoopExecutor(settings), "thread": self._threads, "process": self.pool},
+            store=store,
+            revoker=self.revoker,
+            settler=self.settler,
+            reporter=self.reporter,
+            outages=outages,
+            is_torn_down=life.is_torn_down,
+        )
+        self.holdings = holdings = self._dispatcher.holdings
+        self.revoker.on_change = lambda: holdings.revoke(
+            lambda run: self.revoker.covers(run.message)
+        )
+        self.feeds = Feeds(
+            broker, settings, holdings, self._dispatcher.admit, outages, self._supervise
+        )
+        self.capacity = Capacity(settings, self.catalogue, self.pool, holdings, self.feeds)
+        self.watchdog = Watchdog(holdings.running)
+        self.responder = Responder(
+            broker, life.hostname, commands, settings.max_message_size, self.revoker.on_gap
+        )
+
+    async def start(self, queues: list[str], cleanup: contextlib.AsyncExitStack) -> None:
+        """Parts stop in the reverse of this order, so control and settling outlive running."""
+        cleanup.push_async_callback(self.responder.close)
+        self.load_tasks()
+        cleanup.push_async_callback(self._threads.close)
+        await self._threads.start(0)
+        cleanup.push_async_callback(self.pool.close)
+        await self.capacity.start()
+        cleanup.push_async_callback(self.feeds.close)
+        cleanup.push_async_callback(self.settler.close)
+        cleanup.push_async_callback(self._dispatcher.close)
+
+        # Listening comes before loading, and both before taking, so no revocation falls between.
+        await self.responder.start(self)
+        await self.revoker.load()
+        await self.feeds.set_queues(lambda added: [*queues, *added])
+        services = (self.reporter, self.watchdog, self.revoker, self.capacity)
+        cleanup.push_async_callback(stop, *(self._supervise(each.run()) for each in services))
+        self._quarantine = self._supervise(self.holdings.quarantine.run())
+
+    async def stop_taking(self) -> None:
+        self.holdings.close()
+        await stop(self._quarantine)
+        # Consumers stop before anything is given back, or it would come straight back here.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.feeds.stop(), self.settings.broker_connection_timeout)
+        self.holdings.give_back()
+
+    def load_tasks(self) -> None:
+        self.catalogue.add(self.app.tasks.values())
+        self.holdings.apply_rate_limits()
+        self.pool.load(self.catalogue.on_track(lanes.POOL))
+
+    @property
+    def has_strays(self) -> bool:
+        """After a shutdown, whether threads are still running tasks that were requeued."""
+        return any(
+            isinstance(each, InProcessExecutor) and each.busy for each in (self._threads, self.pool)
+        )
+
+    # The rest is the WorkerHandle.
+
+    @property
+    def queues(self) -> Sequence[str]:
+        return tuple(self.feeds.queues)
+
+    @property
+    def concurrency(self) -> int:
+        return self.capacity.concurrency
+
+    @property
+    def prefetch_count(self) -> int:
+        return self.capacity.prefetch_count
+
+    def change_prefetch_count(self, by: int) -> None:
+        self.capacity.change_prefetch_count(by)
+
+    def active(self) -> list[RequestInfo]:
+        return list(map(self.describe, self.holdings.active()))
+
+    def reserved(self) -> list[RequestInfo]:
+        return list(map(self.describe, self.holdings.reserved()))
+
+    def describe(self, run: Run) -> RequestInfo:
+        hide = run.spec.hide_arguments
+        info = requests.describe(run.message, run.queue, self.hostname, hide_arguments=hide)
+        info["acknowledged"] = run.reservation.acknowledged
+        info["delivery_info"]["redelivered"] = run.reservation.delivery.crashes > 0
+        if run.began is not None:
+            info["time_start"] = time.time() - (time.monotonic() - run.began)
+            info["worker_pid"] = run.pid or os.getpid()
+        return info
+
+    def _supervise(self, service: Coroutine[Any, Any, NoReturn]) -> asyncio.Task[NoReturn]:
+        def on_done(task: asyncio.Task[NoReturn]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._fail(error)
+
+        task = spawn(service)
+        task.add_done_callback(on_done)
+        return task
