@@ -1,11 +1,12 @@
 """`aqworker status`, `inspect` and `control`."""
 
 import json
+import sys
 
 import pytest
 
 from aqworker import TaskRevoked
-from aqworker.cli import arguments
+from aqworker.cli import arguments, output
 from aqworker.worker.commands import BUILT_IN
 from tests.support.processes import SAMPLE
 from tests.support.waiting import lines, until
@@ -73,6 +74,7 @@ async def test_help_comes_from_the_declarations(cli):
         ("control shutdown now", "'now' is extra"),
         ("control revoke a --termnate", "Did you mean '--terminate'"),
         ("control revoke_by_stamped_headers batch", "takes key=value"),
+        ("control revoke a -T", "has no option -T"),
         ("status -t soon", "timeout must be a duration"),
     ],
 )
@@ -95,3 +97,17 @@ async def test_bad_usage_is_named(cli, words, cause):
 def test_a_commands_signature_reads_its_words(words, expected):
     name, *rest = words.split()
     assert arguments.parse(BUILT_IN[name], rest) == expected
+
+
+def test_a_table_too_wide_for_the_terminal_cuts_nothing(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    output.print_table(["node", "id", "pid"], [["worker@a.long.host.name", "f" * 32, 31830]])
+    assert capsys.readouterr().out.split() == [
+        "node",
+        "worker@a.long.host.name",
+        "id",
+        "f" * 32,
+        "pid",
+        "31830",
+    ]

@@ -175,7 +175,13 @@ async def test_a_detached_worker_is_ready_when_the_command_returns_and_restarts_
     try:
         assert (await admin.ask("stats"))["pid"] == pid
         os.kill(pid, signal.SIGHUP)
-        await until(lambda: (tmp_path / "w.log").read_text().count("    ready") == 2)
+        # At every stage of the restart, a signal that is not meant to kill must not.
+        await until(
+            lambda: (
+                os.kill(pid, signal.SIGUSR1)
+                or (tmp_path / "w.log").read_text().count("    ready") == 2
+            )
+        )
         assert (await admin.ask("stats"))["pid"] == pid
         await admin.tell("shutdown")
         await until(lambda: is_gone(pid))
@@ -390,9 +396,9 @@ async def test_multi_through_an_apps_own_main(admin, app, conf, tmp_path, progra
 async def test_multi_shows_names_and_commands_with_no_password(cli):
     names = (await cli("multi", "names", "2")).stdout.split()
     assert names == [f"aqworker{n}@{socket.gethostname()}" for n in (1, 2)]
-    typed = "3 -A shop -b redis://:hunter2@h -Q:1-2 images --queues:3=mail --reload"
+    typed = "3 -A shop -b redis://:hunter2@h -Q:1-2 images -Q:1-2 video --queues:3=mail --reload"
     shown = (await cli("multi", "show", *typed.split())).stdout.splitlines()
-    assert ["--queues=images" in line for line in shown] == [True, True, False]
+    assert ["--queues=images,video" in line for line in shown] == [True, True, False]
     assert all("--app=shop" in line and "hunter2" not in line for line in shown)
     for words, cause in [
         ("start", "give a count"),
@@ -400,6 +406,8 @@ async def test_multi_shows_names_and_commands_with_no_password(cli):
         ("start 2 --pidfile one.pid", "of its own"),
         ("start 2 --concurency 1", "Did you mean '--concurrency'"),
         ("begin 2", "no action"),
+        ("restart 2", "a worker needs tasks"),
+        ("stop 1 --pidfile .", "cannot read the pid file"),
     ]:
         assert cause in (await cli("multi", *words.split(), status=2)).stderr
 

@@ -73,6 +73,7 @@ async def test_namesakes_both_answer_in_order_of_start(app, start_worker):
     stats = await app.control.inspect(timeout=FOREVER).stats()
     pids = {node: reply["pid"] for node, reply in stats.items()}
     assert pids == {"twin@x": workers[0].pid, "twin@x#2": workers[1].pid}
+    assert nodes(await app.control.ping("twin@x", timeout=FOREVER)) == ["twin@x", "twin@x#2"]
 
 
 async def test_bad_commands_get_error_replies_and_the_worker_goes_on(
@@ -105,6 +106,7 @@ async def test_bad_commands_get_error_replies_and_the_worker_goes_on(
         error = (await admin.tell("broadcast", command, arguments))["error"]
         assert cause in error
         assert ":guest@" not in error
+        assert "hunter2" not in error
     assert await admin.ask("revoked") == []
     assert worker.log.count("ignored a control message") == len(junk)
 

@@ -71,7 +71,6 @@ async def test_terminate_stops_a_coroutine_or_a_process_and_nothing_else(
     assert len(lines(log)) == 5
 
 
-@pytest.mark.on("redis")
 async def test_a_child_that_catches_the_signal_is_retired_and_one_that_ignores_it_is_killed(
     admin, sample, start_worker, tmp_path
 ):
@@ -219,3 +218,45 @@ async def test_a_worker_forgets_revocations_that_are_old_or_too_many(admin, app,
         return await admin.ask("revoked") == []
 
     await until(forgotten)
+
+
+@WITH_STORE
+async def test_a_revoke_that_is_refused_or_meant_for_nobody_has_no_effect(
+    admin, sample, start_worker
+):
+    job = await sample.mail.enqueue()
+    await start_worker("-c", 1, "-Q", "default")
+    assert "error" in await admin.tell("broadcast", "revoke", {"task_id": job.id, "terminat": True})
+    await admin.control.revoke(job.id, destination=[])
+    await start_worker("-c", 1)
+    assert await job.result(20) == "mail"
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_a_revoke_holds_for_a_job_whose_worker_was_killed(
+    sample, start_worker, make_backend, log, gate
+):
+    sample.app.conf.worker_revoke_expires = 0.05
+    doomed = await start_worker("-c", 1, worker_lease=0.8)
+    job = await sample.hold.enqueue(log, gate)
+    await until_state(job, "STARTED")
+    doomed.kill()
+    await job.revoke()
+    await start_worker("-c", 1, worker_lease=0.8)
+    await assert_revoked(job)
+    assert len(lines(log)) == 1
+
+
+@WITH_STORE
+async def test_revoking_a_backlog_while_it_drains_leaves_no_lasting_revocation(
+    admin, sample, start_worker, make_backend
+):
+    await start_worker("-c", 1, "--coroutines", 20)
+    jobs = await sample.app.enqueue_many([sample.add.call(1, 2)] * 1500)
+    await admin.tell("revoke", [job.id for job in jobs])
+    store = make_backend().store
+
+    async def all_will_lapse():
+        return max((await store.revocations(2000)).values()) <= 10_801
+
+    await until(all_will_lapse)

@@ -41,7 +41,6 @@ async def test_a_limit_holds_when_there_is_no_prefetch_to_wait_in(admin, sample,
     assert starts[-1] - starts[0] > 13 / 20
 
 
-@pytest.mark.on("redis")
 async def test_rate_limits_can_be_switched_off(admin, sample, start_worker):
     await start_worker("-c", 1, worker_disable_rate_limits=True)
     await results(await sample.app.enqueue_many([sample.limited.call()] * 3))
@@ -147,12 +146,15 @@ async def test_an_autoscaled_pool_follows_the_work(admin, sample, start_worker, 
 
 
 @pytest.mark.on("redis")
-async def test_with_no_pool_growing_adds_coroutines(admin, app, start_worker, tmp_path, log, gate):
+@pytest.mark.parametrize("flag", ["-c", "--coroutines"])
+async def test_with_no_pool_growing_adds_coroutines(
+    admin, app, start_worker, tmp_path, log, gate, flag
+):
     (tmp_path / "only_async.py").write_text(
         "import aqworker, tests.support.sample as s\n"
         "app = aqworker.App(); app.task(s.hold.function, name='hold')"
     )
-    worker = await start_worker("-c", 1, app="only_async")
+    worker = await start_worker(flag, 1, app="only_async")
     for _ in range(3):
         await app.send("hold", [log, gate])
     await admin.tell("pool_grow", 2)
@@ -196,11 +198,16 @@ async def test_pool_restart_brings_fresh_children_and_new_code(
 
     assert await admin.tell("pool_restart") == {"ok": "reload started"}
     assert await versions() == ["the new", "old"]
+    await admin.tell("rate_limit", "code_.on_loop", "100/s")
     await admin.tell("pool_restart", ["code_", "more"], reload=True)
+    assert "code_.on_loop [rate_limit=100/s]" in await admin.ask("registered")
     assert await versions() == ["the new", "the new"]
     assert await (await app.send("more.added")).result(20) == 7
     assert (tmp_path / "reloaded").read_text() == "code_"
     assert "ModuleNotFoundError" in (await admin.tell("pool_restart", ["nowhere"]))["error"]
+    (tmp_path / "more.py").write_text("def (")
+    assert "SyntaxError" in (await admin.tell("pool_restart"))["error"]
+    assert await versions() == ["the new", "the new"]
 
     gate.touch()
     assert (await running.result(20), len(lines(log))) == (1, 1)

@@ -266,5 +266,5 @@ async def current_prefetch_count(worker) -> dict:
 @app.control_command
 def misbehave(worker, how: str):
     if how == "raise":
-        raise OSError(f"cannot use {app.conf.broker_url}")
+        raise OSError(f"cannot use {app.conf.broker_url} or redis://h?password=hunter2")
     return {"ok": object()}

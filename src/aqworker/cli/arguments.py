@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Sequence
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -58,7 +59,7 @@ def _split(
     positional = []
     remaining = iter(words)
     for word in remaining:
-        if not word.startswith("--"):
+        if not re.match("--|-[A-Za-z]", word):
             positional.append(word)
             continue
         flag, has_value, value = word.partition("=")

@@ -28,6 +28,7 @@ class _Option(NamedTuple):
     """Its long name."""
     value: str | None
     nodes: str | None
+    repeats: bool
 
 
 def plan(words: Sequence[str], run_options: Sequence[Any]) -> list[Node]:
@@ -38,10 +39,8 @@ def plan(words: Sequence[str], run_options: Sequence[Any]) -> list[Node]:
     options = [each for each in read if isinstance(each, _Option)]
     nodes = []
     for number, label in enumerate(labels, start=1):
-        values: dict[str, str | None] = dict(_DEFAULTS)
-        for option in sorted(options, key=lambda option: option.nodes is not None):
-            if option.nodes is None or number in _select(option.nodes, labels):
-                values[option.flag] = option.value
+        own = [each for each in options if each.nodes and number in _select(each.nodes, labels)]
+        values = _DEFAULTS | _merged([each for each in options if not each.nodes]) | _merged(own)
         host = (values.pop("--hostname", None) or "%h").rpartition("@")[2]
         name = node_name(label if "@" in label else f"{label}@{host}")
         values = {"--hostname": name.replace("%", "%%"), **values}
@@ -50,6 +49,13 @@ def plan(words: Sequence[str], run_options: Sequence[Any]) -> list[Node]:
     if len({node.pidfile for node in nodes}) < len(nodes):
         raise InvalidArgument("each node needs a name and a pid file of its own, such as %n.pid")
     return nodes
+
+
+def _merged(options: list[_Option]) -> dict[str, str | None]:
+    values: dict[str, str | None] = {}
+    for flag, value, _, repeats in options:
+        values[flag] = f"{values[flag]},{value}" if repeats and flag in values else value
+    return values
 
 
 def _read(words: Sequence[str], run_options: Sequence[Any]) -> Iterator[str | _Option]:
@@ -66,7 +72,7 @@ def _read(words: Sequence[str], run_options: Sequence[Any]) -> Iterator[str | _O
         flag, nodes, value = match.groups()
         if value is None and not known[flag].is_flag and (value := next(remaining, None)) is None:
             raise InvalidArgument(f"{flag} needs a value")
-        yield _Option(max(known[flag].opts, key=len), value, nodes)
+        yield _Option(max(known[flag].opts, key=len), value, nodes, known[flag].multiple)
 
 
 def _labels(given: list[str]) -> list[str]:

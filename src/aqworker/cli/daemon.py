@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _DETACHED = "_AQWORKER_DETACHED"
 _START_DIRECTORY = Path.cwd()
+_EARLY_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
 _CLOCK_SLACK = 2.0
 
 
@@ -75,9 +77,17 @@ def detach() -> Launch:
     return Launch(to_parent)
 
 
+def outlive_early_signals() -> None:
+    """Until the worker listens for these, they would kill it."""
+    for signum in _EARLY_SIGNALS:
+        signal.signal(signum, lambda *_: None)
+
+
 def restart() -> NoReturn:
     """Run the same command again, under the same process id."""
     _flush()
+    for signum in _EARLY_SIGNALS:  # only this, unlike a handler, lasts through exec
+        signal.signal(signum, signal.SIG_IGN)
     os.chdir(_START_DIRECTORY)
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
@@ -94,6 +104,8 @@ def live_pid(path: Path) -> int | None:
         is_the_writer = process.create_time() <= path.stat().st_mtime + _CLOCK_SLACK
     except (FileNotFoundError, ValueError, OverflowError, psutil.NoSuchProcess):
         return None
+    except OSError as error:
+        raise ImproperlyConfigured(f"cannot read the pid file {path}: {error.strerror}") from None
     return process.pid if is_the_writer and is_running(process.pid) else None
 
 

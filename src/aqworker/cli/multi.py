@@ -90,6 +90,10 @@ def _signal(nodes: Sequence[Node], signum: signal.Signals, wait: bool) -> None:
 
 
 def _restart(nodes: Sequence[Node]) -> None:
+    for node in nodes:  # before any is stopped
+        if status := subprocess.call([*_command(node)[:-1], "--check"], stdin=subprocess.DEVNULL):
+            say(f"{node.name}: could not start again, so nothing was stopped")
+            raise typer.Exit(status)
     for node in nodes:  # one at a time, so that the others go on working
         _signal([node], signal.SIGTERM, wait=True)
         _start([node])

@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from shutil import get_terminal_size
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -54,21 +55,25 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """Never cuts a cell, since people paste ids. What is too wide is shown a row at a time."""
+    from rich.cells import cell_len
 
-    table = Table(box=None, pad_edge=False)
     rows = list(rows)
-    for index, heading in enumerate(headings):
-        numeric = all(isinstance(row[index], int | None) for row in rows)
-        last = index == len(headings) - 1
-        table.add_column(
-            heading, justify="right" if numeric else "left", overflow="fold", no_wrap=not last
-        )
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    texts = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(headings, *texts, strict=True)]
+    if sys.stdout.isatty() and sum(widths[:-1]) + min(widths[-1], 30) > get_terminal_size().columns:
+        indent = max(map(len, headings))
+        for row in texts:
+            fields = zip(headings, row, strict=True)
+            print(*(f"{name:{indent}}  {text}" for name, text in fields if text), "", sep="\n")
+        return
+    numeric = [all(isinstance(row[at], int | None) for row in rows) for at in range(len(widths))]
+    for row in [list(headings), *texts]:
+        cells = []
+        for text, width, right in zip(row, widths, numeric, strict=True):
+            padding = " " * (width - 2 - cell_len(text))
+            cells.append(padding + text if right else text + padding)
+        print("  ".join(cells).rstrip())
 
 
 def counted(number: int, noun: str) -> str:

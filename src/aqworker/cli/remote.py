@@ -22,6 +22,7 @@ from aqworker.cli.output import (
     warn,
 )
 from aqworker.cli.target import Target
+from aqworker.control import revoking
 from aqworker.control.commands import Command, Kind
 from aqworker.control.shapes import RequestInfo
 from aqworker.errors import InvalidArgument
@@ -88,7 +89,14 @@ def remote(kind: Kind, summary: str) -> Callable[..., None]:
         if json:
             print_json(replies)
         elif replies:
-            _print_replies(replies)
+            _print_replies(_as_lists(replies) if command.name == "query_task" else replies)
+        if (
+            not replies
+            and command.name in revoking.COMMANDS
+            and app.conf.store
+            and not (destination or pattern)
+        ):
+            warn("The revocation is in the store, and holds for workers that start later.")
         return _finish(replies, missing)
 
     send.__doc__ = summary
@@ -102,6 +110,8 @@ def _help(command: Command, brief: bool) -> str:
 
 def _find(commands: Mapping[str, Command], word: str, kind: Kind) -> Command:
     name = word if word in commands else word.lower().replace("-", "_")
+    if name == "purge" and name not in commands:
+        raise InvalidArgument("use `aqworker purge` for that")
     if (command := commands.get(_ALIASES.get(name, name))) is None:
         hint = names.suggestion(name, commands) or " For a command of your own, give -A."
         raise InvalidArgument(f"there is no {kind} command {word!r}.{hint}")
@@ -136,6 +146,10 @@ def _finish(replies: Mapping[str, Any], missing: list[str]) -> None:
         raise typer.Exit(EXIT_ERROR)
 
 
+def _as_lists(found: Mapping[str, Any]) -> dict[str, Any]:
+    return {node: body if "error" in body else list(body.values()) for node, body in found.items()}
+
+
 def _print_replies(replies: Mapping[str, Any]) -> None:
     """Choose a table by the replies' shape, so that custom commands get one too."""
     bodies = list(replies.values())
@@ -149,21 +163,20 @@ def _print_replies(replies: Mapping[str, Any]) -> None:
             )
         return print_table(["node", "reply"], list(texts.items()))
     if all(isinstance(body, list) for body in bodies):
-        rows = [
-            {"node": node} | _columns(item)
-            for node, body in replies.items()
-            for item in body or [None]
-        ]
-        headings = list(dict.fromkeys(key for row in rows for key in row))
-        return print_table(headings, [[row.get(key) for key in headings] for row in rows])
+        rows = [{"node": node} | _columns(item) for node, body in replies.items() for item in body]
+        if headings := list(dict.fromkeys(key for row in rows for key in row)):
+            print_table(headings, [[row.get(key) for key in headings] for row in rows])
+        for node in (node for node, body in replies.items() if not body):
+            say(f"{names.printable(node)}: none")
+        return None
     flat = [(node, *pair) for node, body in replies.items() for pair in _flattened("", body)]
     return print_table(["node", "key", "value"], flat)
 
 
 def _columns(item: object) -> dict[str, object]:
     match item:
-        case None:
-            return {"": "(none)"}
+        case [str() as state, {"delivery_info": _} as found]:
+            return {"state": state} | _columns(found)
         case {"request": delayed, "eta": eta}:
             return {"eta": eta} | _columns(delayed)
         case {"delivery_info": _, "worker_pid": _}:
@@ -171,7 +184,7 @@ def _columns(item: object) -> dict[str, object]:
         case dict():
             return dict(_flattened("", item))
         case _:
-            return {"": item}
+            return {"value": item}
 
 
 def _request_columns(request: RequestInfo) -> dict[str, object]:

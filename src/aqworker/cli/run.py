@@ -96,6 +96,7 @@ def run(
         bool, _node("--autoreload", "--reload", help="Restart when a task module changes.")
     ] = False,
     detach: Annotated[bool, _node("-D", "--detach", help="Run in the background.")] = False,
+    check: Annotated[bool, _node("--check", help="Only check the app and the options.")] = False,
 ) -> None:
     """Run tasks until stopped. TERM or Ctrl-C lets running tasks finish; QUIT requeues them."""
     from aqworker.cli import daemon, reloading, serving
@@ -103,6 +104,7 @@ def run(
 
     if not target.has_app:
         raise ImproperlyConfigured("a worker needs tasks. Name their module, as in -A shop.tasks")
+    daemon.outlive_early_signals()
     name = node.node_name(hostname)
     launch = daemon.detach() if detach else daemon.Launch()
     modules = split_names(",".join(include or ()))
@@ -138,6 +140,8 @@ def run(
     worker = Worker(
         app, queues=[each for each in wanted if each not in unwanted], hostname=hostname
     )
+    if check:
+        return
     with daemon.pid_file(node.expand_path(pidfile, name) if pidfile else None):
         launch.log = logs.set_up(loglevel, app.conf.worker_log_format, logfile, name)
         with launch.in_background():

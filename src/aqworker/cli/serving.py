@@ -16,7 +16,7 @@ import uvloop
 from anyio import open_signal_receiver
 
 from aqworker.cli import reloading
-from aqworker.cli.daemon import Launch
+from aqworker.cli.daemon import Launch, outlive_early_signals
 from aqworker.cli.output import counted
 from aqworker.names import printable
 from aqworker.timing import spawn, stop
@@ -86,14 +86,20 @@ class _Server:
             await stop(*helpers)
 
     async def _obey_signals(self) -> None:
-        with open_signal_receiver(*_SIGNALS) as signals:
-            async for signum in signals:
-                if signum == signal.SIGUSR1:
-                    logger.warning("stacks of all threads and tasks:\n%s", _stacks())
-                elif signum == signal.SIGHUP and self._on_terminal == os.isatty(2):
-                    self._restart("on SIGHUP")
-                else:  # which includes the hang-up of a terminal that has gone
-                    self._shut_down(signum)
+        try:
+            with open_signal_receiver(*_SIGNALS) as signals:
+                async for signum in signals:
+                    self._obey(signum)
+        finally:
+            outlive_early_signals()
+
+    def _obey(self, signum: int) -> None:
+        if signum == signal.SIGUSR1:
+            logger.warning("stacks of all threads and tasks:\n%s", _stacks())
+        elif signum == signal.SIGHUP and self._on_terminal == os.isatty(2):
+            self._restart("on SIGHUP")
+        else:  # which includes the hang-up of a terminal that has gone
+            self._shut_down(signum)
 
     def _shut_down(self, signum: int) -> None:
         cold = signum == signal.SIGQUIT or (signum == signal.SIGINT and self._interrupted)
@@ -147,7 +153,7 @@ def _banner(parts: Parts) -> str:
         "node": [parts.hostname],
         "broker": [str(settings.broker)],
         "store": [str(settings.store or "none: results go only to the sender")],
-        "queues": [", ".join(parts.queues)],
+        "queues": [", ".join(parts.feeds.queues)],
         "slots": [f"{counted(capacity.coroutines, 'coroutine')}, {pool}"],
         "tasks": tasks or ["none"],
     }

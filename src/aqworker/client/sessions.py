@@ -31,6 +31,8 @@ class Session:
         self.recorder = Recorder(self.backend, settings)
         self._replies = Replies(self.backend.broker, 2 * settings.broker_connection_timeout)
         self.producer = Producer(self.backend, self.recorder, self._replies, settings)
+        self.caller: object = None
+        """Remote control's end of this session, once it has been used."""
         self.users = 0
         """How many `async with app` blocks are open on this loop."""
         self._closing = asyncio.Event()

@@ -95,7 +95,7 @@ class TaskCodec:
         try:
             bound = self._signature.bind(*range(positional), **places)
         except TypeError as error:
-            takes = ", ".join(self._signature.parameters) or "no arguments"
+            takes = ", ".join(name for name in self._parameters if name[0] != "_") or "no arguments"
             raise InvalidArgument(f"{self._task}: {error} (it takes {takes})") from None
         found: dict[int, _Parameter] = {}
         for name, taken in bound.arguments.items():

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import inspect
 import secrets
-import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from aqworker import names, units
 from aqworker.brokers.base import Broker
-from aqworker.client import Client, Session
+from aqworker.client import Client
 from aqworker.codec import encode_untyped
 from aqworker.control import wire
 from aqworker.control.poll import Answers, Poll
@@ -23,6 +22,7 @@ from aqworker.timing import Deadline
 Callback = Callable[[dict[str, Any]], Awaitable[object] | object]
 
 _MAX_HEARD = 10_000
+_NAMESAKE_GRACE = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +75,9 @@ class Caller:
     @classmethod
     def of(cls, client: Client) -> "Caller":
         session = client.session()
-        if session not in _callers:
-            _callers[session] = cls(session.backend.broker, client.settings)
-        return _callers[session]
+        if not isinstance(session.caller, cls):
+            session.caller = cls(session.backend.broker, client.settings)
+        return session.caller
 
     async def tell(self, command: str, arguments: Mapping[str, object], to: Audience) -> None:
         await self._send(self._request(command, arguments, to))
@@ -97,6 +97,8 @@ class Caller:
                 entry = poll.add(reply)
                 if entry and to.callback and inspect.isawaitable(called := to.callback(entry)):
                     await called
+                if poll.awaits_only_namesakes():
+                    deadline = min(deadline, asyncio.get_running_loop().time() + _NAMESAKE_GRACE)
         finally:
             del self._inboxes[request.ticket]
         answers = poll.answers(self._heard)
@@ -147,9 +149,6 @@ class Caller:
             raise BrokerUnavailable("the broker did not open a reply channel") from None
         if self._error is not None:
             raise self._error
-
-
-_callers: weakref.WeakKeyDictionary[Session, Caller] = weakref.WeakKeyDictionary()
 
 
 async def _next(inbox: asyncio.Queue[wire.Reply], deadline: float) -> wire.Reply | None:

@@ -62,7 +62,7 @@ class Command:
     def codec(self) -> TaskCodec:
         return TaskCodec(self.name, self.function, skip=1)
 
-    async def run(self, worker: WorkerHandle, arguments: dict[str, Any]) -> object:
+    async def run(self, worker: object, arguments: dict[str, Any]) -> object:
         result = self.function(worker, **arguments)
         if inspect.isawaitable(result):
             result = await result

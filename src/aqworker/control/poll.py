@@ -48,10 +48,14 @@ class Poll:
     def is_over(self) -> bool:
         if self.all_responded() or self._is_full():
             return True
-        if self._request.destination is None and self._roster.names is None:
-            return False
         targeted = self._request.destination is not None or self._request.pattern is not None
-        return targeted and not self._silent(heard=())
+        return targeted and self._roster.names is not None and not self._silent(heard=())
+
+    def awaits_only_namesakes(self) -> bool:
+        """Whether each destination has replied, on a broker that cannot say how many share it."""
+        return self._request.destination is not None and self.nodes() >= {
+            *self._request.destination
+        }
 
     def answers(self, heard: Iterable[str]) -> Answers:
         labels = self._labels()

@@ -14,7 +14,7 @@ from aqworker import names
 from aqworker.brokers.base import Broker, Member
 from aqworker.codec import encode_value
 from aqworker.control import wire
-from aqworker.control.commands import Command, WorkerHandle
+from aqworker.control.commands import Command
 from aqworker.errors import AqworkerError, InvalidArgument
 from aqworker.message import NO_ARGS, Undecodable, encode
 from aqworker.records import Failure, clip
@@ -23,7 +23,7 @@ from aqworker.timing import spawn, stop
 logger = logging.getLogger("aqworker")
 
 _MAX_IN_PROGRESS = 1000
-_URL_PASSWORD = re.compile(rb'(://[^:/@\s"\\]*:)[^/\s"\\]+@')
+_URL_PASSWORD = re.compile(rb'(://[^:/@\s"\\]*:)[^/\s"\\]+(?=@)|([?&]\w{0,20}password=)[^&\s"\\]+')
 
 
 class Responder:
@@ -43,15 +43,16 @@ class Responder:
         self._commands = commands
         self._max_size = max_size
         self._on_gap = on_gap
-        self._worker: WorkerHandle | None = None
+        self._handle_for: Callable[[Command], object] | None = None
         self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._in_progress: set[asyncio.Task[None]] = set()
         self._unsubscribe: Callable[[], None] = lambda: None
         self.clock = 0
         """A logical clock, ahead of that of every request it has heard."""
 
-    async def start(self, worker: WorkerHandle) -> None:
-        self._worker = worker
+    async def start(self, handle_for: Callable[[Command], object]) -> None:
+        """`handle_for` gives the first argument of a command."""
+        self._handle_for = handle_for
         await self._broker.join(wire.TOPIC, self._member)
         self._unsubscribe = self._broker.subscribe(wire.TOPIC, self)
         await self._listening
@@ -114,12 +115,12 @@ class Responder:
             trace = None if expected else error
             logger.error("the command %r failed: %s", request.command, text, exc_info=trace)
             body = Raw(encode({"error": text}))
-        return Raw(_URL_PASSWORD.sub(rb"\1***@", bytes(body)))
+        return Raw(_URL_PASSWORD.sub(rb"\1\2***", bytes(body)))
 
     async def _run(self, request: wire.Request) -> object:
         if (command := self._commands.get(request.command)) is None:
             hint = names.suggestion(request.command, self._commands)
             raise InvalidArgument(f"unknown command {request.command!r}.{hint}")
-        assert self._worker is not None
+        assert self._handle_for is not None
         _, arguments = command.codec.decode_arguments(NO_ARGS, request.arguments)
-        return await command.run(self._worker, arguments)
+        return await command.run(self._handle_for(command), arguments)

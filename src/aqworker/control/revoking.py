@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from aqworker import names, revocations, units
 from aqworker.batching import MAX_ITEMS
 from aqworker.client import Client, following
-from aqworker.client.recorder import Note
 from aqworker.client.replies import Mailbox
 from aqworker.control.caller import Audience, Caller
 from aqworker.control.poll import Answers
@@ -30,7 +29,11 @@ logger = logging.getLogger("aqworker")
 
 Headers = Mapping[str, Stamp | Sequence[Stamp]]
 
-COMMANDS = ("revoke", "terminate", "revoke_by_stamped_headers")
+COMMANDS = {
+    "revoke": {"task_id", "terminate", "signal"},
+    "terminate": {"task_id", "signal"},
+    "revoke_by_stamped_headers": {"headers", "terminate", "signal"},
+}
 
 _WAITING = (JobState.PENDING, JobState.RETRY)
 
@@ -64,7 +67,9 @@ async def revoke(
     client: Client, command: str, arguments: Mapping[str, object], to: Audience, wait: bool
 ) -> Answers:
     """Send one of COMMANDS."""
-    try:
+    try:  # here, since the store is written before any worker can object
+        for name in arguments.keys() - COMMANDS[command]:
+            raise InvalidArgument(f"{command} has no argument {name!r}")
         read("signal", units.signal_number, arguments.get("signal", "SIGTERM"))
         if not isinstance(arguments.get("terminate", False), bool):
             raise InvalidArgument("terminate must be True or False")
@@ -95,27 +100,36 @@ async def _revoke_jobs(
     arguments: Mapping[str, object],
     to: Audience,
 ) -> Answers:
-    store, usual = client.session().backend.store, client.settings.worker_revoke_expires
-    lifetimes = {}
+    store, usual = _store(client, to), client.settings.worker_revoke_expires
+    lifetimes, unfinished = {}, {}
     for job, record in zip(jobs, await _records(store, jobs), strict=True):
-        token = record.token if job.token is None and record else job.token
-        delay = max(0, (job.eta or 0) - time.time())
-        lifetimes[revocations.of_job(job.id, token)] = delay + usual
+        key = revocations.of_job(
+            job.id, record.token if job.token is None and record else job.token
+        )
+        lifetimes[key] = max(0, (job.eta or 0) - time.time()) + usual
+        if record and not record.state.final and key == revocations.of_job(job.id, record.token):
+            unfinished[key] = job
+    if store is not None:  # until a worker meets the message, and lets it lapse
+        await _keep(store, dict.fromkeys(unfinished, units.LONGEST))
     answers = await _announce(client, lifetimes, command, arguments, to)
 
-    waiting = [
-        (job, record)
-        for job, record in zip(jobs, await _records(store, jobs), strict=True)
-        if record
-        and record.state in _WAITING
-        and revocations.of_job(job.id, record.token) in lifetimes
-    ]
+    waiting, ended = [], []
+    records = await _records(store, list(unfinished.values()))
+    for (key, job), record in zip(unfinished.items(), records, strict=True):
+        if record and record.state in _WAITING and key == revocations.of_job(job.id, record.token):
+            waiting.append((job, record))
+        elif record and record.state in (JobState.SUCCESS, JobState.FAILURE):
+            ended.append(key)
+    if store is not None and ended:
+        await store.let_lapse(ended, usual)
     if answers.from_everyone and (store is not None or answers.replies):
-        await _end(client, waiting)
-    if store is not None:
-        keys = [revocations.of_job(job.id, record.token) for job, record in waiting]
-        await _keep(store, dict.fromkeys(keys, units.LONGEST))  # until a worker meets the message
+        await _end(client, store, waiting)
     return answers
+
+
+def _store(client: Client, to: Audience) -> Store | None:
+    """All workers read the store, so a revocation that is for only some is kept out of it."""
+    return client.session().backend.store if to.destination is None and to.pattern is None else None
 
 
 async def _announce(
@@ -125,11 +139,13 @@ async def _announce(
     arguments: Mapping[str, object],
     to: Audience,
 ) -> Answers:
-    if (store := client.session().backend.store) is not None:
+    if (store := _store(client, to)) is not None:
         await _keep(store, lifetimes)
     answers = await Caller.of(client).ask(command, {**arguments, "_lifetimes": lifetimes}, to)
-    if store is None and not answers.replies:
-        logger.warning("no worker heard the revocation, and there is no store to keep it in")
+    if not answers.replies:
+        fate = "the store keeps it" if store is not None else "it has no effect"
+        level = logging.INFO if store is not None else logging.WARNING
+        logger.log(level, "no worker heard the revocation, so %s", fate)
     return answers
 
 
@@ -151,12 +167,13 @@ async def _records(store: Store | None, jobs: Sequence[KnownJob]) -> list[Record
     return await asyncio.gather(*map(record_of, jobs))
 
 
-async def _end(client: Client, waiting: list[tuple[KnownJob, Record]]) -> None:
-    notes = []
+async def _end(client: Client, store: Store | None, waiting: list[tuple[KnownJob, Record]]) -> None:
+    entries = []
     for job, record in waiting:
         revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=time.time())
-        notes.append(Note(revoked))
+        entries.append(client.session().recorder.entry(revoked))
         if job.mailbox is not None:
             job.mailbox.put(revoked)
-    for start in range(0, len(notes), MAX_ITEMS):
-        await client.session().recorder.write(notes[start : start + MAX_ITEMS])
+    if store is not None:
+        for start in range(0, len(entries), MAX_ITEMS):
+            await store.write(entries[start : start + MAX_ITEMS])

@@ -51,6 +51,15 @@ class ProcessPool:
             self._keepers[index] = spawn(self._keep(index))
         self._review_idle()
 
+    async def try_out(self, setup: bytes) -> None:
+        """Raise ImproperlyConfigured if a child could not start with this set-up."""
+        child = self._launch(0)
+        try:
+            await self._set_up(child, setup)
+        finally:
+            child.kill()
+            await asyncio.wait([child.ended])
+
     def restart(self, setup: bytes) -> None:
         """Replace each child once it is idle."""
         self._setup = setup
@@ -93,16 +102,25 @@ class ProcessPool:
             self.release(self._idle.popleft())
 
     async def _spawn(self, index: int) -> None:
+        self._children[index] = child = self._launch(index)
+        await self._set_up(child, self._setup)
+        self.release(child)
+
+    def _launch(self, index: int) -> Child:
         try:
-            self._children[index] = child = Child(index, self._entry, self._on_note)
+            return Child(index, self._entry, self._on_note)
+        except OSError as error:
+            raise ImproperlyConfigured(f"a pool process could not start: {error}") from None
+
+    async def _set_up(self, child: Child, setup: bytes) -> None:
+        try:
             await child.connect()
-            refusal = await child.ask(self._setup)
+            refusal = await child.ask(setup)
         except (ChildDied, OSError) as error:
             raise ImproperlyConfigured(f"a pool process could not start: it {error}") from None
         if refusal:
             child.kill()
             raise ImproperlyConfigured(refusal.decode())
-        self.release(child)
 
     async def _keep(self, index: int) -> None:
         while True:

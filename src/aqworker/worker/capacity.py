@@ -36,6 +36,9 @@ class Capacity:
         self._pool = pool
         self._slots = holdings.slots
         self._feeds = feeds
+        self._coroutines = (
+            settings.worker_coroutines or settings.worker_concurrency or DEFAULT_COROUTINES
+        )
         self._extra_prefetch = 0
         self._autoscaling = asyncio.Event()
         self.autoscaler: Autoscaler | None = None
@@ -52,10 +55,7 @@ class Capacity:
 
     @property
     def coroutines(self) -> int:
-        if self._coroutines_follow:
-            return max(1, self.concurrency)
-        settings = self._settings
-        return settings.worker_coroutines or settings.worker_concurrency or DEFAULT_COROUTINES
+        return max(1, self.concurrency) if self._coroutines_follow else self._coroutines
 
     @property
     def prefetch_count(self) -> int:
@@ -79,10 +79,12 @@ class Capacity:
     def resize_by(self, change: int) -> None:
         if self.autoscaler is not None:
             raise InvalidArgument("the pool is autoscaled. Use the autoscale command instead")
-        self._check_size(self.concurrency + change)
-        if not self.has_pool and not self._coroutines_follow:
-            raise InvalidArgument("this worker has no pool, because none of its tasks needs one")
-        self.concurrency += change
+        if self.has_pool or self._coroutines_follow:
+            self._check_size(self.concurrency + change)
+            self.concurrency += change
+        else:
+            self._check_size(self._coroutines + change)
+            self._coroutines += change
         self.apply()
 
     def autoscale(self, most: int, fewest: int) -> None:

@@ -24,6 +24,12 @@ class Entry:
     stoppable: bool
     throttle: "Throttle | None" = None
     started: int = 0
+    amendments: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def amend(self, **changes: object) -> None:
+        """Change options until the worker stops, even if the task is declared anew."""
+        self.amendments |= changes
+        self.spec = dataclasses.replace(self.spec, **self.amendments)
 
 
 class Catalogue(dict[str, Entry]):
@@ -38,6 +44,7 @@ class Catalogue(dict[str, Entry]):
         for task, spec in zip(new, specs, strict=True):
             entry = self.setdefault(task.name, Entry(task, spec, False))
             entry.task, entry.spec, entry.stoppable = task, spec, self._can_stop[spec.executor]
+            entry.amend()
         threaded = [spec.name for spec in specs if spec.executor == "thread"]
         if threaded and (self._settings.task_time_limit or self._settings.task_soft_time_limit):
             logger.warning(

@@ -13,7 +13,7 @@ from aqworker.backend import Backend
 from aqworker.client.recorder import Recorder
 from aqworker.control import requests
 from aqworker.control.caller import Caller
-from aqworker.control.commands import Command
+from aqworker.control.commands import Command, WorkerHandle
 from aqworker.control.responder import Responder
 from aqworker.control.shapes import RequestInfo
 from aqworker.pool.base import ThreadPool
@@ -55,6 +55,7 @@ class Parts:
         self.settings = settings = life.settings
         self.started_at = time.monotonic()
         self._fail = life.fail
+        self._custom_commands = set(life.app.commands.values())
         broker, store = backend.broker, backend.store
 
         self.pool = choose_pool(life.app.name, settings)
@@ -104,7 +105,7 @@ class Parts:
         cleanup.push_async_callback(self._dispatcher.close)
 
         # Listening comes before loading, and both before taking, so no revocation falls between.
-        await self.responder.start(self)
+        await self.responder.start(self._handle_for)
         await self.revoker.load()
         await self.feeds.set_queues(lambda added: [*queues, *added])
         services = (self.reporter, self.watchdog, self.revoker, self.capacity)
@@ -131,29 +132,6 @@ class Parts:
             isinstance(each, InProcessExecutor) and each.busy for each in (self._threads, self.pool)
         )
 
-    # The rest is the WorkerHandle.
-
-    @property
-    def queues(self) -> Sequence[str]:
-        return tuple(self.feeds.queues)
-
-    @property
-    def concurrency(self) -> int:
-        return self.capacity.concurrency
-
-    @property
-    def prefetch_count(self) -> int:
-        return self.capacity.prefetch_count
-
-    def change_prefetch_count(self, by: int) -> None:
-        self.capacity.change_prefetch_count(by)
-
-    def active(self) -> list[RequestInfo]:
-        return list(map(self.describe, self.holdings.active()))
-
-    def reserved(self) -> list[RequestInfo]:
-        return list(map(self.describe, self.holdings.reserved()))
-
     def describe(self, run: Run) -> RequestInfo:
         hide = run.spec.hide_arguments
         info = requests.describe(run.message, run.queue, self.hostname, hide_arguments=hide)
@@ -164,6 +142,9 @@ class Parts:
             info["worker_pid"] = run.pid or os.getpid()
         return info
 
+    def _handle_for(self, command: Command) -> "WorkerHandle | Parts":
+        return Handle(self) if command in self._custom_commands else self
+
     def _supervise(self, service: Coroutine[Any, Any, NoReturn]) -> asyncio.Task[NoReturn]:
         def on_done(task: asyncio.Task[NoReturn]) -> None:
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
@@ -172,3 +153,35 @@ class Parts:
         task = spawn(service)
         task.add_done_callback(on_done)
         return task
+
+
+class Handle:
+    """The WorkerHandle that custom commands get."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self.hostname = parts.hostname
+
+    def stop(self, *, cold: bool = False) -> None:
+        self._parts.stop(cold=cold)
+
+    @property
+    def queues(self) -> Sequence[str]:
+        return tuple(self._parts.feeds.queues)
+
+    @property
+    def concurrency(self) -> int:
+        return self._parts.capacity.concurrency
+
+    @property
+    def prefetch_count(self) -> int:
+        return self._parts.capacity.prefetch_count
+
+    def change_prefetch_count(self, by: int) -> None:
+        self._parts.capacity.change_prefetch_count(by)
+
+    def active(self) -> list[RequestInfo]:
+        return list(map(self._parts.describe, self._parts.holdings.active()))
+
+    def reserved(self) -> list[RequestInfo]:
+        return list(map(self._parts.describe, self._parts.holdings.reserved()))

@@ -42,6 +42,10 @@ class ProcessExecutor:
     def load(self, tasks: Sequence[Task[..., Any]]) -> None:
         self._pool.restart(encode(_setup(self._app_name, tasks, self._settings)))
 
+    async def check(self, tasks: Sequence[Task[..., Any]]) -> None:
+        if tasks:
+            await self._pool.try_out(encode(_setup(self._app_name, tasks, self._settings)))
+
     async def start(self, size: int) -> None:
         await self._pool.start(size)
 

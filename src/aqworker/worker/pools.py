@@ -40,6 +40,9 @@ class PoolExecutor(Executor, Protocol):
     def load(self, tasks: Sequence[Task[..., Any]]) -> None:
         """Say which tasks the pool runs. Any processes that it has are replaced."""
 
+    async def check(self, tasks: Sequence[Task[..., Any]]) -> None:
+        """Raise ImproperlyConfigured if the pool could not load these tasks."""
+
     async def start(self, size: int) -> None: ...
 
     def resize(self, size: int) -> None: ...
@@ -63,6 +66,9 @@ class InProcessExecutor:
         self._pool: Pool | None = None
 
     def load(self, tasks: Sequence[Task[..., Any]]) -> None:
+        pass
+
+    async def check(self, tasks: Sequence[Task[..., Any]]) -> None:
         pass
 
     async def start(self, size: int) -> None:

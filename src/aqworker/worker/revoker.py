@@ -30,6 +30,7 @@ class Revoker:
         self._state = state
         self._expiries: dict[str, float] = {}
         self._deaf = False
+        self._gaps = 0
         self._sync_wanted = asyncio.Event()
         self.must_ask_store = False
         """Whether the store may have revocations that are not in memory."""
@@ -63,12 +64,19 @@ class Revoker:
                 del self._expiries[key]
             self.must_ask_store = self._store is not None
 
+    async def let_lapse(self, running: Sequence[Message]) -> None:
+        """These are not waiting, so their revocations need not last for ever."""
+        if running and self._store is not None:
+            keys = [revocations.of_job(message.id, message.token) for message in running]
+            await self._store.let_lapse(keys, self._usual_lifetime)
+
     async def save(self) -> None:
         if self._state is not None:
             await self._state.save(lambda: dict(self._expiries))
 
     def on_gap(self, deaf: bool) -> None:
         self._deaf = deaf
+        self._gaps += 1
         self.must_ask_store = self._store is not None
         if not deaf:
             self._sync_wanted.set()
@@ -96,8 +104,9 @@ class Revoker:
 
     async def _sync(self) -> None:
         if self._store is not None:
+            gaps = self._gaps
             stored = await self._store.revocations(self._capacity + 1)
-            self.must_ask_store = self._deaf
+            self.must_ask_store = self._deaf or gaps != self._gaps
             self.add(stored)
             return
         answers = await self._peers.ask("_revocations", {}, Audience())

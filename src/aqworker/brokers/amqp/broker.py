@@ -68,6 +68,8 @@ class AmqpBroker(Broker):
             raise InvalidArgument(f"exchange_type must be one of {', '.join(_EXCHANGE_TYPES)}")
         if not re.fullmatch(r"[A-Za-z0-9_.:@#,/+ -]{1,127}", binding.exchange):
             raise InvalidArgument(f"{binding.exchange!r} cannot be the name of an exchange")
+        if len(binding.routing_key.encode()) > 255:
+            raise InvalidArgument("routing_key must be at most 255 bytes long")
         async with self._outbound.scratch_channel() as channel, self._outbound.guard():
             await self._topology.declare(channel, self._topology.lane(lane))
             await self._topology.bind(channel, lane, binding)

@@ -6,7 +6,7 @@ import logging
 import sys
 from datetime import timedelta
 
-from aqworker import plugins, revocations, units
+from aqworker import lanes, plugins, revocations, units
 from aqworker.app import App
 from aqworker.brokers.base import Binding
 from aqworker.control import revoking
@@ -76,7 +76,7 @@ def rate_limit(worker: Parts, task_name: str, rate_limit: str | float | None) ->
         raise InvalidArgument("rate limits are off, because worker_disable_rate_limits is set")
     entry = worker.catalogue.find(task_name)
     limit = read("rate_limit", rate_text, 0 if rate_limit is None else rate_limit)
-    entry.spec = dataclasses.replace(entry.spec, rate_limit=limit)
+    entry.amend(rate_limit=limit)
     worker.holdings.apply_rate_limits()
     return "new rate limit set successfully" if limit else "rate limit disabled successfully"
 
@@ -91,7 +91,7 @@ def time_limit(worker: Parts, task_name: str, soft: Seconds = None, hard: Second
         raise InvalidArgument(f"{task_name} runs in a thread, which cannot be stopped")
     if soft_limit and hard_limit and soft_limit >= hard_limit:
         raise InvalidArgument("soft must be shorter than hard")
-    entry.spec = dataclasses.replace(entry.spec, soft_time_limit=soft_limit, time_limit=hard_limit)
+    entry.amend(soft_time_limit=soft_limit, time_limit=hard_limit)
     return "time limits set successfully"
 
 
@@ -143,7 +143,9 @@ def autoscale(worker: Parts, max: int, min: int = 0) -> str:
 
 
 @control
-def pool_restart(worker: Parts, modules: list[str] | None = None, reload: bool = False) -> str:
+async def pool_restart(
+    worker: Parts, modules: list[str] | None = None, reload: bool = False
+) -> str:
     """Import modules, by default the tasks' own, and replace each pool process after its task."""
     settings = worker.settings
     if not settings.worker_pool_restarts:
@@ -166,6 +168,8 @@ def pool_restart(worker: Parts, modules: list[str] | None = None, reload: bool =
             app.conf.update(**dataclasses.asdict(worker.app.conf))
             worker.app = app
     settings.imports = (*settings.imports, *modules)
+    # If the code on disk is broken, the old children stay.
+    await worker.pool.check([t for t in worker.app.tasks.values() if t.spec.track == lanes.POOL])
     worker.load_tasks()
     worker.capacity.apply()
     return "reload started"
@@ -198,6 +202,7 @@ async def _revoke(
     await worker.revoker.save()
     # The caller ends the jobs that still look as if they were waiting, so ours must not.
     await worker.reporter.report_now(hit)
+    await worker.revoker.let_lapse([run.message for run in hit])
     await worker.settler.until_recorded()
     return hit
 

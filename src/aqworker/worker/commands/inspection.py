@@ -34,13 +34,13 @@ def ping(worker: Parts) -> Acknowledgement:
 @inspection
 def active(worker: Parts) -> list[RequestInfo]:
     """List the tasks that are running."""
-    return worker.active()
+    return list(map(worker.describe, worker.holdings.active()))
 
 
 @inspection
 def reserved(worker: Parts) -> list[RequestInfo]:
     """List the tasks that a worker holds and has not started."""
-    return worker.reserved()
+    return list(map(worker.describe, worker.holdings.reserved()))
 
 
 @inspection
@@ -48,7 +48,7 @@ def scheduled(worker: Parts) -> dict[str, list[str]]:
     """List delayed tasks, up to 1,000."""
     # They wait in the broker. This is what the caller needs in order to read them there.
     hidden = [name for name, entry in worker.catalogue.items() if entry.spec.hide_arguments]
-    return {"queues": list(worker.queues), "hidden": hidden}
+    return {"queues": worker.feeds.queues, "hidden": hidden}
 
 
 @inspection
@@ -102,7 +102,7 @@ def active_queues(worker: Parts) -> list[QueueInfo]:
             info["routing_key"] = binding.routing_key
         return info
 
-    return list(map(describe, worker.queues))
+    return list(map(describe, worker.feeds.queues))
 
 
 @inspection
