@@ -17,6 +17,7 @@ lint: .venv/dev.stamp
 
 bench: .venv/runtime.stamp
 	$(BIN)/python -m benchmarks.ping
+	$(BIN)/python -m benchmarks.fan_in
 	$(BIN)/python -m benchmarks.drain
 
 $(BIN)/pip:

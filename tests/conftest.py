@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import re
 import secrets
 
 import pytest
@@ -41,6 +42,11 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"CI may skip nothing. {report.longrepr[2]}"
     return report
+
+
+def _is_a_line(key):
+    """Tasks that wait for a permit are queued tasks too."""
+    return re.search(rb"{all}:(line:|waiters:|due$|sizes$)", key)
 
 
 def _launch(kind, folder, *options):
@@ -92,9 +98,13 @@ def conf(kind, request, tmp_path):
     client = request.getfixturevalue("raw_redis") if kind in ("redis", "amqp+store") else None
     yield conf
     if client is not None:
-        queues = (b":queues", b":inline", b":pool", b":suspect", b":delayed")
+        queues = (b":queues", b":inline", b":pool", b":suspect", b":delayed", b"-1", b"-2")
         keys = client.keys(f"{conf['namespace']}:*")
-        immortal = [key for key in keys if not key.endswith(queues) and client.ttl(key) == -1]
+        immortal = [
+            key
+            for key in keys
+            if not key.endswith(queues) and not _is_a_line(key) and client.ttl(key) == -1
+        ]
         client.flushall()
         assert not immortal, "only queues may last for ever"
 
@@ -203,3 +213,13 @@ def cli(conf, tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+async def cluster(conf):
+    """Like `sample`, for the tasks in tests/support/cluster.py."""
+    from tests.support import cluster
+
+    cluster.app.conf.update(**vars(Settings(worker_shutdown_timeout=20)) | conf)
+    yield cluster
+    await cluster.app.close()

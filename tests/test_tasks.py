@@ -86,13 +86,30 @@ def test_a_bad_retry_policy_is_named(options):
 
 
 TYPED = """
-from aqworker import App, Job
+from aqworker import App, Job, StepFailure, group
 app = App()
 
 @app.task
 async def fetch(url: str) -> bytes: return b""
 @app.task(queue="cpu")
 def crunch(x: int) -> float: return 0
+@app.task
+def scale(page: bytes, by: int = 1) -> int: return 0
+@app.task
+async def total(parts: list[float]) -> str: return ""
+@app.task
+async def alert(failure: StepFailure) -> None: ...
+
+async def flows() -> None:
+    chain = fetch.call("a").then(scale, by=2).then(crunch.options(countdown=1)).on_error(alert)
+    number: float = await (await chain.enqueue()).result()
+    parts: list[float] = await (await group([chain, crunch.call(1)]).enqueue()).result()
+    text: Job[str] = await group(crunch.call(x) for x in [1]).then(total).enqueue()
+    fetch.call("a").then(crunch)  # wrong
+    fetch.call("a").then(scale, by="2")  # wrong
+    group([fetch.call("a")]).then(total)  # wrong
+    fetch.call("a").on_error(total)  # wrong
+    page: Job[bytes] = await chain.enqueue()  # wrong
 
 async def main() -> None:
     page: bytes = await (await fetch.options(countdown=1).enqueue("a")).result()

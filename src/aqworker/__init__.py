@@ -1,7 +1,7 @@
 """An asyncio-native task queue for Redis Streams, RabbitMQ and SQLite."""
 
 from aqworker.app import App
-from aqworker.calls import Call, CallOptions
+from aqworker.calls import Call, Chain, Group, Work, group
 from aqworker.context import CurrentJob, current_job
 from aqworker.control import Control, Inspect
 from aqworker.control.commands import WorkerHandle
@@ -32,12 +32,17 @@ from aqworker.errors import (
     TaskRevoked,
     TimeLimitExceeded,
 )
+from aqworker.flows import StepFailure
+from aqworker.group_jobs import GroupJob
 from aqworker.jobs import Job, JobStatus
+from aqworker.limit import Limit
+from aqworker.options import CallOptions
 from aqworker.pool.autoscaler import Autoscaler
 from aqworker.pool.base import Pool, ThreadPool
 from aqworker.queues import QueueStats
 from aqworker.records import DeathReason, Failure, JobState, Progress
 from aqworker.retry import Retry
+from aqworker.routes import Queue
 from aqworker.settings import Settings
 from aqworker.tasks import AsyncTask, Sender, SyncTask, Task, TaskOptions
 
@@ -50,6 +55,7 @@ __all__ = [
     "BrokerUnavailable",
     "Call",
     "CallOptions",
+    "Chain",
     "Control",
     "CurrentJob",
     "DeadLetter",
@@ -57,6 +63,8 @@ __all__ = [
     "DeathReason",
     "EnqueueFailed",
     "Failure",
+    "Group",
+    "GroupJob",
     "ImproperlyConfigured",
     "Inspect",
     "InvalidArgument",
@@ -64,10 +72,12 @@ __all__ = [
     "JobExists",
     "JobState",
     "JobStatus",
+    "Limit",
     "NodeReplies",
     "PayloadTooLarge",
     "Pool",
     "Progress",
+    "Queue",
     "QueueInfo",
     "QueueStats",
     "Reject",
@@ -81,6 +91,7 @@ __all__ = [
     "Settings",
     "SoftTimeLimitExceeded",
     "Stats",
+    "StepFailure",
     "SyncTask",
     "Task",
     "TaskFailed",
@@ -88,6 +99,8 @@ __all__ = [
     "TaskRevoked",
     "ThreadPool",
     "TimeLimitExceeded",
+    "Work",
     "WorkerHandle",
     "current_job",
+    "group",
 ]

@@ -1,12 +1,14 @@
 """The app: a set of tasks, and the settings by which they are sent and run."""
 
+import sys
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import tzinfo
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeVar, Unpack, overload
 
-from aqworker import lanes, names
-from aqworker.calls import NO_OPTIONS, Call, CallOptions, Target, enqueue_all
+from aqworker import lanes, names, units
+from aqworker.calls import Call, Target, Work, enqueue_all
 from aqworker.client import Client
 from aqworker.codec import TaskCodec, encode_untyped
 from aqworker.control import Control
@@ -14,7 +16,9 @@ from aqworker.control.commands import Command, Handler
 from aqworker.dead_letters import DeadLetters
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
 from aqworker.jobs import Job
+from aqworker.options import NO_OPTIONS, CallOptions
 from aqworker.queues import Queues
+from aqworker.schedules import Schedule
 from aqworker.settings import Settings
 from aqworker.tasks import (
     AsyncTask,
@@ -27,6 +31,7 @@ from aqworker.tasks import (
 )
 
 if TYPE_CHECKING:
+    from aqworker.scheduler import Scheduler
     from aqworker.worker import Worker
 
 P = ParamSpec("P")
@@ -63,8 +68,11 @@ class App:
         self.queues = Queues(self._client)
         self.dead_letters = DeadLetters(self._client, self.queues, self._find_codec)
         self.control = Control(self._client, self.queues.names, self.queues.purge)
+        self._schedule_places: dict[str, tuple[str, object]] = {}
         self.commands: dict[str, Command] = {}
         """The app's own control and inspect commands, by name."""
+        self.schedules: dict[str, Schedule] = {}
+        """The declared schedules, by name."""
         App.instances.add(self)
 
     @property
@@ -100,6 +108,39 @@ class App:
         kind = AsyncTask if spec.executor == "loop" else SyncTask
         self._tasks[spec.name] = kind(function, spec, self._client, self._find_codec)
         return self._tasks[spec.name]
+
+    def schedule(
+        self,
+        name: str,
+        work: Work[Any],
+        *,
+        cron: str | None = None,
+        tz: str | tzinfo | None = None,
+        every: units.Duration | None = None,
+        grace: units.Duration = 3600,
+    ) -> None:
+        """Have `aqworker beat` or `aqworker run -B` send a call or a workflow again and again.
+
+        Give `cron`, which is read in `tz` or else UTC, or an interval in `every`. After downtime,
+        the latest tick that was missed is sent, if that was no more than `grace` ago.
+        """
+        schedule = Schedule(name, work, cron, tz, every, grace)
+        # Its module declares it again when it is reloaded, or also runs as __main__.
+        caller = sys._getframe(1)
+        module = caller.f_globals.get("__name__", "")
+        place = (names.importable_name(module), caller.f_globals.get("__spec__") or module)
+        earlier = self._schedule_places.setdefault(schedule.name, place)
+        if schedule.name in self.schedules and (earlier[0] != place[0] or earlier[1] is place[1]):
+            raise ImproperlyConfigured(f"there is a schedule named {name!r} already")
+        if work._client not in (None, self._client):
+            raise ImproperlyConfigured(f"the schedule {name!r} has another app's tasks")
+        self.schedules[schedule.name], self._schedule_places[schedule.name] = schedule, place
+
+    def scheduler(self) -> "Scheduler":
+        """Return a scheduler to run in this process, with `async with app.scheduler():`."""
+        from aqworker.scheduler import Scheduler
+
+        return Scheduler(self)
 
     def control_command(self, function: Handler) -> Handler:
         """Give the app's workers a command for `aqworker control` and `app.control.broadcast`.

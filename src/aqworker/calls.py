@@ -1,107 +1,33 @@
-"""A call that is ready to be enqueued, and the options that go with it."""
+"""Work that is ready to be enqueued: one call, a chain of them, or a group."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
-from aqworker import message, names, units
-from aqworker.brokers.base import Lane
+from msgspec import Raw
+
+from aqworker import flows, lanes, message, names
 from aqworker.client import Client
-from aqworker.client.producer import Draft
+from aqworker.client.plans import Draft
 from aqworker.codec import Arguments
-from aqworker.errors import InvalidArgument, read
+from aqworker.context import running_job
+from aqworker.errors import InvalidArgument
+from aqworker.group_jobs import GroupJob
 from aqworker.jobs import FindCodec, Job
-from aqworker.message import Message, Stamp
+from aqworker.message import Flow, Hop, Join, Message
+from aqworker.options import CallOptions, Options
+from aqworker.planner import Planner
 
-R_co = TypeVar("R_co", covariant=True)
+P = ParamSpec("P")
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+X_contra = TypeVar("X_contra", contravariant=True)
 
-
-class CallOptions(TypedDict, total=False):
-    """The keywords of `options()`."""
-
-    countdown: units.Duration | None
-    """Wait this long before running."""
-    eta: datetime | None
-    """Run at this time, or at once if it has passed. It must have a time zone."""
-    expires: units.Duration | datetime | None
-    """Do not start after this time, or this long after the enqueue."""
-    queue: str | None
-    """Use this queue instead of the task's own."""
-    id: str | None
-    """Give the job this id. An id can be used again once its job has ended."""
-    stamps: Mapping[str, Stamp | Sequence[Stamp]] | None
-    """Labels that travel with the job."""
-
-
-def _moment(value: object) -> datetime:
-    if not isinstance(value, datetime):
-        raise ValueError(f"must be a datetime, not {type(value).__name__}")
-    if value.utcoffset() is None:
-        raise ValueError("has no time zone. Give it one, as in datetime.now(UTC)")
-    return value
-
-
-def _expiry(value: object) -> datetime | float:
-    return _moment(value) if isinstance(value, datetime) else units.seconds(value)
-
-
-def _stamp(value: object) -> Stamp:
-    if isinstance(value, str):
-        return value.encode().decode()
-    if isinstance(value, int | float) and type(value) in (int, float, bool) and abs(value) < 2**63:
-        return value
-    raise ValueError(f"can hold only text, numbers, booleans and lists of them, not {value!r:.80}")
-
-
-def _stamps(value: object) -> dict[str, Stamp | list[Stamp]]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"must be a dict, not {type(value).__name__}")
-    return {
-        names.name(key): list(map(_stamp, item)) if isinstance(item, list | tuple) else _stamp(item)
-        for key, item in value.items()
-    }
-
-
-_READERS: dict[str, Callable[[object], object]] = {
-    "countdown": units.seconds,
-    "eta": _moment,
-    "expires": _expiry,
-    "queue": names.name,
-    "id": names.name,
-    "stamps": _stamps,
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    """Checked options."""
-
-    countdown: float | None = None
-    eta: datetime | None = None
-    expires: datetime | float | None = None
-    queue: str | None = None
-    id: str | None = None
-    stamps: dict[str, Stamp | list[Stamp]] | None = None
-
-    def merged(self, given: Mapping[str, object]) -> Self:
-        changes: dict[str, Any] = {}
-        for name, value in given.items():
-            if name not in _READERS:
-                raise InvalidArgument(
-                    f"{name!r} is not an option.{names.suggestion(name, _READERS)}"
-                )
-            label = f"the option {name!r}"
-            changes[name] = None if value is None else read(label, _READERS[name], value)
-        merged = replace(self, **changes)
-        if merged.countdown is not None and merged.eta is not None:
-            raise InvalidArgument("give either the option 'countdown' or 'eta', not both")
-        return merged
-
-
-NO_OPTIONS = Options()
+MAX_DEPTH = 50
+MAX_STEPS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +40,54 @@ class Target:
     track: str
     queue: str | None = None
     ignore_result: bool | None = None
+    limited: bool | None = None
 
 
-class Call(Generic[R_co]):
+class Follower(Protocol[X_contra, P, R_co]):
+    """A task, or a task with options, whose first parameter takes an X."""
+
+    def call(self, x: X_contra, /, *args: P.args, **kwargs: P.kwargs) -> "Call[R_co]": ...
+
+    def _following(self, args: Sequence[object], kwargs: Mapping[str, object]) -> "Call[R_co]": ...
+
+
+class Work(ABC, Generic[R_co]):
+    """Anything that can be enqueued, scheduled, followed by a task or put in a group."""
+
+    __slots__ = ()
+
+    _depth = 0
+
+    def then(self, task: Follower[R_co, P, R], /, *args: P.args, **kwargs: P.kwargs) -> "Chain[R]":
+        """Run a task afterwards, with this work's result as its first argument."""
+        return self._followed_by(_following(task, args, kwargs))
+
+    def _followed_by(self, step: "Call[R]") -> "Chain[R]":
+        return Chain(self, (step,))
+
+    @property
+    @abstractmethod
+    def _client(self) -> Client | None:
+        """None only for a group that holds no call."""
+
+    @abstractmethod
+    def _plan(self, planner: Planner, hops: list[Hop], within: list[Flow]) -> Callable[[], Any]:
+        """Add this work to a plan, and return what makes its handle once that has been sent."""
+
+    def _constant(self) -> Raw | None:
+        """Return the result, if it takes no task to get it."""
+        return None
+
+    async def _enqueue(self) -> Any:
+        if (client := self._client) is None:
+            return self._plan(Planner(None), [], [])()
+        planner = Planner(client)
+        handle = self._plan(planner, [], [])
+        await client.session().producer.send_plan(planner.finish())
+        return handle()
+
+
+class Call(Work[R_co]):
     """A task with its arguments, from `task.call(...)`. The arguments are checked and copied."""
 
     __slots__ = ("_arguments", "_options", "_target")
@@ -130,9 +101,15 @@ class Call(Generic[R_co]):
         """Return the same call with these options added."""
         return Call(self._target, self._arguments, self._options.merged(options))
 
+    def on_error(
+        self, task: Follower[flows.StepFailure, P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> "Chain[R_co]":
+        """Run a task, with a `StepFailure` as its first argument, if this fails for good."""
+        return Chain(None, (self,), _following(task, args, kwargs))
+
     async def enqueue(self) -> Job[R_co]:
         """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
-        draft = self._draft()
+        draft = self._draft(message.new_id())
         await self._target.client.session().producer.send([draft])
         return self._job(draft)
 
@@ -143,12 +120,32 @@ class Call(Generic[R_co]):
     def __repr__(self) -> str:
         return f"<Call of {self._target.name}>"
 
+    def __str__(self) -> str:
+        return self._target.name
+
+    @property
+    def _client(self) -> Client:
+        return self._target.client
+
+    def _followed_by(self, step: "Call[R]") -> "Chain[R]":
+        return Chain(None, (self, step))
+
+    def _plan(self, planner: Planner, hops: list[Hop], within: list[Flow]) -> Callable[[], Any]:
+        draft = self._draft(planner.new_id())
+        planner.start(draft, hops, within)
+        return lambda: self._job(draft)
+
     def _job(self, sent: Draft) -> Job[R_co]:
         return Job(sent.message.id, self._target.client, self._target.find_codec, sent)
 
-    def _draft(self) -> Draft:
+    def _draft(self, id: str) -> Draft:
         target, options = self._target, self._options
-        settings = target.client.settings
+        client, settings = target.client, target.client.settings
+        if target.limited or options.unique:
+            client.require_store(f"{target.name}: {'unique' if options.unique else 'a Limit'}")
+        if options.limit_key is not None and target.limited is False:
+            raise InvalidArgument(f"{target.name} has no Limit, so limit_key would mean nothing")
+        queue, priority = client.route(target.name, options.queue or target.queue, options.priority)
         ignore = (
             settings.task_ignore_result if target.ignore_result is None else target.ignore_result
         )
@@ -159,7 +156,7 @@ class Call(Generic[R_co]):
             expires = expires.timestamp() if isinstance(expires, datetime) else now + expires
         envelope = Message(
             v=message.VERSION,
-            id=options.id or message.new_id(),
+            id=options.id or id,
             token=message.new_id() if options.id else "",
             task=target.name,
             args=self._arguments.args,
@@ -168,11 +165,143 @@ class Call(Generic[R_co]):
             eta=now + delay if delay else None,
             expires=expires,
             stamps=options.stamps,
-            tracked=not ignore,
+            tracked=not ignore or options.unique is not None,
+            priority=priority,
+            unique=options.unique and names.digest(target.name, options.unique),
+            limit_key=options.limit_key,
         )
-        queue = options.queue or target.queue or settings.task_default_queue
-        target.client.check_queue(queue)
-        return Draft(envelope, Lane(queue, target.track), delay)
+        if parent := running_job.get():
+            envelope.root, envelope.parent = parent.root_id, parent.id
+        return Draft(envelope, lanes.lane(queue, target.track, priority), delay)
+
+
+class Chain(Work[R_co]):
+    """Steps that run one after another, each given the result of the one before."""
+
+    def __init__(
+        self, head: Work[Any] | None, steps: tuple[Call[Any], ...], handler: Call[Any] | None = None
+    ) -> None:
+        self._head, self._steps, self._handler = head, steps, handler
+        self._depth = _nest([head] if head else [])
+        _same_app([*([head] if head else []), steps[0], steps[-1], *([handler] if handler else [])])
+        if len(steps) > MAX_STEPS:
+            raise InvalidArgument(f"a chain can have at most {MAX_STEPS} steps")
+
+    def on_error(
+        self, task: Follower[flows.StepFailure, P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> "Chain[R_co]":
+        """Run a task, with a `StepFailure` as its first argument, if any step so far fails."""
+        _no_handler_yet(self._handler)
+        return Chain(self._head, self._steps, _following(task, args, kwargs))
+
+    async def enqueue(self) -> Job[R_co]:
+        """Start the chain. The job is that of its last step, and fails if any step does."""
+        job: Job[R_co] = await self._enqueue()
+        return job
+
+    def enqueue_sync(self) -> Job[R_co]:
+        """Like `enqueue`, for code that cannot await. It blocks the calling thread."""
+        return self._client.run_sync(self.enqueue)
+
+    def __str__(self) -> str:
+        return " | ".join(map(str, [*([self._head] if self._head else []), *self._steps]))
+
+    @property
+    def _client(self) -> Client:
+        return self._steps[0]._client
+
+    def _followed_by(self, step: Call[R]) -> "Chain[R]":
+        return Chain(self, (step,)) if self._handler else Chain(self._head, (*self._steps, step))
+
+    def _plan(self, planner: Planner, hops: list[Hop], within: list[Flow]) -> Callable[[], Any]:
+        drafts = [step._draft(planner.new_id()) for step in self._steps]
+        last = drafts[-1]
+        within = [_flow(planner, last.message.id, last.message.task, self._handler), *within]
+        pairs = list(zip(drafts, self._steps, strict=True))
+        later = pairs if self._head else pairs[1:]
+        steps = [planner.later(draft, call._options.countdown, within) for draft, call in later]
+        if self._head is None:
+            planner.start(drafts[0], [*steps, *hops], within)
+        elif (result := self._head._constant()) is not None:
+            planner.start_with(steps[0], result, [*steps[1:], *hops])
+        else:
+            self._head._plan(planner, [*steps, *hops], within)
+        if later:
+            planner.plan.promised.append(last)
+        return lambda: self._steps[-1]._job(last)
+
+
+class Group(Work[list[R]]):
+    """Members that run side by side. Its result is the list of theirs, in order."""
+
+    def __init__(self, members: Sequence[Work[R]], handler: Call[Any] | None = None) -> None:
+        for member in members:
+            if not isinstance(member, Work):
+                raise InvalidArgument(
+                    f"a group takes calls such as task.call(...), not {type(member).__name__}"
+                )
+        self._members, self._handler = members, handler
+        self._depth = _nest(members)
+        self._app = _same_app([*members, *([handler] if handler else [])])
+        self._is_constant = all(member._constant() is not None for member in members)
+
+    def on_error(
+        self, task: Follower[flows.StepFailure, P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Self:
+        """Run a task, once, with a `StepFailure` as its first argument, if any member fails."""
+        _no_handler_yet(self._handler)
+        return type(self)(self._members, _following(task, args, kwargs))
+
+    async def enqueue(self) -> GroupJob[R]:
+        """Start every member."""
+        job: GroupJob[R] = await self._enqueue()
+        return job
+
+    def enqueue_sync(self) -> GroupJob[R]:
+        """Like `enqueue`, for code that cannot await. It blocks the calling thread."""
+        if self._app is None:
+            job: GroupJob[R] = self._plan(Planner(None), [], [])()
+            return job
+        return self._app.run_sync(self.enqueue)
+
+    def __str__(self) -> str:
+        return f"group of {len(self._members)}"
+
+    @property
+    def _client(self) -> Client | None:
+        return self._app
+
+    def _constant(self) -> Raw | None:
+        if not self._is_constant:
+            return None
+        return flows.as_list([bytes(member._constant() or b"") for member in self._members])
+
+    def _plan(self, planner: Planner, hops: list[Hop], within: list[Flow]) -> Callable[[], Any]:
+        id, members = planner.new_id(), self._members
+        if self._handler is not None:
+            self._handler._client.require_store("a group's on_error")
+            within = [_flow(planner, id, None, self._handler), *within]
+        known = {
+            at: raw for at, each in enumerate(members) if (raw := each._constant()) is not None
+        }
+        if fans_in := bool(hops) and not self._is_constant:
+            planner.gather(id, flows.Gathering(flows.VERSION, len(members), known, hops))
+        expected = len(members) - len(known)
+        handles = [
+            member._plan(planner, [Join(id, at, expected)] if fans_in else [], within)
+            for at, member in enumerate(members)
+        ]
+        return lambda: GroupJob([handle() for handle in handles], self._app)
+
+
+@overload
+def group(members: Iterable[Work[R]], /) -> Group[R]: ...
+@overload
+def group(*members: Work[R]) -> Group[R]: ...
+def group(*members: Any) -> Group[Any]:
+    """Run calls, chains or groups side by side. Follow it with `.then(task)` to fan in."""
+    several = len(members) == 1 and isinstance(members[0], Iterable)
+    return Group(list(members[0] if several else members))
 
 
 async def enqueue_all(client: Client, calls: Sequence[Call[R]]) -> list[Job[R]]:
@@ -181,8 +310,43 @@ async def enqueue_all(client: Client, calls: Sequence[Call[R]]) -> list[Job[R]]:
             raise InvalidArgument(
                 f"enqueue_many takes calls such as task.call(...), not {type(call).__name__}"
             )
-        if call._target.client is not client:
-            raise InvalidArgument(f"the task {call._target.name} belongs to another app")
-    drafts = [call._draft() for call in calls]
+        if call._client is not client:
+            raise InvalidArgument(f"the task {call} belongs to another app")
+    drafts = [call._draft(message.new_id()) for call in calls]
     await client.session().producer.send(drafts)
     return [call._job(draft) for call, draft in zip(calls, drafts, strict=True)]
+
+
+def _following(task: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Call[Any]:
+    if not hasattr(task, "_following"):
+        raise InvalidArgument(
+            f"give the task itself, as in .then(task, other_argument), not {type(task).__name__}"
+        )
+    call: Call[Any] = task._following(args, kwargs)
+    return call
+
+
+def _flow(planner: Planner, id: str, task: str | None, handler: Call[Any] | None) -> Flow:
+    if handler is None:
+        return Flow(id, task)
+    draft = handler._draft(planner.new_id())
+    alone = [Flow(draft.message.id, draft.message.task)]
+    return Flow(id, task, planner.later(draft, handler._options.countdown, alone))
+
+
+def _no_handler_yet(handler: Call[Any] | None) -> None:
+    if handler is not None:
+        raise InvalidArgument(f"this already has the error task {handler}")
+
+
+def _nest(parts: Sequence[Work[Any]]) -> int:
+    if (depth := 1 + max((part._depth for part in parts), default=0)) > MAX_DEPTH:
+        raise InvalidArgument(f"a workflow can be nested at most {MAX_DEPTH} deep")
+    return depth
+
+
+def _same_app(parts: Sequence[Work[Any]]) -> Client | None:
+    clients = {part._client for part in parts} - {None}
+    if len(clients) > 1:
+        raise InvalidArgument("the tasks of a workflow must all belong to one app")
+    return clients.pop() if clients else None

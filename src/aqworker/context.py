@@ -27,6 +27,16 @@ class CurrentJob:
         return self._message.id
 
     @property
+    def parent_id(self) -> str | None:
+        """The job that enqueued this one, or the step before it."""
+        return self._message.parent
+
+    @property
+    def root_id(self) -> str:
+        """The job that started it all: this one, unless it has a parent or is in a workflow."""
+        return self._message.root or self._message.id
+
+    @property
     def task(self) -> str:
         """The task's name."""
         return self._message.task

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from aqworker import lanes, message
 from aqworker.brokers.base import Lane
 from aqworker.client import Client
-from aqworker.client.producer import Draft
+from aqworker.client.plans import Draft
 from aqworker.codec import read_plain
 from aqworker.errors import DeadLetterNotFound, InvalidArgument
 from aqworker.jobs import FindCodec, Job
@@ -74,7 +74,10 @@ class DeadLetters:
             return (await anext(found)).letter
 
     async def replay(self, *ids: str, queue: str | None = None) -> builtins.list[Job[Any]]:
-        """Enqueue these letters again, each as a new job with a new id and no expiry."""
+        """Enqueue these letters again, each as a new job with a new id and no expiry.
+
+        A step of a workflow runs by itself, since its workflow has failed already.
+        """
         return await self._replay(_wanted(ids), queue)
 
     async def replay_all(self, queue: str | None = None) -> builtins.list[Job[Any]]:
@@ -176,5 +179,9 @@ def _reborn(letter: DeadLetter) -> Draft:
         sent=time.time(),
         stamps=old.stamps,
         tracked=old.tracked,
+        priority=old.priority,
+        limit_key=old.limit_key,
+        root=old.root,
+        parent=old.parent,
     )
     return Draft(new, Lane(letter.queue, lanes.INLINE))

@@ -125,3 +125,10 @@ def read(
         return reader(value)
     except ValueError as problem:
         raise error(f"{name} {problem}") from None
+
+
+def no_store(what: str) -> ImproperlyConfigured:
+    return ImproperlyConfigured(
+        f"{what} needs a store, and RabbitMQ cannot be one. "
+        "Set store='redis://...' on the App, or AQWORKER_STORE_URL"
+    )

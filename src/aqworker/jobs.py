@@ -8,15 +8,15 @@ from typing import Generic, TypeVar, cast
 
 from aqworker import units
 from aqworker.client import Client, following
-from aqworker.client.producer import Draft
+from aqworker.client.plans import Draft
 from aqworker.codec import TaskCodec, read_plain
 from aqworker.control import revoking
 from aqworker.errors import (
-    ImproperlyConfigured,
     InvalidArgument,
     ResultUnavailable,
     TaskFailed,
     TaskRevoked,
+    no_store,
     read,
 )
 from aqworker.records import Failure, JobState, Progress, Record
@@ -103,12 +103,15 @@ class Job(Generic[R_co]):
         """Call the job off: it will not start or retry. With `terminate`, stop it if it is running.
 
         `signal` is what a pool process is sent. A job that has ended stays as it is.
+        The job of a chain stands for all its steps.
         """
-        job = revoking.KnownJob(self.id, self._token, self._eta, self._mailbox)
-        await revoking.revoke_job(self._client, job, terminate, signal)
+        await revoking.revoke_known(self._client, [self._known()], terminate, signal)
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
+
+    def _known(self) -> revoking.KnownJob:
+        return revoking.KnownJob(self.id, self._token, self._eta, self._mailbox)
 
     def _records(self) -> AsyncGenerator[Record | None]:
         if not self._tracked:
@@ -119,10 +122,7 @@ class Job(Generic[R_co]):
 
     def _store(self) -> Store:
         if (store := self._client.session().backend.store) is None:
-            raise ImproperlyConfigured(
-                "looking a job up by id needs a store, and RabbitMQ cannot be one. "
-                "Set store='redis://...' on the App, or AQWORKER_STORE_URL"
-            )
+            raise no_store("looking a job up by id")
         return store
 
     def _is_mine(self, record: Record) -> bool:

@@ -50,6 +50,47 @@ class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
     """How many pool processes have died under it."""
     deferred: Annotated[float, Meta(ge=0)] = 0
     """How many seconds it has waited for a worker that knows its task."""
+    priority: Annotated[int, Meta(ge=0, le=9)] = 0
+    root: _Name | None = None
+    parent: _Name | None = None
+    unique: Annotated[str, Meta(pattern="^[0-9a-f]{32}\\Z")] | None = None
+    """A digest of the task's name and the key that only one unfinished job may have."""
+    limit_key: _Name | None = None
+    waited: bool = False
+    """Whether it has just waited its turn under a Limit."""
+    next: "list[Hop] | None" = None
+    """Where its result goes."""
+    flows: "list[Flow] | None" = None
+    """The workflows that it is part of, from the innermost outwards."""
+
+
+class Step(msgspec.Struct, tag="step", omit_defaults=True):
+    """A task that gets the result as its first argument."""
+
+    message: Message
+    queue: _Name
+    track: Annotated[str, Meta(pattern="^(inline|pool)(-[1-9])?\\Z")]
+    countdown: Annotated[float, Meta(ge=0, le=2**32)] = 0
+
+
+class Join(msgspec.Struct, tag="join"):
+    """A place among a group's results."""
+
+    group: _Name
+    index: _Count
+    expected: _Count
+
+
+Hop = Step | Join
+
+
+class Flow(msgspec.Struct, omit_defaults=True):
+    """A workflow, which a chain's last job stands for."""
+
+    id: _Name
+    task: _Name | None = None
+    """None for a group, which has no record of its own."""
+    on_error: Step | None = None
 
 
 class Undecodable(ValueError):

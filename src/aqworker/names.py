@@ -31,6 +31,11 @@ def slug(text: str) -> str:
     return f"{readable}#{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
+def digest(*parts: object) -> str:
+    """Return an id that is the same wherever it is made from the same parts."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
 def printable(text: str, keep: str = "") -> str:
     """Escape, as JSON does, whatever a terminal would obey, but for the characters in `keep`."""
     return _CONTROL.sub(lambda m: m[0] if m[0] in keep else json.dumps(m[0])[1:-1], text)

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from aqworker import lanes, message, names
+from aqworker import flows, lanes, message, names
 from aqworker.brokers.base import Lane
 from aqworker.client import Client
 from aqworker.client.recorder import Note
 from aqworker.errors import read
 from aqworker.records import Failure, JobState, record_of
+from aqworker.routes import MAX_PRIORITIES
 
 _PURGED = Failure("Purged", "its queue was purged")
 
@@ -35,16 +36,22 @@ class Queues:
         """Return the app's queues and any other in use. RabbitMQ cannot list the others."""
         if only:
             return list(dict.fromkeys(read("a queue's name", names.name, each) for each in only))
-        in_use = await self._client.session().backend.broker.known_queues(lanes.TRACKS)
+        in_use = await self._client.session().backend.broker.known_queues(
+            [lane.track for lane in self._lanes("")]
+        )
         return sorted(in_use.union(self._client.declared_queues()))
 
     async def stats(self, *queues: str) -> dict[str, QueueStats]:
         """Count the tasks in each queue."""
-        broker = self._client.session().backend.broker
-        return {
-            queue: QueueStats(*await broker.depth(queue, lanes.TRACKS))
-            for queue in await self.names(*queues)
-        }
+        backend = self._client.session().backend
+        stats = {}
+        for queue in await self.names(*queues):
+            tracks = [lane.track for lane in self._lanes(queue)]
+            ready, unacked, delayed, dead = await backend.broker.depth(queue, tracks)
+            if backend.store is not None and delayed is not None:
+                delayed += await backend.store.gates.count(queue)
+            stats[queue] = QueueStats(ready, unacked, delayed, dead)
+        return stats
 
     async def purge(self, *queues: str) -> int:
         """Remove the waiting tasks, mark their jobs REVOKED, and return how many there were.
@@ -54,12 +61,24 @@ class Queues:
         session = self._client.session()
         count = 0
         for queue in await self.names(*queues):
-            for track in lanes.TRACKS:
-                async with aclosing(session.backend.broker.purge(Lane(queue, track))) as batches:
+            for lane in self._lanes(queue):
+                async with aclosing(session.backend.broker.purge(lane)) as batches:
                     async for bodies in batches:
                         count += len(bodies)
                         await session.recorder.write(_revocations(bodies))
+            while (store := session.backend.store) and (parked := await store.gates.purge(queue)):
+                count += len(parked)
+                await session.recorder.write(
+                    _revocations(each.partition(b"\n")[2] for each in parked)
+                )
         return count
+
+    def _lanes(self, queue: str) -> list[Lane]:
+        """Where it is cheap, look at every priority, so that an app need not declare them."""
+        probe = self._client.session().backend.broker.probes_freely
+        return lanes.of_queue(
+            queue, MAX_PRIORITIES if probe else self._client.settings.priorities(queue)
+        )
 
 
 def _revocations(bodies: Iterable[bytes]) -> list[Note]:
@@ -69,4 +88,8 @@ def _revocations(bodies: Iterable[bytes]) -> list[Note]:
             if (purged := message.decode(body)).tracked:
                 record = record_of(purged, JobState.REVOKED, failure=_PURGED)
                 notes.append(Note(record, purged.reply_to))
+            for flow in purged.flows or ():
+                if flow.task is not None:
+                    record = flows.ending(flow.id, flow.task, JobState.FAILURE, _PURGED)
+                    notes.append(Note(record, purged.reply_to))
     return notes

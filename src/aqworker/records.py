@@ -88,6 +88,7 @@ class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
     progress: Progress | None = None
     result: Raw = NO_RESULT
     failure: Failure | None = None
+    unique: str | None = None
 
 
 def record_of(
@@ -111,6 +112,7 @@ def record_of(
         progress=progress,
         result=result,
         failure=failure,
+        unique=message.unique,
     )
 
 

@@ -20,6 +20,8 @@ def of_stamp(key: str, value: Stamp) -> str:
 def covering(message: Message) -> list[str]:
     """Return the keys of all revocations that would apply to a message."""
     keys = [of_job(message.id, message.token), of_job(message.id, None)]
+    for flow in message.flows or ():
+        keys += (of_job(flow.id, ""), of_job(flow.id, None))
     for key, value in (message.stamps or {}).items():
         keys += [of_stamp(key, each) for each in (value if isinstance(value, list) else [value])]
     return keys

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aqworker import names, units
+from aqworker import names, routes, units
 from aqworker.errors import ImproperlyConfigured, read
+from aqworker.routes import Queue, Route
 from aqworker.urls import Url, parse_url
 
 T = TypeVar("T")
@@ -127,8 +128,10 @@ class Settings:
     control_queue_exclusive: bool = _setting(False, _boolean)
     """Insist on the opposite, which is also the default: they end with the connection."""
 
-    task_queues: tuple[str, ...] = _setting((), _name_list)
-    """Queues that the app has, beside the default one and those that its tasks name."""
+    task_queues: tuple[Queue, ...] = _setting((), routes.read_queues)
+    """Further queues of the app, as names or as `Queue(name, priorities=3)`."""
+    task_routes: dict[str, Route] | None = _setting(None, routes.read_routes)
+    """Globs of task names, each with a queue's name or a dict of `queue` and `priority`."""
     task_create_missing_queues: bool = _setting(True, _boolean)
     """Whether any other queue may be sent to or consumed."""
     task_acks_late: bool = _setting(True, _boolean)
@@ -227,6 +230,10 @@ class Settings:
         if self.store_url is not None:
             return parse_url(self.store_url)
         return self.broker if self.broker.can_store else None
+
+    def priorities(self, queue: str) -> int:
+        """How many priorities a queue declares."""
+        return next((each.priorities for each in self.task_queues if each.name == queue), 1)
 
     def masked(self) -> dict[str, Any]:
         """Return every setting, with passwords hidden."""

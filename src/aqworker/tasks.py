@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from aqworker import lanes, message, names, units
-from aqworker.calls import NO_OPTIONS, Call, CallOptions, Options, Target
+from aqworker.calls import Call, Target
 from aqworker.client import Client
 from aqworker.codec import TaskCodec
 from aqworker.context import CurrentJob, running_job
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.jobs import FindCodec, Job
+from aqworker.limit import Limit
+from aqworker.options import NO_OPTIONS, CallOptions, Options
 from aqworker.retry import Retry
 
 P = ParamSpec("P")
@@ -39,6 +41,8 @@ class TaskOptions(TypedDict, total=False):
     """Keep no state or result."""
     rate_limit: str | float | None
     """How often each worker may start it, such as `"200/m"`."""
+    limit: Limit | None
+    """How many may run at once, and how often one may start, across all workers."""
     acks_late: bool | None
     """With False it is acknowledged before it runs, so a failure of the worker loses it."""
     hide_arguments: bool | None
@@ -72,6 +76,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "time_limit": units.positive_seconds,
     "executor": _executor,
     "rate_limit": rate_text,
+    "limit": _instance_of(Limit, "a Limit(concurrency=..., rate=...)"),
     **dict.fromkeys(
         ("ignore_result", "acks_late", "hide_arguments"), _instance_of(bool, "True or False")
     ),
@@ -90,6 +95,7 @@ class TaskSpec:
     time_limit: float | None = None
     ignore_result: bool | None = None
     rate_limit: str | None = None
+    limit: Limit | None = None
     acks_late: bool | None = None
     hide_arguments: bool = False
 
@@ -158,6 +164,12 @@ class Sender(Generic[P, R]):
         """Like `enqueue`, for code that cannot await. It blocks the calling thread."""
         return self.call(*args, **kwargs).enqueue_sync()
 
+    def _following(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call[R]:
+        """Like `call`, with the first argument left for a workflow to fill in."""
+        max_size = self._target.client.settings.max_message_size
+        arguments = self._codec().encode_arguments(args, kwargs, max_size, to_come=1)
+        return Call(self._target, arguments, self._options)
+
 
 class Task(Sender[P, R]):
     """A function that `@app.task` has registered. Calling it runs it here and now."""
@@ -165,7 +177,15 @@ class Task(Sender[P, R]):
     def __init__(
         self, function: Callable[P, Any], spec: TaskSpec, client: Client, find_codec: FindCodec
     ) -> None:
-        target = Target(client, find_codec, spec.name, spec.track, spec.queue, spec.ignore_result)
+        target = Target(
+            client,
+            find_codec,
+            spec.name,
+            spec.track,
+            spec.queue,
+            spec.ignore_result,
+            bool(spec.limit),
+        )
         super().__init__(target, lambda: self.codec, NO_OPTIONS)
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self.function = function

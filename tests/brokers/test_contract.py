@@ -366,3 +366,27 @@ async def test_a_roster_counts_its_members_until_they_close(broker, make_backend
         return await broker.roster("club") in [(1, None), (1, {"id1": "same name"})]
 
     await until(one_left)
+
+
+async def test_a_queues_first_lanes_are_emptied_first(broker):
+    urgent = Lane("jobs", "inline-1")
+    await publish(broker, *[b"usual"] * 10)
+    await publish(broker, *[b"urgent"] * 10, lane=urgent)
+    seen = []
+    async with consuming(broker, [urgent, LANE], window=2) as consumer:
+        while len(seen) < 20:
+            (delivery,) = await consumer.fetch(1)
+            seen.append(delivery.body)
+            await consumer.settle([(delivery, ACK)])
+    assert seen == [b"urgent"] * 10 + [b"usual"] * 10
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_a_serial_number_is_published_once(broker, make_backend):
+    batch = [Outgoing(LANE, b"now"), Outgoing(Lane("jobs", "pool"), b"later", 60)]
+    assert await broker.serial("tick") is None
+    racers = [make_backend().broker.publish_once("tick", 2**42 + 1, 60, batch) for _ in range(5)]
+    assert (await asyncio.gather(*racers)).count(True) == 1
+    assert not await broker.publish_once("tick", 2**42, 60, batch)
+    assert await broker.serial("tick") == 2**42 + 1
+    await until_depth(broker, ready=1, delayed=1)

@@ -25,7 +25,7 @@ async def test_active_reserved_and_query_task(admin, sample, start_worker, log, 
         "kwargs": {"gate": gate},
         "hostname": "w1@x",
         "acknowledged": False,
-        "delivery_info": {"routing_key": "default", "redelivered": False},
+        "delivery_info": {"routing_key": "default", "priority": 0, "redelivered": False},
         "worker_pid": worker.pid,
     }
     assert [active[in_pool.id]["worker_pid"]] == worker.children()

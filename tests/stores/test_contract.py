@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from aqworker.stores.base import Entry
+from aqworker.stores.base import Entry, JoinTerms
+from aqworker.stores.gates import Gate, Ticket, Waiter
 from tests.support.drivers import Ear
 from tests.support.waiting import until
 
@@ -91,3 +92,42 @@ async def test_a_revocation_is_only_lengthened_by_revoking_and_only_shortened_by
 
     await until(lapsed)
     assert list(await store.revocations(10)) == ["short"]
+
+
+async def test_a_join_counts_each_member_once_and_has_one_closer(store):
+    terms = JoinTerms(expected=3, max_bytes=5, open_ttl=60, closed_ttl=60)
+    arrivals = [("2", b"cc"), ("2", b"again"), ("1", b"bb"), ("0", b"aa"), ("1", b"bb"), ("0", b"")]
+    answers = [await store.join("group", member, result, terms) for member, result in arrivals]
+    assert answers == [(False, 2), (False, 2), (False, 4), (True, 6), (False, 6), (True, 6)]
+    assert await store.joined("group") == {"2": b"cc", "1": b"bb", "0": b""}
+
+
+async def test_a_gate_passes_permits_to_its_waiters_in_order(store):
+    gates, gate = store.gates, Gate("key", 1)
+    first, second = Ticket("späť q", "a b"), Ticket("späť q", "c")
+    assert await gates.acquire(gate, "holder", None, 60)
+    assert not await gates.acquire(gate, "late", None, 60)
+    assert await gates.acquire(Gate("other key", 1), "late", None, 60)
+    await gates.park(gate, second, 2.0, b"second\n")
+    await gates.park(gate, first, 1.0, b"first")
+    assert (await gates.call(None, 60), await gates.count("späť q")) == ([], 2)
+
+    await gates.release("key", "holder")
+    assert not await gates.acquire(gate, "newcomer", None, 60)
+    assert await gates.call(["key"], 0.05) == [Waiter("key", first, b"first")]
+    (again,) = await until(lambda: gates.call(None, 60))  # it was never dismissed
+    await gates.dismiss([again])
+    assert (again.ticket, await gates.call(["key"], 60)) == (first, [])
+
+    assert await gates.acquire(gate, "first's run", first, 0.5)
+    await gates.renew([("key", "first's run"), ("key", "holder")], 60)
+    await gates.release("key", "first's run")
+    assert await gates.purge("späť q") == [b"second\n"]
+    assert await gates.acquire(gate, "newcomer", None, 60)
+
+
+async def test_turns_under_a_rate_are_an_interval_apart(store):
+    turns = [await store.gates.take_turn("key", 100, False, 0.1) for _ in range(3)]
+    assert [turn.taken for turn in turns] == [True, False, False]
+    assert [turn.delay for turn in turns] == pytest.approx([0, 100, 200], abs=20)
+    assert not (await store.gates.take_turn("key", 100, True, 0.1)).taken

@@ -14,6 +14,7 @@ from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = "tests.support.sample"
+CLUSTER = "tests.support.cluster"
 COMMAND = str(Path(sys.executable).with_name("aqworker"))
 
 

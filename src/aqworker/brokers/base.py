@@ -41,7 +41,7 @@ class Release(Struct, frozen=True):
 
 
 class Replace(Struct, frozen=True):
-    """Publish another message for the same logical queue, and then forget this one."""
+    """Publish another message, and then forget this one."""
 
     successor: Outgoing
 
@@ -101,7 +101,9 @@ class BrokerOptions(NamedTuple):
 
 
 class Consumer(ABC):
-    """Takes messages from some lanes, none of which starves another, and settles them.
+    """Takes messages from some lanes, and settles them.
+
+    No queue starves another. Within a queue, the lanes that were named first are emptied first.
 
     What it has given out stays its own for as long as its process lives, however busy the event
     loop is. After a method raises BrokerUnavailable, calling it again reconnects.
@@ -139,6 +141,10 @@ class Consumer(ABC):
 class Broker(ABC):
     max_delay: float
     """The longest delay that `publish` honours, in seconds."""
+    keeps_serials = True
+    """Whether it has `serial` and `publish_once`. If not, it has `try_lock`."""
+    probes_freely = True
+    """Whether asking about a lane that does not exist costs next to nothing."""
 
     @abstractmethod
     async def connect(self) -> None:
@@ -150,6 +156,19 @@ class Broker(ABC):
     @abstractmethod
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
         """Return None for each message that the server now has, and an error for any other."""
+
+    async def serial(self, key: str) -> int | None:
+        raise NotImplementedError
+
+    async def publish_once(
+        self, key: str, serial: int, ttl: float, batch: Sequence[Outgoing]
+    ) -> bool:
+        """In one step, raise the number under a key and publish. False if it is that high."""
+        raise NotImplementedError
+
+    async def try_lock(self, name: str) -> bool:
+        """Take or keep a lock, which lasts as long as the connection."""
+        raise NotImplementedError
 
     @abstractmethod
     def consume(self, on_lost: Callable[[], None]) -> Consumer:

@@ -92,6 +92,7 @@ def run(
     statedb: Annotated[
         Text, _node("-S", "--statedb", metavar="PATH", help="Keep revocations in this file.")
     ] = None,
+    beat: Annotated[bool, _node("-B", "--beat", help="Also send the app's schedules.")] = False,
     autoreload: Annotated[
         bool, _node("--autoreload", "--reload", help="Restart when a task module changes.")
     ] = False,
@@ -145,7 +146,7 @@ def run(
     with daemon.pid_file(node.expand_path(pidfile, name) if pidfile else None):
         launch.log = logs.set_up(loglevel, app.conf.worker_log_format, logfile, name)
         with launch.in_background():
-            ending = serving.serve(worker, launch, autoreload)
+            ending = serving.serve(worker, launch, autoreload, beat)
         if ending.restart:
             daemon.restart()
     if ending.abandon:

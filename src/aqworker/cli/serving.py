@@ -35,12 +35,12 @@ class Ending:
     """Whether tasks that could not be stopped would keep the interpreter from exiting."""
 
 
-def serve(worker: Worker, launch: Launch, autoreload: bool) -> Ending:
+def serve(worker: Worker, launch: Launch, autoreload: bool, beat: bool) -> Ending:
     # Not asyncio.run, which would wait for ever on a coroutine that ignores its cancellation.
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     server = _Server(worker, launch)
-    serving = loop.create_task(server.run(autoreload))
+    serving = loop.create_task(server.run(autoreload, beat))
     while not serving.done():
         # asyncio lets these out of any task, such as one that a user's coroutine has started.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
@@ -70,15 +70,17 @@ class _Server:
         """A request to stop, before or after, outranks one to restart."""
         return self._restart_wanted and self._worker.stop_requests == 1
 
-    async def run(self, autoreload: bool) -> None:
+    async def run(self, autoreload: bool, beat: bool) -> None:
         worker = self._worker
         helpers = [spawn(self._obey_signals())]
         if autoreload:
             changes = reloading.Changes(worker.app)
             helpers.append(spawn(self._restart_on_change(changes)))
         try:
-            async with worker:
+            async with worker, contextlib.AsyncExitStack() as extras:
                 if worker.parts is not None and not worker.stopping:
+                    if beat:
+                        await extras.enter_async_context(worker.app.scheduler())
                     self._launch.ready(_banner(worker.parts))
                 await worker.wait()
         finally:

@@ -1,18 +1,20 @@
 """Getting messages into the broker, each with its PENDING record."""
 
 import asyncio
-import contextlib
+import functools
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aqworker.backend import Backend
 from aqworker.batching import MAX_ITEMS, Batcher
-from aqworker.brokers.base import Lane, Outgoing
+from aqworker.brokers.base import Outgoing
+from aqworker.client.claims import Claims, unsent
+from aqworker.client.plans import Draft, Plan
 from aqworker.client.recorder import Recorder
-from aqworker.client.replies import Mailbox, Replies
+from aqworker.client.replies import Replies
 from aqworker.codec import too_large
 from aqworker.errors import (
     AqworkerError,
@@ -22,30 +24,18 @@ from aqworker.errors import (
     JobExists,
 )
 from aqworker.message import Message, encode
-from aqworker.records import CLAIMED_STEP, ENQUEUED_STEP, JobState, Record, record_of
+from aqworker.records import ENQUEUED_STEP, JobState, Record, record_of
 from aqworker.settings import Settings
-from aqworker.stores.base import Entry, Store
+from aqworker.stores.base import Entry
 from aqworker.timing import spawn, stop
 
 logger = logging.getLogger("aqworker")
-
-_AT_ONCE = 0.001
-_CLAIM_POLL = 0.02
-
-
-class Draft(Struct):
-    """A message on its way out."""
-
-    message: Message
-    lane: Lane
-    delay: float = 0
-    mailbox: Mailbox | None = None
-    """Set by `Producer.send` if the job's records will come as replies."""
 
 
 class _Parcel(Struct, frozen=True, gc=False):
     outgoing: Outgoing
     pending: Entry | None
+    message: Message
 
 
 class Producer:
@@ -59,6 +49,8 @@ class Producer:
         self._replies = replies
         self._settings = settings
         self._batcher: Batcher[_Parcel, None] = Batcher(self._publish)
+        lifetime = 2 * settings.broker_connection_timeout
+        self._claims = None if backend.store is None else Claims(backend.store, lifetime)
         self._claiming: set[asyncio.Task[None]] = set()
 
     async def flush(self) -> None:
@@ -68,6 +60,31 @@ class Producer:
     async def close(self) -> None:
         await stop(*self._claiming)
         await self._batcher.close()
+
+    async def send_plan(self, plan: Plan) -> None:
+        """Return once the broker has the messages that start a workflow."""
+        if self._store is None:
+            await self._expect_replies(plan.later)
+        try:
+            await self._promise(plan, [])
+        except BrokerUnavailable as error:
+            raise EnqueueFailed(f"{error}. Nothing was enqueued") from None
+        await self.send(plan.starts)
+
+    async def prepare(self, plan: Plan) -> list[Outgoing]:
+        """Write a plan's records, and return its messages for the caller to publish."""
+        parcels = [self._wrap(draft) for draft in plan.starts]
+        await self._promise(plan, [parcel.pending for parcel in parcels if parcel.pending])
+        return [parcel.outgoing for parcel in parcels]
+
+    async def _promise(self, plan: Plan, more: list[Entry]) -> None:
+        for draft in plan.later:
+            self._check_delay(draft)
+        if self._store is not None:
+            promised = [self._recorder.entry(_pending(draft.message)) for draft in plan.promised]
+            entries = [*plan.entries, *promised, *more]
+            for start in range(0, len(entries), MAX_ITEMS):
+                await self._store.write(entries[start : start + MAX_ITEMS])
 
     async def send(self, drafts: Sequence[Draft]) -> None:
         """Return once the broker has every draft. If one is invalid, none is sent."""
@@ -103,19 +120,22 @@ class Producer:
         body = encode(message)
         if len(body) > self._settings.max_message_size:
             raise too_large(f"{message.task}: the message", self._settings.max_message_size)
-        if draft.delay > self._broker.max_delay:
-            raise InvalidArgument(
-                f"{message.task}: countdown or eta is too far off: "
-                f"this broker can delay a task by {self._broker.max_delay // 86_400:.0f} days"
-            )
+        self._check_delay(draft)
         stored = message.tracked and self._store is not None
         pending = self._recorder.entry(_pending(message), draft.delay) if stored else None
-        return _Parcel(Outgoing(draft.lane, body, draft.delay), pending)
+        return _Parcel(Outgoing(draft.lane, body, draft.delay), pending, message)
+
+    def _check_delay(self, draft: Draft) -> None:
+        if draft.delay > self._broker.max_delay:
+            raise InvalidArgument(
+                f"{draft.message.task}: countdown or eta is too far off: "
+                f"this broker can delay a task by {self._broker.max_delay // 86_400:.0f} days"
+            )
 
     def _submit(self, parcel: _Parcel) -> Awaitable[None]:
-        if self._store is not None and parcel.pending is not None and parcel.pending.token:
+        if parcel.pending is not None and (parcel.message.token or parcel.message.unique):
             # Shielded, because a claim that is left unconfirmed would free the id of a queued job.
-            task = spawn(self._send_with_chosen_id(self._store, parcel.outgoing, parcel.pending))
+            task = spawn(self._send_claimed(parcel))
             self._claiming.add(task)
             task.add_done_callback(self._claiming.discard)
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
@@ -125,52 +145,40 @@ class Producer:
     async def _publish(self, parcels: list[_Parcel]) -> Sequence[AqworkerError | None]:
         batch = [parcel.outgoing for parcel in parcels]
         pending = [parcel.pending for parcel in parcels if parcel.pending is not None]
-        if self._store is None or not pending:
+        if self._store is None or self._claims is None or not pending:
             return await self._broker.publish(batch)
         if self._shares_connection:
             unrecorded, errors = await asyncio.gather(
                 self._write_quietly(pending), self._publish_each(batch)
             )
         else:
-            try:
+            with unsent():
                 await self._store.write(pending)
-            except BrokerUnavailable as error:
-                raise BrokerUnavailable(str(error)) from None  # the task itself has not left
             unrecorded, errors = None, await self._publish_each(batch)
         if not unrecorded and any(errors):
             failed = [
                 parcel.pending for parcel, error in zip(parcels, errors, strict=True) if error
             ]
-            await self._withdraw([entry for entry in failed if entry is not None])
+            await self._claims.withdraw([entry for entry in failed if entry is not None])
         elif unrecorded and not all(errors):
             logger.warning("tasks were enqueued without a PENDING record: %s", unrecorded)
         if isinstance(errors[0], BrokerUnavailable) and errors.count(errors[0]) == len(errors):
             raise errors[0]  # which also spares those behind the same wait
         return errors
 
-    async def _send_with_chosen_id(self, store: Store, outgoing: Outgoing, pending: Entry) -> None:
-        """Claim the id, publish, and only then make the claim last.
-
-        So JobExists always means that the broker has that job. A sender that retries after a
-        failure, even one that could not be undone, is never told that a lost task is queued.
-        """
-        lifetime = 2 * self._settings.broker_connection_timeout
-        claim = replace(pending, step=CLAIMED_STEP, ttl=lifetime)
-        try:
-            while (step := await store.claim(claim)) == CLAIMED_STEP:  # noqa: ASYNC110
-                await asyncio.sleep(_CLAIM_POLL)  # until the rival's claim is confirmed or lapses
-        except BrokerUnavailable as error:
-            raise BrokerUnavailable(str(error)) from None
-        if step is not None:
-            raise JobExists(
-                f"the job {pending.id!r} has not ended, so its id cannot be used again yet"
-            )
-        try:
-            await self._batcher.submit(_Parcel(outgoing, None), len(outgoing.body))
-        except AqworkerError:
-            await self._withdraw([claim])
-            raise
-        await self._write_quietly([pending])
+    async def _send_claimed(self, parcel: _Parcel) -> None:
+        assert self._claims is not None
+        assert parcel.pending is not None
+        claims, pending, message = self._claims, parcel.pending, parcel.message
+        bare = replace(parcel, pending=None) if message.token else parcel
+        send: Callable[[], Awaitable[None]]
+        send = functools.partial(self._batcher.submit, bare, len(parcel.outgoing.body))
+        if message.token:
+            send = functools.partial(claims.with_id, pending, send)
+        if message.unique:
+            pointer = self._recorder.pointer(_pending(message), parcel.outgoing.delay)
+            send = functools.partial(claims.with_key, pointer, message, send)
+        await send()
 
     async def _publish_each(self, batch: list[Outgoing]) -> Sequence[AqworkerError | None]:
         try:
@@ -185,12 +193,6 @@ class Producer:
         except AqworkerError as error:
             return error
         return None
-
-    async def _withdraw(self, entries: list[Entry]) -> None:
-        """Make jobs UNKNOWN again. If a task arrived after all, its worker writes it anew."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await self._write_quietly([replace(entry, ttl=_AT_ONCE) for entry in entries])
 
 
 def _pending(message: Message) -> Record:

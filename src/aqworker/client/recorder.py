@@ -7,12 +7,15 @@ from msgspec import Struct
 from aqworker import revocations, units
 from aqworker.backend import Backend
 from aqworker.message import encode
+from aqworker.names import digest
 from aqworker.records import FINAL_STATES, JobState, Record
 from aqworker.settings import Settings
 from aqworker.stores.base import Entry
 
 UNFINISHED_TTL = 30 * units.DAY
 """How long a record outlives its job's due time. The task itself waits for ever."""
+
+_ENDED_POINTER_TTL = 600.0  # long enough to outlast a late confirmation from the sender
 
 
 class Note(Struct, frozen=True, gc=False):
@@ -31,7 +34,9 @@ class Recorder:
     async def write(self, notes: Sequence[Note]) -> None:
         entries = [self.entry(note.record, note.delay) for note in notes]
         if self._store is not None and entries:
-            await self._store.write(entries)
+            # A unique key comes free first, so whoever sees its job end can use it again.
+            unique = [note for note in notes if note.record.unique]
+            await self._store.write([*(self.pointer(n.record, n.delay) for n in unique), *entries])
             # A job's revocation has to last only for as long as its message waits.
             if ended := [note.record for note in notes if note.record.state is JobState.REVOKED]:
                 keys = [revocations.of_job(record.id, record.token) for record in ended]
@@ -48,3 +53,20 @@ class Recorder:
         final = record.state in FINAL_STATES
         ttl = self._result_expires if final else UNFINISHED_TTL + delay
         return Entry(record.id, record.token, record.step, final, ttl, encode(record))
+
+    def entries(self, record: Record) -> list[Entry]:
+        return [*([self.pointer(record)] if record.unique else []), self.entry(record)]
+
+    def pointer(self, record: Record, delay: float = 0) -> Entry:
+        """Return the entry that leads from a unique key to its job, and ends when the job does."""
+        final = record.state in FINAL_STATES
+        body = b"" if final else encode([record.id, record.token])
+        ttl = _ENDED_POINTER_TTL if final else UNFINISHED_TTL + delay
+        return Entry(
+            f"\0unique:{record.unique}",
+            digest(record.id, record.token),
+            record.step,
+            final,
+            ttl,
+            body,
+        )

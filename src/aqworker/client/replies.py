@@ -70,8 +70,7 @@ class ReplyChannel:
         self._unsubscribe = broker.subscribe(self.topic, self)
 
     def expect(self, pending: Record) -> Mailbox:
-        mailbox = self._mailboxes[pending.id, pending.token] = Mailbox(pending)
-        return mailbox
+        return self._mailboxes.setdefault((pending.id, pending.token), Mailbox(pending))
 
     def on_listening(self) -> None:
         self.settled.set()

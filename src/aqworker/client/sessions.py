@@ -7,13 +7,14 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, TypeVar
 
 from aqworker.backend import Backend
 from aqworker.client.producer import Producer
 from aqworker.client.recorder import Recorder
 from aqworker.client.replies import Replies
-from aqworker.errors import InvalidArgument
+from aqworker.errors import InvalidArgument, no_store
 from aqworker.settings import Settings
 from aqworker.timing import spawn
 
@@ -70,7 +71,9 @@ class Client:
 
     def declared_queues(self, settings: Settings | None = None) -> list[str]:
         settings = settings or self.settings
-        queues = [settings.task_default_queue, *settings.task_queues, *self.queues_of_tasks]
+        listed = [queue.name for queue in settings.task_queues]
+        routed = [route.queue for route in (settings.task_routes or {}).values() if route.queue]
+        queues = [settings.task_default_queue, *listed, *routed, *self.queues_of_tasks]
         return list(dict.fromkeys(queues))
 
     def check_queue(self, queue: str, settings: Settings | None = None) -> None:
@@ -79,6 +82,28 @@ class Client:
             raise InvalidArgument(
                 f"the queue {queue!r} is not in task_queues, and task_create_missing_queues is off"
             )
+
+    def route(self, task: str, queue: str | None, priority: int | None) -> tuple[str, int]:
+        """Fill in a call's queue and priority from the first route that matches its task."""
+        settings = self.settings
+        for pattern, route in (settings.task_routes or {}).items():
+            if fnmatchcase(task, pattern):
+                if priority is None and queue in (None, route.queue or queue):
+                    priority = route.priority
+                queue = queue or route.queue
+                break
+        queue = queue or settings.task_default_queue
+        self.check_queue(queue)
+        if priority and priority >= settings.priorities(queue):
+            raise InvalidArgument(
+                f"{task}: priority {priority} needs "
+                f"task_queues=[Queue({queue!r}, priorities={priority + 1})] or more"
+            )
+        return queue, priority or 0
+
+    def require_store(self, what: str) -> None:
+        if self.settings.store_url is None and not self.settings.broker.can_store:
+            raise no_store(what)
 
     def session(self) -> Session:
         loop = asyncio.get_running_loop()

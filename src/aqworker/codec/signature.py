@@ -62,9 +62,10 @@ class TaskCodec:
         return [each.replace(annotation=self._parameters[name].hint) for name, each in declared]
 
     def encode_arguments(
-        self, args: Sequence[object], kwargs: Mapping[str, object], max_size: int
+        self, args: Sequence[object], kwargs: Mapping[str, object], max_size: int, to_come: int = 0
     ) -> Arguments:
-        parameters = self._bind(len(args), *kwargs)
+        """`to_come` positional arguments will be put in front of these later."""
+        parameters = self._bind(to_come + len(args), *kwargs)[to_come:]
         return _encode(parameters, args, kwargs, Packer(self._classes, max_size), max_size)
 
     def decode_arguments(self, args: Raw, kwargs: Raw) -> tuple[list[Any], dict[str, Any]]:

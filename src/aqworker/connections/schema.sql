@@ -60,6 +60,65 @@ CREATE TABLE revocations (
 );
 CREATE INDEX revocations_expiry ON revocations (expires);
 
+-- The last tick of each schedule.
+CREATE TABLE serials (
+    ns      TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    serial  INTEGER NOT NULL,
+    expires REAL NOT NULL,
+    PRIMARY KEY (ns, key)
+);
+
+-- A fan-in's tally, and its members' results.
+CREATE TABLE joins (
+    ns      TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    count   INTEGER NOT NULL,
+    bytes   INTEGER NOT NULL,
+    closer  TEXT,
+    expires REAL NOT NULL,
+    PRIMARY KEY (ns, key)
+);
+CREATE INDEX joins_expiry ON joins (expires);
+CREATE TABLE results (
+    ns      TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    member  TEXT NOT NULL,
+    expires REAL NOT NULL,
+    result  BLOB NOT NULL,
+    PRIMARY KEY (ns, key, member)
+);
+CREATE INDEX results_expiry ON results (expires);
+
+-- Limits: who holds a permit, which tasks wait for one, and when the next may start.
+CREATE TABLE permits (
+    ns      TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    holder  TEXT NOT NULL,
+    expires REAL NOT NULL,
+    PRIMARY KEY (ns, key, holder)
+);
+CREATE TABLE waiters (
+    ns      TEXT NOT NULL,
+    ticket  TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    size    INTEGER NOT NULL,
+    queue   TEXT NOT NULL,
+    rank    REAL NOT NULL,
+    payload BLOB NOT NULL,
+    PRIMARY KEY (ns, ticket)
+);
+CREATE INDEX waiters_in_line ON waiters (ns, key, rank);
+CREATE INDEX waiters_by_queue ON waiters (ns, queue);
+CREATE TABLE paces (
+    ns      TEXT NOT NULL,
+    key     TEXT NOT NULL,
+    start   REAL NOT NULL,
+    line    REAL NOT NULL,
+    expires REAL NOT NULL,
+    PRIMARY KEY (ns, key)
+);
+
 -- Ids start from the time in microseconds, so none repeats those of a deleted file at this path.
 INSERT INTO sqlite_sequence (name, seq)
 SELECT column1, CAST((julianday('now') - 2440587.5) * 86400e6 AS INTEGER)

@@ -17,7 +17,17 @@ from aqworker.urls import Url
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"aqwk")
-_EXPIRING_TABLES = ("broadcasts", "dead", "jobs", "revocations")
+_EXPIRING_TABLES = (
+    "broadcasts",
+    "dead",
+    "jobs",
+    "revocations",
+    "serials",
+    "joins",
+    "results",
+    "permits",
+    "paces",
+)
 _TRIM_INTERVAL = 10.0
 _TRIM_ROWS = 2000
 _MISCONFIGURED = ("SQLITE_NOTADB", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")

@@ -35,7 +35,7 @@ def describe(message: Message, queue: str, node: str, *, hide_arguments: bool) -
         "time_start": None,
         "acknowledged": False,
         "worker_pid": None,
-        "delivery_info": {"routing_key": queue, "redelivered": False},
+        "delivery_info": {"routing_key": queue, "priority": message.priority, "redelivered": False},
     }
 
 

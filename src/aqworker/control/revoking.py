@@ -87,10 +87,12 @@ async def revoke(
     return await _revoke_jobs(client, jobs, command, {**arguments, "task_id": ids}, to)
 
 
-async def revoke_job(client: Client, job: KnownJob, terminate: bool, signal: str | int) -> None:
+async def revoke_known(
+    client: Client, jobs: list[KnownJob], terminate: bool, signal: str | int
+) -> None:
     read("signal", units.signal_number, signal)
-    arguments = {"task_id": job.id, "terminate": terminate, "signal": signal}
-    await _revoke_jobs(client, [job], "revoke", arguments, Audience())
+    arguments = {"task_id": [job.id for job in jobs], "terminate": terminate, "signal": signal}
+    await _revoke_jobs(client, jobs, "revoke", arguments, Audience())
 
 
 async def _revoke_jobs(
@@ -171,7 +173,7 @@ async def _end(client: Client, store: Store | None, waiting: list[tuple[KnownJob
     entries = []
     for job, record in waiting:
         revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=time.time())
-        entries.append(client.session().recorder.entry(revoked))
+        entries += client.session().recorder.entries(revoked)
         if job.mailbox is not None:
             job.mailbox.put(revoked)
     if store is not None:

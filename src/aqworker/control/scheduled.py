@@ -4,7 +4,6 @@ import contextlib
 from datetime import UTC, datetime
 
 from aqworker import lanes, message
-from aqworker.brokers.base import Lane
 from aqworker.client import Client
 from aqworker.control import requests
 from aqworker.control.caller import Audience, Caller
@@ -22,7 +21,11 @@ async def list_scheduled(client: Client, to: Audience) -> Answers:
     hidden = {name for reply in workers.values() for name in reply["hidden"]}
     listed: dict[str, list[ScheduledInfo]] = {node: [] for node in workers}
 
-    wanted = [Lane(queue, track) for queue in owners for track in lanes.TRACKS]
+    wanted = [
+        lane
+        for queue, node in owners.items()
+        for lane in lanes.of_queue(queue, workers[node]["queues"][queue])
+    ]
     for lane, body in (
         await client.session().backend.broker.delayed(wanted, LIMIT) if wanted else ()
     ):
@@ -30,7 +33,7 @@ async def list_scheduled(client: Client, to: Audience) -> Answers:
             task, node = message.decode(body), owners[lane.queue]
             request = requests.describe(task, lane.queue, node, hide_arguments=task.task in hidden)
             eta = task.eta and datetime.fromtimestamp(task.eta, UTC).isoformat()
-            listed[node].append({"eta": eta or None, "priority": 0, "request": request})
+            listed[node].append({"eta": eta or None, "priority": task.priority, "request": request})
     for entries in listed.values():
         entries.sort(key=lambda entry: entry["eta"] or "")
     answers.replies |= listed

@@ -29,6 +29,7 @@ class Acknowledgement(TypedDict, total=False):
 class DeliveryInfo(TypedDict):
     routing_key: str
     """The queue."""
+    priority: int
     redelivered: bool
 
 

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from aqworker.connections.subscriptions import Listener, Unsubscribe
+from aqworker.stores.gates import Gates
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -20,7 +22,17 @@ class Entry(Struct, frozen=True, gc=False):
     body: bytes
 
 
+class JoinTerms(NamedTuple):
+    expected: int
+    max_bytes: int
+    """Results beyond this total are counted but not kept."""
+    open_ttl: float
+    closed_ttl: float
+
+
 class Store(ABC):
+    gates: Gates
+
     @abstractmethod
     async def connect(self) -> None:
         """Reach the server now. Every other method does so when it needs to."""
@@ -58,6 +70,18 @@ class Store(ABC):
 
     @abstractmethod
     async def revoked_among(self, keys: Sequence[str]) -> set[str]: ...
+
+    @abstractmethod
+    async def join(
+        self, key: str, member: str, result: bytes, terms: JoinTerms
+    ) -> tuple[bool, int]:
+        """Add a member's result, once. Return whether it closed the join, and the bytes so far.
+
+        Only the member that made the count complete closes it, and does so again on a repeat.
+        """
+
+    @abstractmethod
+    async def joined(self, key: str) -> dict[str, bytes]: ...
 
     async def close(self) -> None:  # noqa: B027 (a store need hold nothing of its own)
         pass

@@ -6,9 +6,11 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from aqworker import lanes
 from aqworker.batching import Backlog
-from aqworker.brokers.base import Ack, Bury
+from aqworker.brokers.base import ACK, Ack, Action, Bury, Replace
 from aqworker.client import following
 from aqworker.errors import AqworkerError
 from aqworker.message import Message, Undecodable, decode
@@ -20,8 +22,9 @@ from aqworker.worker.catalogue import Catalogue
 from aqworker.worker.executors import Executor
 from aqworker.worker.holdings import Holdings
 from aqworker.worker.intake import Reservation
+from aqworker.worker.limiter import Limiter
 from aqworker.worker.outages import Outages
-from aqworker.worker.outcomes import Interrupted, Outcome, Returned
+from aqworker.worker.outcomes import Blocked, Interrupted, Outcome, Returned
 from aqworker.worker.reporter import Reporter
 from aqworker.worker.revoker import Revoker
 from aqworker.worker.runs import Run
@@ -44,6 +47,7 @@ class Dispatcher:
         revoker: Revoker,
         settler: Settler,
         reporter: Reporter,
+        limiter: Limiter,
         outages: Outages,
         is_torn_down: Callable[[], bool],
     ) -> None:
@@ -53,6 +57,7 @@ class Dispatcher:
         self._revoker = revoker
         self._settler = settler
         self._reporter = reporter
+        self._limiter = limiter
         self._outages = outages
         self.is_torn_down = is_torn_down
         self.on_begin = reporter.on_begin
@@ -71,15 +76,23 @@ class Dispatcher:
             return self._settler.submit(reservation, None, verdicts.undecodable(delivery, error))
         if not self._settler.ledger.enter(reservation, message):
             return None
-        if self._revoker.must_ask_store or (delivery.crashes and self._store is not None):
+        if self._revoker.must_ask_store or (
+            (delivery.crashes or message.flows) and self._store is not None
+        ):
             return self._doubtful.add((reservation, message))
         return self._route(reservation, message)
 
-    async def acknowledge_early(self, run: Run) -> bool:
-        return await self._settler.acknowledge_early(run.reservation)
+    async def clear_to_begin(self, run: Run) -> Outcome | None:
+        if run.spec.limit and (held_up := await self._limiter.admit(run, run.spec.limit)):
+            return held_up
+        if not run.spec.acks_late and not await self._settler.acknowledge_early(run.reservation):
+            return Interrupted()
+        return None
 
     def on_end(self, run: Run, outcome: Outcome) -> None:
         self._reporter.on_end(run)
+        if run.spec.limit is not None:
+            self._limiter.on_end(run)
         reservation, message = run.reservation, run.message
         if type(outcome) is Returned and logger.isEnabledFor(logging.INFO):
             logger.info("%s succeeded in %.3f s", run, time.monotonic() - (run.began or 0))
@@ -91,7 +104,14 @@ class Dispatcher:
             )
         if type(verdict.action) not in (Ack, Bury) and self._revoker.covers(message):
             verdict = verdicts.revoked(message)  # in place of another try
+        elif type(outcome) is Blocked:
+            verdict = replace(verdict, follow_up=functools.partial(self._park, run, verdict.action))
         self._settler.submit(reservation, message, verdict)
+
+    async def _park(self, run: Run, action: Action) -> Action:
+        assert isinstance(action, Replace)
+        await self._limiter.park(run, action.successor)
+        return ACK
 
     async def close(self) -> None:
         await self._doubtful.close()
@@ -102,7 +122,7 @@ class Dispatcher:
         if self._revoker.must_ask_store:
             ask = functools.partial(self._revoker.stored_among, [message for _, message in batch])
             revoked = await self._outages.outlast(ask)
-        again = [arrival for arrival in batch if arrival[0].delivery.crashes]
+        again = [arrival for arrival in batch if arrival[0].delivery.crashes or arrival[1].flows]
         endings = await asyncio.gather(*(self._ending(message) for _, message in again))
         ended = {
             reservation: record for (reservation, _), record in zip(again, endings, strict=True)
@@ -125,11 +145,16 @@ class Dispatcher:
     def _route(self, reservation: Reservation, message: Message, is_revoked: bool = False) -> None:
         delivery, entry = reservation.delivery, self._catalogue.get(message.task)
         if is_revoked or self._revoker.covers(message):
+            self._limiter.on_turned_away(delivery.lane.queue, message)
             return self._settler.submit(reservation, message, verdicts.revoked(message))
         verdict = verdicts.on_arrival(
-            delivery, message, entry.spec if entry else None, self._settings
+            delivery,
+            reservation.intake.track,
+            message,
+            entry.spec if entry else None,
+            self._settings,
         )
         if verdict is not None or entry is None or delivery.lane.queue not in self.holdings.queues:
             return self._settler.submit(reservation, message, verdict or verdicts.GIVE_BACK)
         run = Run(reservation, message, entry, self._reporter.on_progress)
-        return self.holdings.lines[delivery.lane.track].offer(run)
+        return self.holdings.lines[reservation.intake.track].offer(run)

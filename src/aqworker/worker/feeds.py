@@ -39,7 +39,7 @@ class Feeds:
         self._outages = outages
         self._supervise = supervise
         self._intakes = {
-            track: Intake(broker.consume(functools.partial(self._on_lost, track)))
+            track: Intake(track, broker.consume(functools.partial(self._on_lost, track)))
             for track in lanes.TRACKS
         }
         self._feeders: dict[str, asyncio.Task[NoReturn]] = {}
@@ -107,7 +107,9 @@ class Feeds:
 
     def _assign(self, track: str, queues: list[str]) -> Awaitable[None]:
         window = 0 if track == lanes.SUSPECT else self.window(track)
-        return self._intakes[track].consumer.assign([Lane(each, track) for each in queues], window)
+        levels = self._settings.priorities
+        wanted = [lane for queue in queues for lane in lanes.of_track(queue, track, levels(queue))]
+        return self._intakes[track].consumer.assign(wanted, window)
 
     def _restart(self, track: str, assigned: bool) -> None:
         previous = self._feeders.get(track)

@@ -24,7 +24,8 @@ class Intake:
     window, so a slow store slows the intake.
     """
 
-    def __init__(self, consumer: Consumer) -> None:
+    def __init__(self, track: str, consumer: Consumer) -> None:
+        self.track = track
         self.consumer = consumer
         self.window = 1
         self._active = 0

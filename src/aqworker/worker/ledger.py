@@ -31,15 +31,17 @@ class Ledger:
     def enter(self, reservation: Reservation, message: Message) -> bool:
         """Note an arrival, and return False if it is an echo, which the ledger then sees to."""
         key = (message.id, message.token, message.sent, message.turn)
+        # A workflow's step can also be published twice, by a worker that repeats the one before.
+        may_be_echo = reservation.delivery.crashes or message.flows
         if key not in self._in_hand:
             self._hold(reservation, key)
-            if reservation.delivery.crashes and (verdict := self._recall(key)):
+            if may_be_echo and (verdict := self._recall(key)):
                 if type(verdict.action) is not Release:
                     self._settle(reservation, verdict)
                     return False
                 # It was here when a connection dropped, and this worker knows that it killed none.
                 reservation.delivery = replace(reservation.delivery, crashes=0)
-        elif reservation.delivery.crashes:
+        elif may_be_echo:
             self._echoes.setdefault(key, []).append(reservation)
             reservation.intake.discount(reservation)  # its first delivery is counted already
             return False

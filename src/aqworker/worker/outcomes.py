@@ -49,6 +49,16 @@ class Revoked(Struct, frozen=True):
     """It was called off."""
 
 
+class Blocked(Struct, frozen=True):
+    """Its Limit has no permit free."""
+
+
+class Early(Struct, frozen=True):
+    """Its turn under its Limit's rate is still to come."""
+
+    delay: float
+
+
 class Expired(Struct, frozen=True):
     """Its time to start had passed."""
 
@@ -56,7 +66,7 @@ class Expired(Struct, frozen=True):
 OwnOutcome = Returned | Raised | Postponed | Rejected
 """The outcomes that a task brings about itself, in whichever process it runs."""
 
-Outcome = OwnOutcome | Crashed | Interrupted | Revoked | Expired
+Outcome = OwnOutcome | Crashed | Interrupted | Revoked | Blocked | Early | Expired
 
 _NOTHING_KEPT = Returned()
 _SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)
@@ -66,7 +76,8 @@ def of_value(
     task: Task[..., Any], message: Message, value: object, settings: Settings
 ) -> OwnOutcome:
     ignore = task.spec.ignore_result
-    if not message.tracked or (settings.task_ignore_result if ignore is None else ignore):
+    ignored = settings.task_ignore_result if ignore is None else ignore
+    if not message.tracked or (ignored and not message.next):
         return _NOTHING_KEPT
     try:
         return Returned(task.codec.encode_result(value, settings.max_message_size))

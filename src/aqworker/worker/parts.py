@@ -16,6 +16,7 @@ from aqworker.control.caller import Caller
 from aqworker.control.commands import Command, WorkerHandle
 from aqworker.control.responder import Responder
 from aqworker.control.shapes import RequestInfo
+from aqworker.errors import no_store
 from aqworker.pool.base import ThreadPool
 from aqworker.settings import Settings
 from aqworker.timing import spawn, stop
@@ -25,6 +26,7 @@ from aqworker.worker.catalogue import Catalogue
 from aqworker.worker.dispatcher import Dispatcher
 from aqworker.worker.executors import LoopExecutor
 from aqworker.worker.feeds import Feeds
+from aqworker.worker.limiter import Limiter
 from aqworker.worker.outages import Outages
 from aqworker.worker.pools import InProcessExecutor, choose_pool
 from aqworker.worker.reporter import Reporter
@@ -33,6 +35,7 @@ from aqworker.worker.runs import Run
 from aqworker.worker.settler import Settler
 from aqworker.worker.state_file import StateFile
 from aqworker.worker.watchdog import Watchdog
+from aqworker.worker.workflows import Workflows
 
 
 class Life(Protocol):
@@ -63,11 +66,15 @@ class Parts:
         self.catalogue = Catalogue(settings, self.pool.can_stop)
         outages = Outages(backend.connect, settings.broker_connection_retry)
         recorder = Recorder(backend, settings)
-        self.settler = Settler(broker, recorder, outages, settings.worker_successful_max, life.fail)
         self.reporter = Reporter(recorder)
         path = settings.worker_state_db
         state = StateFile(node.expand_path(path, life.hostname)) if path else None
         self.revoker = Revoker(settings, store, Caller(broker, settings), state)
+        workflows = Workflows(backend, recorder, settings, self.revoker.covers_id)
+        self.settler = Settler(
+            broker, recorder, workflows, outages, settings.worker_successful_max, life.fail
+        )
+        self._limiter = Limiter(backend, settings, outages, self.settler.guarded)
         self._dispatcher = Dispatcher(
             self.catalogue,
             settings,
@@ -76,6 +83,7 @@ class Parts:
             revoker=self.revoker,
             settler=self.settler,
             reporter=self.reporter,
+            limiter=self._limiter,
             outages=outages,
             is_torn_down=life.is_torn_down,
         )
@@ -101,6 +109,7 @@ class Parts:
         cleanup.push_async_callback(self.pool.close)
         await self.capacity.start()
         cleanup.push_async_callback(self.feeds.close)
+        cleanup.push_async_callback(self._limiter.close)
         cleanup.push_async_callback(self.settler.close)
         cleanup.push_async_callback(self._dispatcher.close)
 
@@ -108,7 +117,7 @@ class Parts:
         await self.responder.start(self._handle_for)
         await self.revoker.load()
         await self.feeds.set_queues(lambda added: [*queues, *added])
-        services = (self.reporter, self.watchdog, self.revoker, self.capacity)
+        services = (self.reporter, self.watchdog, self.revoker, self.capacity, self._limiter)
         cleanup.push_async_callback(stop, *(self._supervise(each.run()) for each in services))
         self._quarantine = self._supervise(self.holdings.quarantine.run())
 
@@ -122,6 +131,10 @@ class Parts:
 
     def load_tasks(self) -> None:
         self.catalogue.add(self.app.tasks.values())
+        if limited := [name for name, entry in self.catalogue.items() if entry.spec.limit]:
+            if self.settings.store is None:
+                raise no_store(f"{limited[0]}: a Limit")
+            self._limiter.in_use.set()
         self.holdings.apply_rate_limits()
         self.pool.load(self.catalogue.on_track(lanes.POOL))
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from aqworker.batching import Backlog
 from aqworker.brokers.base import ACK, Ack, Action, Broker, Bury, Delivery, Outgoing, Replace
 from aqworker.client.recorder import Recorder
@@ -15,6 +17,7 @@ from aqworker.worker.intake import Holder, Reservation
 from aqworker.worker.ledger import Ledger
 from aqworker.worker.outages import Outages
 from aqworker.worker.verdicts import Verdict
+from aqworker.worker.workflows import Workflows
 
 logger = logging.getLogger("aqworker")
 
@@ -29,11 +32,13 @@ class Settler:
         self,
         broker: Broker,
         recorder: Recorder,
+        workflows: Workflows,
         outages: Outages,
         remembered: int,
         on_fatal: Callable[[Exception], None],
     ) -> None:
         self._recorder = recorder
+        self._workflows = workflows
         self._acknowledged = _Acknowledged(broker)
         self._outages = outages
         self._on_fatal = on_fatal
@@ -49,6 +54,9 @@ class Settler:
             subject = f"{message.task}[{message.id}]" if message else "a message"
             job = {"task_name": message.task, "task_id": message.id} if message else None
             logger.log(remark.level, "%s %s", subject, remark.text, extra=job)
+        if message and message.flows and verdict.note and verdict.note.record.state.final:
+            advance = functools.partial(self._workflows.advance, message, verdict.note.record)
+            verdict = replace(verdict, follow_up=advance)
         self._begin(reservation, verdict)
 
     async def acknowledge_early(self, reservation: Reservation) -> bool:
@@ -75,10 +83,12 @@ class Settler:
 
     def _begin(self, reservation: Reservation, verdict: Verdict) -> None:
         reservation.intake.on_verdict(reservation)
-        if verdict.note is None:
-            self._forward((reservation, verdict))
-        else:
+        if verdict.note is not None:
             self._to_record.add((reservation, verdict), len(verdict.note.record.result))
+        elif verdict.follow_up is not None:
+            self._to_record.add((reservation, verdict), len(reservation.delivery.body))
+        else:
+            self._forward((reservation, verdict))
 
     def _forward(self, item: _Item) -> None:
         if type(item[1].action) is Ack:
@@ -99,7 +109,14 @@ class Settler:
         notes = [verdict.note for _, verdict in ours if verdict.note is not None]
         await self._outages.outlast(functools.partial(self._recorder.write, notes))
         for item in ours:
-            self._forward(item)
+            if item[1].follow_up is None:
+                self._forward(item)
+        await asyncio.gather(*(self._follow_up(*item) for item in ours if item[1].follow_up))
+
+    async def _follow_up(self, reservation: Reservation, verdict: Verdict) -> None:
+        assert verdict.follow_up is not None
+        action = await self._outages.outlast(verdict.follow_up)
+        self._forward((reservation, Verdict(verdict.action if action is None else action)))
 
     async def _apply(self, batch: list[_Item]) -> None:
         for holder, items in _by_holder(batch).items():

@@ -19,8 +19,8 @@ logger = logging.getLogger("aqworker")
 
 
 class Supervisor(Protocol):
-    async def acknowledge_early(self, run: Run) -> bool:
-        """Return False if the message has turned out to be another worker's."""
+    async def clear_to_begin(self, run: Run) -> Outcome | None:
+        """For a task with a Limit or early acknowledgement. An outcome means that it must not."""
 
     def on_begin(self, run: Run) -> None: ...
 
@@ -51,7 +51,11 @@ class Slots:
         self._fill()
 
     def offer(self, run: Run) -> None:
-        self.waiting.append(run)
+        place = len(self.waiting)
+        if priority := run.message.priority:
+            while place and self.waiting[place - 1].message.priority < priority:
+                place -= 1
+        self.waiting.insert(place, run)
         self._fill()
 
     def offer_first(self, run: Run) -> None:
@@ -108,7 +112,9 @@ class Slots:
         running_job.set(run.as_current_job())
         outcome = None
         try:
-            if run.spec.acks_late or await self._supervisor.acknowledge_early(run):
+            if run.spec.limit is not None or not run.spec.acks_late:
+                outcome = await self._supervisor.clear_to_begin(run)
+            if outcome is None:
                 outcome = await self._executors[run.spec.executor].execute(run, self._begin)
         except asyncio.CancelledError:
             pass

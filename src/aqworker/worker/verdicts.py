@@ -5,20 +5,23 @@ Nothing here does any I/O.
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, assert_never
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aqworker import lanes, records
-from aqworker.brokers.base import ACK, RELEASE, Action, Bury, Delivery, Lane, Outgoing, Replace
+from aqworker.brokers.base import ACK, RELEASE, Action, Bury, Delivery, Outgoing, Replace
 from aqworker.client.recorder import Note
 from aqworker.message import Message, Undecodable, encode, new_id
 from aqworker.records import DeathReason, Epitaph, Failure, JobState, Progress, Record, record_of
 from aqworker.settings import Settings
 from aqworker.tasks import TaskSpec
 from aqworker.worker.outcomes import (
+    Blocked,
     Crashed,
+    Early,
     Expired,
     Interrupted,
     Outcome,
@@ -45,6 +48,8 @@ class Verdict(Struct, frozen=True, gc=False):
     note: Note | None = None
     """Written before the action is taken."""
     remark: Remark | None = None
+    follow_up: Callable[[], Awaitable[Action | None]] | None = None
+    """Done after the note and before the action, for which it may return another."""
 
 
 DONE = Verdict(ACK)
@@ -52,10 +57,9 @@ GIVE_BACK = Verdict(RELEASE)
 
 
 def on_arrival(
-    delivery: Delivery, message: Message, spec: TaskSpec | None, settings: Settings
+    delivery: Delivery, track: str, message: Message, spec: TaskSpec | None, settings: Settings
 ) -> Verdict | None:
     """Decide about a message that this worker should not run now. None means: run it."""
-    track = delivery.lane.track
     if spec is None:
         return _unknown(delivery, message, settings)
     if track == lanes.SUSPECT:
@@ -102,6 +106,10 @@ def after_run(
                 return _bury(delivery, message, DeathReason.CRASHED, failure, progress)
             remark = Remark(logging.ERROR, f"will run again, because {failure.message}")
             return _requeue(delivery, replace(message, crashes=message.crashes + 1), spec, remark)
+        case Early(delay):
+            return Verdict(_put_back(delivery, message, spec.track, delay, waited=True))
+        case Blocked():  # the successor goes to the store, and not yet to the broker
+            return Verdict(_put_back(delivery, message, spec.track, waited=True))
         case Revoked():
             return revoked(message)
         case Interrupted() if not spec.acks_late:
@@ -125,13 +133,13 @@ def revoked(message: Message) -> Verdict:
 
 
 def throttled(delivery: Delivery, message: Message, delay: float) -> Verdict:
-    return Verdict(_put_back(delivery, message, delivery.lane.track, delay))
+    return Verdict(_put_back(delivery, message, lanes.track_of(delivery.lane), delay))
 
 
 def already_ended(delivery: Delivery, message: Message, record: Record) -> Verdict:
     """Finish what a worker left half done: it stored this final record, and then vanished."""
     if record.state is JobState.SUCCESS or record.failure is None:
-        return DONE
+        return Verdict(ACK, Note(record, message.reply_to))
     if record.failure == records.REVOKED:
         return revoked(message)
     reason = DeathReason.EXPIRED if record.state is JobState.REVOKED else DeathReason.FAILED
@@ -152,11 +160,13 @@ def undecodable(delivery: Delivery, error: Undecodable) -> Verdict:
     )
 
 
-def _put_back(delivery: Delivery, message: Message, track: str, delay: float = 0) -> Replace:
+def _put_back(
+    delivery: Delivery, message: Message, track: str, delay: float = 0, waited: bool = False
+) -> Replace:
     """Send a message round again, with all its options. The broker's crash count starts anew."""
     eta = time.time() + delay if delay else message.eta
-    body = encode(replace(message, turn=message.turn + 1, eta=eta))
-    return Replace(Outgoing(Lane(delivery.lane.queue, track), body, delay))
+    body = encode(replace(message, turn=message.turn + 1, eta=eta, waited=waited))
+    return Replace(Outgoing(lanes.lane(delivery.lane.queue, track, message.priority), body, delay))
 
 
 def _unknown(delivery: Delivery, message: Message, settings: Settings) -> Verdict:
@@ -171,7 +181,9 @@ def _unknown(delivery: Delivery, message: Message, settings: Settings) -> Verdic
         logging.DEBUG if message.deferred else logging.WARNING,
         f"is not a task of this worker. It will be offered again for {left:g} s",
     )
-    return Verdict(_put_back(delivery, deferred, delivery.lane.track, delay), remark=remark)
+    return Verdict(
+        _put_back(delivery, deferred, lanes.track_of(delivery.lane), delay), remark=remark
+    )
 
 
 def _retry(

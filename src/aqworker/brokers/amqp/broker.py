@@ -5,6 +5,8 @@ import re
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 
+from aiormq.exceptions import ChannelLockedResource
+
 from aqworker.brokers.amqp.broadcasts import Broadcasts
 from aqworker.brokers.amqp.browsing import browse, count_ready, peek
 from aqworker.brokers.amqp.consumer import AmqpConsumer
@@ -34,6 +36,8 @@ _EXCHANGE_TYPES = ("direct", "topic", "fanout", "headers")
 
 class AmqpBroker(Broker):
     max_delay = MAX_DELAY
+    keeps_serials = False
+    probes_freely = False
 
     def __init__(self, url: Url, timeout: float, options: BrokerOptions) -> None:
         self._options = options
@@ -51,6 +55,14 @@ class AmqpBroker(Broker):
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
         parcel = self._topology.parcel
         return await self._publisher.send([parcel(m.lane, m.body, m.delay) for m in batch])
+
+    async def try_lock(self, name: str) -> bool:
+        async with self._inbound.scratch_channel() as channel, self._inbound.guard():
+            try:
+                await channel.queue_declare(self._topology.lock(name), exclusive=True)
+            except ChannelLockedResource:
+                return False
+        return True
 
     def consume(self, on_lost: Callable[[], None]) -> Consumer:
         self._patrol = self._patrol or spawn(self._rescue_unrouted())

@@ -3,14 +3,14 @@
 import asyncio
 import functools
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, cast
 
 from aiormq.exceptions import ChannelNotFoundEntity
 
 from aqworker.brokers.amqp.publisher import Publisher
-from aqworker.brokers.amqp.session import ChannelSession, Receipt
+from aqworker.brokers.amqp.session import REFILL_TIME, ChannelSession, Receipt
 from aqworker.brokers.amqp.topology import CRASHES_HEADER, DELETION_GRACE, Parcel, Topology
 from aqworker.brokers.base import (
     RELEASE,
@@ -22,6 +22,7 @@ from aqworker.brokers.base import (
     Lane,
     Replace,
 )
+from aqworker.brokers.rota import Rota
 from aqworker.connections.amqp import AmqpConnection
 from aqworker.timing import spawn, stop, wait_for_event
 
@@ -42,7 +43,7 @@ class AmqpConsumer(Consumer):
         self._connection = connection
         self._publisher = publisher
         self._topology = topology
-        self._lanes: deque[Lane] = deque()
+        self._lanes = Rota()
         self._window = 0
         self._dead_letter_expires = dead_letter_expires
         self._on_lost = on_lost
@@ -61,10 +62,12 @@ class AmqpConsumer(Consumer):
             session = self._session
             if session is None or not self._is_ready(session):
                 await self._shielded(self._open)
-            elif deliveries := session.take(limit):
+            elif deliveries := session.take(limit, self._lanes):
                 return deliveries
             elif self._window:
-                await self._wake.wait()
+                await wait_for_event(
+                    self._wake, REFILL_TIME / 4 if session.is_holding_back else None
+                )
             else:
                 await self._shielded(self._pull)
                 await wait_for_event(self._wake, _PULL_INTERVAL)
@@ -105,7 +108,7 @@ class AmqpConsumer(Consumer):
     async def _reassign(self, lanes: Sequence[Lane], window: int) -> None:
         # A new window applies only to new consumers, so a change replaces them all.
         kept = lanes if window == self._window else ()
-        self._lanes, self._window = deque(lanes), window
+        self._lanes, self._window = Rota(lanes), window
         if self._session is not None and self._session.is_open:
             async with self._connection.guard():
                 await self._session.cancel(but=kept)
@@ -127,11 +130,11 @@ class AmqpConsumer(Consumer):
                 channel.closing.add_done_callback(lambda end: self._on_closed(session, end))
             await session.channel.basic_qos(prefetch_count=self._window)
             for lane in lanes if self._window else ():
-                await session.consume(lane, self._topology.lane(lane).queue)
+                await session.consume(lane, self._topology.lane(lane).queue, self._window)
 
     async def _pull(self) -> None:
-        for lane in list(self._lanes):
-            self._lanes.rotate(-1)
+        for lane in self._lanes:
+            self._lanes.served(lane)
             async with self._connection.guard(patience=3):
                 assert self._session is not None
                 try:

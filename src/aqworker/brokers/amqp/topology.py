@@ -72,6 +72,9 @@ class Topology:
         """Nothing is published to this queue. Each member consumes it, and so can be counted."""
         return f"{self._namespace}.roster.{topic}"
 
+    def lock(self, name: str) -> str:
+        return f"{self._namespace}.lock.{slug(name)}"
+
     def private_queue(self) -> str:
         return f"{self._namespace}.listener.{secrets.token_hex(8)}"
 

@@ -72,6 +72,23 @@ class RedisBroker(Broker):
         by_lane_error = dict(zip(by_lane, errors, strict=True))
         return [by_lane_error[message.lane] for message in batch]
 
+    async def serial(self, key: str) -> int | None:
+        serial = await self._redis.call("GET", self._layout.serial(key))
+        return None if serial is None else int(serial)
+
+    async def publish_once(
+        self, key: str, serial: int, ttl: float, batch: Sequence[Outgoing]
+    ) -> bool:
+        keys = [self._layout.serial(key)]
+        args: list[Word] = [serial, milliseconds(ttl)]
+        for message in batch:
+            lane = self._layout.lane(message.lane)
+            keys += (lane.stream, lane.delayed)
+            args += (lane.due_channel, *layout.enqueue_args(message))
+        if batch:
+            self._register({message.lane.queue for message in batch})
+        return bool(await self._redis.run(layout.PUBLISH_ONCE, keys, args))
+
     def consume(self, on_lost: Callable[[], None]) -> Consumer:
         expires = self._options.dead_letter_expires
         return RedisConsumer(self._redis, self._layout, self._leases, expires, on_lost)

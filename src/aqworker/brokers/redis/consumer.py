@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
@@ -21,6 +21,7 @@ from aqworker.brokers.base import (
 from aqworker.brokers.leases import new_owner
 from aqworker.brokers.redis import layout
 from aqworker.brokers.redis.leases import RedisLeases
+from aqworker.brokers.rota import Rota
 from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
 from aqworker.connections.subscriptions import Alarm
 from aqworker.errors import AqworkerError
@@ -44,7 +45,7 @@ class RedisConsumer(Consumer):
         self._keys = keys.lane
         self._registry = keys.queues
         self._leases = leases
-        self._lanes: deque[Lane] = deque()
+        self._lanes = Rota()
         self._line = connection.new_line()
         self._blocking = False
         self._dead_letter_ms = milliseconds(dead_letter_expires)
@@ -57,7 +58,7 @@ class RedisConsumer(Consumer):
 
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:
         await asyncio.gather(*(self._enter(lane) for lane in lanes if lane not in self._given_out))
-        self._lanes, self._blocking = deque(lanes), window > 0
+        self._lanes, self._blocking = Rota(lanes), window > 0
         await stop(*(self._promoters.pop(lane) for lane in self._promoters.keys() - set(lanes)))
         for lane in set(lanes) - self._promoters.keys():
             self._promoters[lane] = spawn(self._promote(self._keys(lane)))
@@ -121,8 +122,7 @@ class RedisConsumer(Consumer):
         deliveries = []
         for number, crashes, entries in runs:
             deliveries += self._give_out(lanes[number - 1], entries, crashes)
-        if runs:
-            self._lanes.rotate(-runs[-1][0])  # the lane after the last one served goes first
+            self._lanes.served(lanes[number - 1])
         return deliveries
 
     async def _wait(self, limit: int) -> list[Delivery]:
@@ -197,6 +197,10 @@ class RedisConsumer(Consumer):
                     place = keys.index(target.stream, 2) + 1
                     args += ("replace", entry_id, place, target.due_channel)
                     args += layout.enqueue_args(successor)
+        successors = (action.successor for _, action in batch if isinstance(action, Replace))
+        if elsewhere := {successor.lane.queue for successor in successors} - {lane.queue}:
+            with contextlib.suppress(Refused):
+                await self._redis.call("SADD", self._registry, *elsewhere)
         done: list[int] = await self._redis.run(layout.SETTLE, keys, args)
         self._given_out[lane].difference_update([delivery.receipt for delivery, _ in batch])
         return done

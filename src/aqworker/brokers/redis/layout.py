@@ -20,6 +20,7 @@ def _script(name: str) -> Script:
 
 
 PUBLISH = _script("publish")
+PUBLISH_ONCE = _script("publish_once")
 PROMOTE = _script("promote")
 TAKE = _script("take")
 ACK = _script("ack")
@@ -55,6 +56,9 @@ class Layout:
 
     def dead(self, queue: str) -> str:
         return f"{self._namespace}:{{{slug(queue)}}}:dead"
+
+    def serial(self, key: str) -> str:
+        return f"{self._namespace}:serial:{key}"
 
     def roster(self, topic: str) -> str:
         return f"{self._namespace}:roster:{topic}"

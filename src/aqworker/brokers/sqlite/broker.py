@@ -48,6 +48,27 @@ class SqliteBroker(Broker):
         await self._sqlite.write(lambda db: rows.insert(db, self._ns, batch))
         return [None] * len(batch)
 
+    async def serial(self, key: str) -> int | None:
+        query = "SELECT serial FROM serials WHERE ns = ? AND key = ?"
+        row = await self._sqlite.read(lambda db: db.execute(query, (self._ns, key)).fetchone())
+        return int(row[0]) if row else None
+
+    async def publish_once(
+        self, key: str, serial: int, ttl: float, batch: Sequence[Outgoing]
+    ) -> bool:
+        def publish(db: Connection) -> bool:
+            statement = """
+                INSERT INTO serials (ns, key, serial, expires) VALUES (?, ?, ?, ?)
+                ON CONFLICT (ns, key) DO UPDATE
+                SET serial = excluded.serial, expires = excluded.expires
+                WHERE excluded.serial > serial
+            """
+            if raised := db.execute(statement, (self._ns, key, serial, time.time() + ttl)).rowcount:
+                rows.insert(db, self._ns, batch)
+            return bool(raised)
+
+        return await self._sqlite.write(publish)
+
     def consume(self, on_lost: Callable[[], None]) -> Consumer:
         return SqliteConsumer(self._sqlite, self._options, self._leases, on_lost)
 

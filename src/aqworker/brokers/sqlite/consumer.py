@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from sqlite3 import Connection
 
@@ -23,6 +22,7 @@ from aqworker.brokers.base import (
     Replace,
 )
 from aqworker.brokers.leases import new_owner
+from aqworker.brokers.rota import Rota
 from aqworker.brokers.sqlite import rows
 from aqworker.brokers.sqlite.leases import Lease, SqliteLeases
 from aqworker.connections.sqlite import SqliteConnection
@@ -43,7 +43,7 @@ class SqliteConsumer(Consumer):
         self._ns = options.namespace
         self._dead_letter_expires = options.dead_letter_expires
         self._leases = leases
-        self._lanes: deque[Lane] = deque()
+        self._lanes = Rota()
         self._on_lost = on_lost
         self._owner = new_owner()
         self._changed = asyncio.Event()
@@ -54,7 +54,7 @@ class SqliteConsumer(Consumer):
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:
         await self._leases.acquire(Lease(self._owner))
         self._leases.thread.on_lost.add(self._on_lost)
-        self._lanes = deque(lanes)
+        self._lanes = Rota(lanes)
         if self._interrupted:
             await self._release_unseen()
 
@@ -114,8 +114,9 @@ class SqliteConsumer(Consumer):
         """
         deliveries: list[Delivery] = []
         size = 0
-        for lane in list(self._lanes):
-            self._lanes.rotate(-1)  # the lane after the last one served goes first
+        rota = self._lanes
+        for lane in rota:
+            rota.served(lane)
             values = (self._ns, *lane, time.time(), limit - len(deliveries))
             with contextlib.closing(db.execute(query, values)) as found:
                 while size < MAX_BYTES and (row := found.fetchone()):

@@ -5,17 +5,21 @@ from collections.abc import Mapping, Sequence
 
 from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
-from aqworker.stores.base import Entry, Store
+from aqworker.stores.base import Entry, JoinTerms, Store
+from aqworker.stores.redis.gates import RedisGates
 
-_CLAIM = Script(__package__, "head.lua", "claim.lua")
-_WRITE = Script(__package__, "head.lua", "write.lua")
-_REVOKE = Script(__package__, "revoke.lua")
+_CLAIM = Script(__package__, "lua/head.lua", "lua/claim.lua")
+_WRITE = Script(__package__, "lua/head.lua", "lua/write.lua")
+_REVOKE = Script(__package__, "lua/revoke.lua")
+_JOIN = Script(__package__, "lua/join.lua")
 
 
 class RedisStore(Store):
     def __init__(self, connection: RedisConnection, namespace: str) -> None:
         self._redis = connection
         self._prefix = f"{namespace}:job:"
+        self.gates = RedisGates(connection, namespace)
+        self._joins = f"{namespace}:join:"
         self._revoked = f"{namespace}:revoked"
         self._channel_prefix = f"{connection.db}:"  # pub/sub knows no database numbers
 
@@ -59,6 +63,19 @@ class RedisStore(Store):
             self._now_ms(), self._redis.call("ZMSCORE", self._revoked, *keys)
         )
         return {key for key, end in zip(keys, expiries, strict=True) if float(end or 0) > now}
+
+    async def join(
+        self, key: str, member: str, result: bytes, terms: JoinTerms
+    ) -> tuple[bool, int]:
+        lifetimes = map(milliseconds, (terms.open_ttl, terms.closed_ttl))
+        args: list[Word] = [member, result, terms.expected, terms.max_bytes, *lifetimes]
+        closed, size = await self._redis.run(_JOIN, [self._joins + key], args)
+        return bool(closed), size
+
+    async def joined(self, key: str) -> dict[str, bytes]:
+        fields = await self._redis.call("HGETALL", self._joins + key)
+        pairs = zip(fields[::2], fields[1::2], strict=True)
+        return {name[1:].decode(): result for name, result in pairs if name.startswith(b"=")}
 
     async def _set_lifetimes(self, rule: str, lifetimes: Mapping[str, float]) -> None:
         args: list[Word] = [rule]

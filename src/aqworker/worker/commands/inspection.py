@@ -44,11 +44,14 @@ def reserved(worker: Parts) -> list[RequestInfo]:
 
 
 @inspection
-def scheduled(worker: Parts) -> dict[str, list[str]]:
+def scheduled(worker: Parts) -> dict[str, object]:
     """List delayed tasks, up to 1,000."""
     # They wait in the broker. This is what the caller needs in order to read them there.
     hidden = [name for name, entry in worker.catalogue.items() if entry.spec.hide_arguments]
-    return {"queues": worker.feeds.queues, "hidden": hidden}
+    return {
+        "queues": {queue: worker.settings.priorities(queue) for queue in worker.feeds.queues},
+        "hidden": hidden,
+    }
 
 
 @inspection

@@ -10,7 +10,8 @@ from msgspec.structs import asdict
 
 from aqworker.connections.sqlite import SqliteConnection
 from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
-from aqworker.stores.base import Entry, Store
+from aqworker.stores.base import Entry, JoinTerms, Store
+from aqworker.stores.sqlite.gates import SqliteGates
 
 _UPSERT = """
     INSERT INTO jobs (ns, id, token, step, final, expires, body)
@@ -27,6 +28,7 @@ class SqliteStore(Store):
     def __init__(self, connection: SqliteConnection, namespace: str) -> None:
         self._sqlite = connection
         self._ns = namespace
+        self.gates = SqliteGates(connection, namespace)
         self._followers = _Followers(connection, namespace)
 
     async def connect(self) -> None:
@@ -80,6 +82,33 @@ class SqliteStore(Store):
         return await self._sqlite.read(
             lambda db: {k for k in keys if db.execute(query, (self._ns, k, time.time())).fetchone()}
         )
+
+    async def join(
+        self, key: str, member: str, result: bytes, terms: JoinTerms
+    ) -> tuple[bool, int]:
+        def join(db: Connection) -> tuple[bool, int]:
+            query = "SELECT count, bytes, closer FROM joins WHERE ns = ? AND key = ?"
+            count, size, closer = db.execute(query, (self._ns, key)).fetchone() or (0, 0, None)
+            expires = time.time() + (terms.open_ttl if closer is None else terms.closed_ttl)
+            kept = result if size + len(result) <= terms.max_bytes else b""
+            row = (self._ns, key, member, expires, kept)
+            if db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?)", row).rowcount:
+                count, size = count + 1, size + len(result)
+                if count == terms.expected:
+                    closer, expires = member, time.time() + terms.closed_ttl
+                    db.execute(
+                        "UPDATE results SET expires = ? WHERE ns = ? AND key = ?",
+                        (expires, self._ns, key),
+                    )
+                tally = (self._ns, key, count, size, closer, expires)
+                db.execute("INSERT OR REPLACE INTO joins VALUES (?, ?, ?, ?, ?, ?)", tally)
+            return closer == member, size
+
+        return await self._sqlite.write(join)
+
+    async def joined(self, key: str) -> dict[str, bytes]:
+        query = "SELECT member, result FROM results WHERE ns = ? AND key = ?"
+        return await self._sqlite.read(lambda db: dict(db.execute(query, (self._ns, key))))
 
     async def close(self) -> None:
         await self._followers.close()

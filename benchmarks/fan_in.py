@@ -1,0 +1,73 @@
+"""Whether a fan-in's time and stored bytes grow in step with its members, on Redis.
+
+    python -m benchmarks.fan_in
+
+The bytes are what Redis holds just before the last member ends, less what it held at the start.
+"""
+
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+
+import redis
+
+from aqworker import App, group
+from tests.support.servers import MissingProgram, RedisServer
+
+SIZES = (1_000, 3_000, 10_000)
+ROUNDS = 3
+TOLERANCE = 1.5
+
+
+async def measure(url, size):
+    app = App(broker=url)
+    ended = []
+
+    @app.task
+    async def member(number: int) -> int:
+        ended.append(number)
+        if len(ended) == size:
+            while (await app.queues.stats("default"))["default"].unacked > 1:
+                await asyncio.sleep(0.001)
+            stored.append(admin.info("memory")["used_memory_dataset"] - empty)
+        return number
+
+    @app.task
+    async def check(numbers: list[int]) -> bool:
+        return numbers == list(range(size))
+
+    with redis.Redis.from_url(url) as admin:
+        admin.flushall()
+        empty, stored = admin.info("memory")["used_memory_dataset"], []
+        async with app, app.worker():
+            started = time.perf_counter()
+            job = await group(map(member.call, range(size))).then(check).enqueue()
+            if not await job.result(300):
+                sys.exit("the results were not in order")
+            return time.perf_counter() - started, stored[0]
+
+
+def main():
+    per_member = []
+    try:
+        with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
+            asyncio.run(measure(server.url, SIZES[0]))  # loads the scripts and the code
+            for size in SIZES:
+                rounds = [asyncio.run(measure(server.url, size)) for _ in range(ROUNDS)]
+                seconds, stored = map(statistics.median, zip(*rounds, strict=True))
+                per_member.append((seconds / size, stored / size))
+                print(
+                    f"{size:6,} members: {seconds:5.2f} s, {stored / 1e6:5.2f} MB; "
+                    f"each {seconds / size * 1e6:4.0f} µs, {stored / size:4.0f} bytes"
+                )
+    except MissingProgram as missing:
+        sys.exit(str(missing))
+    ratios = [large / small for small, large in zip(per_member[0], per_member[-1], strict=True)]
+    print("per member, largest against smallest: time x{:.2f}, bytes x{:.2f}".format(*ratios))
+    sys.exit(max(ratios) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    main()

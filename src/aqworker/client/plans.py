@@ -1,0 +1,29 @@
+"""What one enqueue sends."""
+
+from msgspec import Struct, field
+
+from aqworker.brokers.base import Lane
+from aqworker.client.replies import Mailbox
+from aqworker.message import Message
+from aqworker.stores.base import Entry
+
+
+class Draft(Struct):
+    """A message on its way out. If another job has its unique key, it gets that job's id."""
+
+    message: Message
+    lane: Lane
+    delay: float = 0
+    mailbox: Mailbox | None = None
+    """Set when it is sent, if the job's records will come as replies."""
+
+
+class Plan(Struct):
+    starts: list[Draft] = field(default_factory=list)
+    """The messages to publish now."""
+    later: list[Draft] = field(default_factory=list)
+    """Those that workers will publish, as a workflow advances."""
+    promised: list[Draft] = field(default_factory=list)
+    """Those among the later ones that have handles, and so are PENDING from now."""
+    entries: list[Entry] = field(default_factory=list)
+    """Whatever else must be in the store first."""

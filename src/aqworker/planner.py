@@ -1,0 +1,66 @@
+"""Laying a workflow out as messages."""
+
+from collections.abc import Callable
+
+from msgspec import Raw
+
+from aqworker import flows, message
+from aqworker.brokers.base import Lane
+from aqworker.client import Client
+from aqworker.client.plans import Draft, Plan
+from aqworker.client.recorder import UNFINISHED_TTL
+from aqworker.codec import too_large
+from aqworker.errors import InvalidArgument
+from aqworker.message import Flow, Hop, Message, Step
+from aqworker.records import ENQUEUED_STEP
+from aqworker.stores.base import Entry
+
+
+class Planner:
+    def __init__(self, client: Client | None, new_id: Callable[[], str] = message.new_id) -> None:
+        self.plan = Plan()
+        self.new_id = new_id
+        self._client = client
+        self._gatherings: list[tuple[str, flows.Gathering]] = []
+
+    def start(self, draft: Draft, hops: list[Hop], within: list[Flow]) -> None:
+        if within:
+            self._enlist(draft.message, within)
+            draft.message.next = hops or None
+        self.plan.starts.append(draft)
+
+    def start_with(self, step: Step, argument: Raw, hops: list[Hop]) -> None:
+        """Start a step whose first argument is known already."""
+        begun, delay = flows.begin(step, argument, hops, step.message.parent)
+        self.plan.starts.append(Draft(begun, Lane(step.queue, step.track), delay))
+
+    def later(self, draft: Draft, countdown: float | None, within: list[Flow]) -> Step:
+        self._enlist(draft.message, within)
+        self.plan.later.append(draft)
+        return Step(draft.message, *draft.lane, countdown or 0)
+
+    def gather(self, group: str, gathering: flows.Gathering) -> None:
+        assert self._client is not None
+        self._client.require_store("a fan-in")
+        self._gatherings.append((group, gathering))
+
+    def finish(self) -> Plan:
+        """Give every step its root, the first task, and only then write the fan-ins down."""
+        plan = self.plan
+        for draft in (*plan.starts, *plan.later):
+            if draft.message.flows and draft.message.root is None:
+                draft.message.root = plan.starts[0].message.id if plan.starts else None
+        for group, gathering in self._gatherings:
+            assert self._client is not None
+            body = message.encode(gathering)
+            if len(body) > (limit := self._client.settings.max_message_size):
+                raise too_large("what follows the group", limit)
+            id = flows.gathering_id(group)
+            plan.entries.append(Entry(id, "", ENQUEUED_STEP, False, UNFINISHED_TTL, body))
+        return plan
+
+    @staticmethod
+    def _enlist(step: Message, within: list[Flow]) -> None:
+        if step.token or step.unique:
+            raise InvalidArgument(f"{step.task}: a step of a workflow cannot have id or unique")
+        step.flows, step.tracked = within, True

@@ -1,0 +1,135 @@
+"""Waiting for each schedule's next tick, and sending it."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from datetime import UTC, datetime
+from typing import NamedTuple, Self
+
+from aqworker import names
+from aqworker.app import App
+from aqworker.client import Client
+from aqworker.client.plans import Plan
+from aqworker.errors import AqworkerError
+from aqworker.planner import Planner
+from aqworker.scheduler.ticks import Ticks, ticks_of
+from aqworker.schedules import Schedule
+from aqworker.timing import pauses, spawn, stop
+
+logger = logging.getLogger("aqworker")
+
+LATE = 10.0
+"""A running scheduler that is at most this late sends every tick. Otherwise, only the latest."""
+
+_LONGEST_SLEEP = 1.0  # the wall clock may be set, or the host suspended
+
+
+class Clock:
+    """The wall clock. Tests put their own in its place."""
+
+    def now(self) -> float:
+        return time.time()
+
+    async def sleep_until(self, moment: float) -> None:
+        while (left := moment - self.now()) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(min(left, _LONGEST_SLEEP))
+
+
+class ScheduleStatus(NamedTuple):
+    schedule: Schedule
+    last: datetime | None
+    next: datetime | None
+
+
+class Scheduler:
+    """Sends an app's schedules for as long as its `async with` block lasts."""
+
+    def __init__(self, app: App, clock: Clock | None = None) -> None:
+        self._schedules = list(app.schedules.values())
+        self._client = Client(app.conf)  # its own connections, which `app.close()` leaves alone
+        self._clock = clock or Clock()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def status(self) -> list[ScheduleStatus]:
+        """Return each schedule with its last and next run."""
+        try:
+            await self._client.session().backend.connect()
+            return [await self._status_of(schedule) for schedule in self._schedules]
+        finally:
+            if not self._tasks:
+                await self._client.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._client.session().backend.connect()
+            for schedule in self._schedules:
+                self._plan(schedule, 0)  # what cannot be sent is refused now, not at 3 a.m.
+                ticks = ticks_of(schedule, self._client)
+                start = await self._starting_point(ticks)
+                self._tasks.append(spawn(self._follow(schedule, ticks, start)))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await stop(*self._tasks)
+        await self._client.close()
+
+    async def _status_of(self, schedule: Schedule) -> ScheduleStatus:
+        serial = await ticks_of(schedule, self._client).serial()
+        last = serial // 2 / 1000 if serial and serial % 2 else None
+        times = (last, next(schedule.ticks_after(self._clock.now()), None))
+        local = [
+            None if each is None else datetime.fromtimestamp(each, schedule.zone) for each in times
+        ]
+        return ScheduleStatus(schedule, *local)
+
+    async def _starting_point(self, ticks: Ticks) -> float:
+        if (serial := await ticks.serial()) is not None:
+            return min(serial // 2 / 1000, self._clock.now())
+        # A new schedule has missed nothing. From now on it can, so the moment is noted.
+        now = self._clock.now()
+        await ticks.send(2 * int(now * 1000), Plan())
+        return now
+
+    async def _follow(self, schedule: Schedule, ticks: Ticks, done: float) -> None:
+        started, waits = self._clock.now(), pauses()
+        complained = False
+        while (upcoming := next(schedule.ticks_after(done), None)) is not None:
+            await self._clock.sleep_until(upcoming)
+            now = self._clock.now()
+            try:
+                for tick in _due(schedule, done, now, started):
+                    if await ticks.send(2 * round(tick * 1000) + 1, self._plan(schedule, tick)):
+                        logger.info(
+                            "sent %s for %s", schedule.name, datetime.fromtimestamp(tick, UTC)
+                        )
+                    done = tick
+                done, waits, complained = now, pauses(), False
+            except AqworkerError as error:
+                if not complained:
+                    logger.warning("cannot send %s yet: %s", schedule.name, error)
+                complained = True
+                await asyncio.sleep(next(waits))
+
+    def _plan(self, schedule: Schedule, tick: float) -> Plan:
+        """Every scheduler gives a tick's jobs the same ids."""
+        numbers = itertools.count()
+        planner = Planner(self._client, lambda: names.digest(schedule.name, tick, next(numbers)))
+        schedule.work._plan(planner, [], [])
+        return planner.finish()
+
+
+def _due(schedule: Schedule, done: float, now: float, started: float) -> list[float]:
+    """Return the ticks to send: all that are just due, or else the latest within the grace."""
+    after = max(done, now - max(schedule.grace, LATE))
+    if schedule.every:
+        after = max(after, now - schedule.every - LATE)
+    passed = deque(itertools.takewhile(lambda tick: tick <= now, schedule.ticks_after(after)), 1000)
+    fresh = [tick for tick in passed if tick > started and now - tick <= LATE]
+    missed = [tick for tick in passed if tick <= started or now - tick > LATE]
+    in_grace = [tick for tick in missed[-1:] if now - tick <= schedule.grace]
+    return fresh or in_grace

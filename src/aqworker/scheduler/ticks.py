@@ -1,0 +1,94 @@
+"""Three ways to send each tick once, by what the servers offer.
+
+Each keeps a serial number for a schedule: twice the time in ms up to which it has been dealt with,
+plus one if a tick was sent at that time.
+"""
+
+from typing import Protocol
+
+from aqworker import units
+from aqworker.calls import Call
+from aqworker.client import Client
+from aqworker.client.claims import Claims
+from aqworker.client.plans import Plan
+from aqworker.records import ENQUEUED_STEP
+from aqworker.schedules import Schedule
+from aqworker.stores.base import Entry, Store
+
+_LIFETIME = 5 * 366 * units.DAY  # longer than from one 29 February to the next
+_CLAIM_LIFETIME = 3600.0
+
+
+class Ticks(Protocol):
+    async def serial(self) -> int | None: ...
+
+    async def send(self, serial: int, plan: Plan) -> bool:
+        """Send the plan, unless this number or a later one is done. Say whether it was sent."""
+
+
+def ticks_of(schedule: Schedule, client: Client) -> Ticks:
+    backend, work = client.session().backend, schedule.work
+    is_unique = isinstance(work, Call) and work._options.unique is not None
+    if backend.broker.keeps_serials and not is_unique:
+        return _Atomic(schedule.name, client)
+    if backend.store is not None:
+        return _Claimed(schedule.name, client, backend.store)
+    return _Locked(schedule.name, client)
+
+
+class _Atomic:
+    """The broker checks the number and takes the messages in one step."""
+
+    def __init__(self, name: str, client: Client) -> None:
+        self._name = name
+        self._session = client.session()
+
+    async def serial(self) -> int | None:
+        return await self._session.backend.broker.serial(self._name)
+
+    async def send(self, serial: int, plan: Plan) -> bool:
+        if ((await self.serial()) or 0) >= serial:  # which spares the store the losers' records
+            return False
+        batch = await self._session.producer.prepare(plan)
+        return await self._session.backend.broker.publish_once(self._name, serial, _LIFETIME, batch)
+
+
+class _Claimed:
+    """A brief claim in the store. If its holder dies, another sends the tick, perhaps again."""
+
+    def __init__(self, name: str, client: Client, store: Store) -> None:
+        self._id = f"\0schedule:{name}"
+        self._store = store
+        self._producer = client.session().producer
+        self._claims = Claims(store, client.settings.broker_connection_timeout)
+
+    async def serial(self) -> int | None:
+        body = await self._store.read(self._id)
+        return int(body) if body else None
+
+    async def send(self, serial: int, plan: Plan) -> bool:
+        if ((await self.serial()) or 0) >= serial:
+            return False
+        claim = Entry(f"{self._id}:{serial}", "", ENQUEUED_STEP, False, _CLAIM_LIFETIME, b"")
+        sent = await self._claims.holding(claim, lambda: self._producer.send_plan(plan))
+        await self._store.write([Entry(self._id, "", serial, False, _LIFETIME, b"%d" % serial)])
+        return sent
+
+
+class _Locked:
+    """With nowhere to keep a number, whoever holds the schedule's lock sends."""
+
+    def __init__(self, name: str, client: Client) -> None:
+        self._name = name
+        self._session = client.session()
+
+    async def serial(self) -> int | None:
+        return None
+
+    async def send(self, serial: int, plan: Plan) -> bool:
+        if not plan.starts or not await self._session.backend.broker.try_lock(self._name):
+            return False
+        batch = await self._session.producer.prepare(plan)
+        for error in filter(None, await self._session.backend.broker.publish(batch)):
+            raise error
+        return True

@@ -1,0 +1,74 @@
+"""Gates in Redis. gate.lua lists their keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
+from aqworker.names import slug
+from aqworker.stores.gates import Gate, Gates, Ticket, Turn, Waiter
+
+_SCRIPTS = {
+    name: Script(__package__, "lua/gate.lua", f"lua/gate_{name}.lua")
+    for name in ("acquire", "renew", "park", "call", "dismiss", "purge", "turn")
+}
+
+
+class RedisGates(Gates):
+    def __init__(self, connection: RedisConnection, namespace: str) -> None:
+        self._redis = connection
+        self._prefix = f"{namespace}:gates:{{all}}:"
+
+    async def acquire(self, gate: Gate, holder: str, ticket: Ticket | None, lease: float) -> bool:
+        name = _name(ticket) if ticket else ""
+        return bool(await self._run("acquire", *gate, holder, name, milliseconds(lease)))
+
+    async def renew(self, permits: Sequence[tuple[str, str]], lease: float) -> None:
+        await self._run("renew", milliseconds(lease), *(word for pair in permits for word in pair))
+
+    async def release(self, key: str, holder: str | Ticket) -> None:
+        name = holder if isinstance(holder, str) else _name(holder)
+        await self._redis.call("ZREM", f"{self._prefix}permits:{key}", name)
+
+    async def park(self, gate: Gate, ticket: Ticket, rank: float, payload: bytes) -> None:
+        # A ticket's name has only the slug of its queue, so the real name goes with the payload.
+        queue = ticket.queue.encode()
+        await self._run(
+            "park", *gate, _name(ticket), repr(rank), b"%c%b%b" % (len(queue), queue, payload)
+        )
+
+    async def call(self, keys: Sequence[str] | None, lease: float) -> list[Waiter]:
+        waiters = []
+        for key, name, stored in await self._run("call", milliseconds(lease), *keys or ()):
+            queue, payload = _split(stored)
+            ticket = Ticket(queue, name.decode().partition(" ")[2])
+            waiters.append(Waiter(key.decode(), ticket, payload))
+        return waiters
+
+    async def dismiss(self, waiters: Sequence[Waiter]) -> None:
+        await self._run("dismiss", *(w for each in waiters for w in (each.key, _name(each.ticket))))
+
+    async def count(self, queue: str) -> int:
+        return int(await self._redis.call("HLEN", f"{self._prefix}waiters:{slug(queue)}"))
+
+    async def purge(self, queue: str) -> list[bytes]:
+        return [_split(stored)[1] for stored in await self._run("purge", slug(queue))]
+
+    async def take_turn(self, key: str, interval: float, waited: bool, soon: float) -> Turn:
+        taken, delay = await self._run(
+            "turn", key, repr(interval * 1000), int(waited), milliseconds(soon)
+        )
+        return Turn(bool(taken), delay / 1e6)
+
+    async def _run(self, script: str, *args: Word) -> Any:
+        return await self._redis.run(
+            _SCRIPTS[script], [f"{self._prefix}due"], [self._prefix, *args]
+        )
+
+
+def _name(ticket: Ticket) -> str:
+    return f"{slug(ticket.queue)} {ticket.id}"
+
+
+def _split(stored: bytes) -> tuple[str, bytes]:
+    end = 1 + stored[0]
+    return stored[1:end].decode(), stored[end:]

@@ -1,0 +1,17 @@
+-- Adds a member's result to a join. Returns {1 if this member closed it, the bytes of all results}.
+-- KEYS: the join (a hash of "=member" -> result, with count, bytes and closer)
+-- ARGV: member, result, members expected, most bytes to keep, lifetime in ms, the same once closed
+-- A member counts once, and only the one that completed the count is ever the closer.
+
+local join, member = KEYS[1], ARGV[1]
+redis.call('PERSIST', join)  -- needs no memory, so a full Redis allows what follows
+if redis.call('HEXISTS', join, '=' .. member) == 0 then
+  local bytes = redis.call('HINCRBY', join, 'bytes', #ARGV[2])
+  redis.call('HSET', join, '=' .. member, bytes <= tonumber(ARGV[4]) and ARGV[2] or '')
+  if redis.call('HINCRBY', join, 'count', 1) == tonumber(ARGV[3]) then
+    redis.call('HSET', join, 'closer', member)
+  end
+end
+local closer, bytes = unpack(redis.call('HMGET', join, 'closer', 'bytes'))
+redis.call('PEXPIRE', join, closer and ARGV[6] or ARGV[5])
+return {closer == member and 1 or 0, tonumber(bytes)}

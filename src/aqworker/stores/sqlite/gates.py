@@ -1,0 +1,139 @@
+"""Gates in the SQLite file."""
+
+import time
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+from aqworker.connections.sqlite import SqliteConnection
+from aqworker.stores.gates import Gate, Gates, Ticket, Turn, Waiter
+
+_HELD = "SELECT holder FROM permits WHERE ns = ? AND key = ? AND expires > ?"
+_GRANT = "INSERT OR REPLACE INTO permits (ns, key, holder, expires) VALUES (?, ?, ?, ?)"
+_RELEASE = "DELETE FROM permits WHERE ns = ? AND key = ? AND holder = ?"
+_LEAVE_LINE = "DELETE FROM waiters WHERE ns = ? AND ticket = ?"
+
+
+class SqliteGates(Gates):
+    def __init__(self, connection: SqliteConnection, namespace: str) -> None:
+        self._sqlite = connection
+        self._ns = namespace
+
+    async def acquire(self, gate: Gate, holder: str, ticket: Ticket | None, lease: float) -> bool:
+        def acquire(db: Connection) -> bool:
+            if ticket is not None:
+                db.execute(_LEAVE_LINE, (self._ns, ticket.id))
+                db.execute(_RELEASE, (self._ns, gate.key, ticket.id))
+            elif self._line_size(db, gate.key) is not None:
+                return False
+            if len(self._holders(db, gate.key) - {holder}) >= gate.concurrency:
+                return False
+            db.execute(_GRANT, (self._ns, gate.key, holder, time.time() + lease))
+            return True
+
+        return await self._sqlite.write(acquire)
+
+    async def renew(self, permits: Sequence[tuple[str, str]], lease: float) -> None:
+        statement = "UPDATE permits SET expires = ? WHERE ns = ? AND key = ? AND holder = ?"
+        rows = [(time.time() + lease, self._ns, *permit) for permit in permits]
+        await self._sqlite.write(lambda db: db.executemany(statement, rows).close())
+
+    async def release(self, key: str, holder: str | Ticket) -> None:
+        name = holder if isinstance(holder, str) else holder.id
+        await self._sqlite.write(lambda db: db.execute(_RELEASE, (self._ns, key, name)).close())
+
+    async def park(self, gate: Gate, ticket: Ticket, rank: float, payload: bytes) -> None:
+        statement = """
+            INSERT OR REPLACE INTO waiters (ns, key, size, queue, ticket, rank, payload)
+            VALUES (?, ?, ?, ?, ?, ?, ?)
+        """
+        row = (self._ns, *gate, *ticket, rank, payload)
+        await self._sqlite.write(lambda db: db.execute(statement, row).close())
+
+    async def call(self, keys: Sequence[str] | None, lease: float) -> list[Waiter]:
+        if keys is None and not (keys := await self._sqlite.read(self._keys_with_room)):
+            return []
+        return await self._sqlite.write(
+            lambda db: [waiter for key in keys for waiter in self._call(db, key, lease)]
+        )
+
+    async def dismiss(self, waiters: Sequence[Waiter]) -> None:
+        rows = [(self._ns, waiter.ticket.id) for waiter in waiters]
+        await self._sqlite.write(lambda db: db.executemany(_LEAVE_LINE, rows).close())
+
+    async def count(self, queue: str) -> int:
+        query = "SELECT count(*) FROM waiters WHERE ns = ? AND queue = ?"
+        return await self._sqlite.read(
+            lambda db: int(db.execute(query, (self._ns, queue)).fetchone()[0])
+        )
+
+    async def purge(self, queue: str) -> list[bytes]:
+        statement = """
+            DELETE FROM waiters WHERE rowid IN
+                (SELECT rowid FROM waiters WHERE ns = ? AND queue = ? LIMIT 100)
+            RETURNING payload
+        """
+        return await self._sqlite.write(
+            lambda db: [payload for (payload,) in db.execute(statement, (self._ns, queue))]
+        )
+
+    async def take_turn(self, key: str, interval: float, waited: bool, soon: float) -> Turn:
+        def take(db: Connection) -> Turn:
+            now = time.time()
+            query = "SELECT start, line FROM paces WHERE ns = ? AND key = ?"
+            start, line = db.execute(query, (self._ns, key)).fetchone() or (0, 0)
+            if now - start > 2 * interval + 1:
+                line = 0
+            free = max(start, now)
+            taken = free - now <= soon and (waited or line - now <= soon)
+            at = free if taken else max(line, free)
+            start, line = (at + interval, line) if taken else (start, at + interval)
+            db.execute(
+                "INSERT OR REPLACE INTO paces VALUES (?, ?, ?, ?, ?)",
+                (self._ns, key, start, line, max(start, line) + interval + 1),
+            )
+            return Turn(taken, at - now)
+
+        return await self._sqlite.write(take)
+
+    def _holders(self, db: Connection, key: str) -> set[str]:
+        db.execute(
+            "DELETE FROM permits WHERE ns = ? AND key = ? AND expires <= ?",
+            (self._ns, key, time.time()),
+        )
+        return {holder for (holder,) in db.execute(_HELD, (self._ns, key, 0))}
+
+    def _line_size(self, db: Connection, key: str) -> int | None:
+        """Return the gate's number of permits, if it has a line."""
+        query = "SELECT size FROM waiters WHERE ns = ? AND key = ? ORDER BY rank DESC LIMIT 1"
+        row = db.execute(query, (self._ns, key)).fetchone()
+        return int(row[0]) if row else None
+
+    def _keys_with_room(self, db: Connection) -> list[str]:
+        keys, key = [], ""
+        # Hops from one key to the next along the index, however long each line is.
+        query = "SELECT key, size FROM waiters WHERE ns = ? AND key > ? ORDER BY key LIMIT 1"
+        while row := db.execute(query, (self._ns, key)).fetchone():
+            key, size = row
+            if len(db.execute(_HELD, (self._ns, key, time.time())).fetchall()) < size:
+                keys.append(key)
+        return keys
+
+    def _call(self, db: Connection, key: str, lease: float) -> list[Waiter]:
+        if (size := self._line_size(db, key)) is None:
+            return []
+        holders = self._holders(db, key)
+        query = """
+            SELECT queue, ticket, payload FROM waiters WHERE ns = ? AND key = ?
+            ORDER BY rank, rowid LIMIT ?
+        """
+        head = db.execute(query, (self._ns, key, size)).fetchall()
+        waiting = [
+            Waiter(key, Ticket(queue, id), payload)
+            for queue, id, payload in head
+            if id not in holders
+        ]
+        called = waiting[: max(0, size - len(holders))]
+        db.executemany(
+            _GRANT, [(self._ns, key, each.ticket.id, time.time() + lease) for each in called]
+        )
+        return called

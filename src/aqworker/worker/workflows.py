@@ -1,0 +1,116 @@
+"""Moving a workflow on, once one of its steps has a final record. Every part is safe to repeat."""
+
+from collections.abc import Callable
+
+import msgspec
+from msgspec import Raw
+
+from aqworker import flows
+from aqworker.backend import Backend
+from aqworker.brokers.base import Action, Lane, Outgoing, Replace
+from aqworker.client.recorder import UNFINISHED_TTL, Note, Recorder
+from aqworker.codec import too_large
+from aqworker.errors import InvalidArgument
+from aqworker.message import Flow, Hop, Join, Message, Step, Undecodable, encode
+from aqworker.records import ENQUEUED_STEP, REVOKED, Failure, JobState, Record
+from aqworker.settings import Settings
+from aqworker.stores.base import Entry, JoinTerms, Store
+
+
+class _Stuck(Exception):
+    """A step succeeded, but its result cannot be passed on."""
+
+
+class Workflows:
+    def __init__(
+        self,
+        backend: Backend,
+        recorder: Recorder,
+        settings: Settings,
+        is_revoked: Callable[[str], bool],
+    ) -> None:
+        self._broker = backend.broker
+        self._store = backend.store
+        self._recorder = recorder
+        self._is_revoked = is_revoked
+        self._max_size = settings.max_message_size
+        self._kept_for = settings.result_expires
+
+    async def advance(self, message: Message, record: Record) -> Action | None:
+        """Return what to do with the message instead of acknowledging it, if anything."""
+        failure = record.failure
+        if record.state is JobState.SUCCESS:
+            try:
+                return await self._pass_on(message, record.result, message.next or [])
+            except (_Stuck, InvalidArgument, Undecodable) as error:
+                failure = Failure("WorkflowError", str(error))
+        for flow in message.flows or ():
+            await self._fail(flow, message, failure or REVOKED)
+        return None
+
+    async def _pass_on(self, message: Message, result: Raw, hops: list[Hop]) -> Action | None:
+        while hops:
+            if isinstance(hop := hops[0], Step):
+                # In place of this message, so the broker sees to it that there is only one.
+                return Replace(self._outgoing(hop, result, hops[1:], message))
+            if (gathered := await self._join(hop, result)) is None:
+                break
+            result, hops = gathered
+        return None
+
+    async def _join(self, hop: Join, result: Raw) -> tuple[Raw, list[Hop]] | None:
+        """If this result is the group's last, return all of them and the hops that follow."""
+        store = self._require_store()
+        closed, size = await store.join(
+            hop.group, str(hop.index), bytes(result), self._terms(hop.expected)
+        )
+        if not closed:
+            return None
+        if size > self._max_size:
+            raise too_large("the list of a group's results", self._max_size)
+        id = flows.gathering_id(hop.group)
+        body, joined = await store.read(id), await store.joined(hop.group)
+        if body is None or len(joined) != hop.expected:
+            raise _Stuck("the store no longer has the group's results")
+        await store.write([Entry(id, "", ENQUEUED_STEP, True, self._kept_for, body)])
+        gathering = flows.decode_gathering(body)
+        results = joined | {str(at): bytes(known) for at, known in gathering.known.items()}
+        return flows.as_list(
+            [results.get(str(at), b"null") for at in range(gathering.size)]
+        ), gathering.next
+
+    async def _fail(self, flow: Flow, step: Message, failure: Failure) -> None:
+        if flow.on_error is not None and await self._is_first_failure(flow, step):
+            report = flows.StepFailure(
+                flow.id, step.id, step.task, *msgspec.structs.astuple(failure)
+            )
+            handler = self._outgoing(flow.on_error, Raw(encode(report)), [], step, bounded=False)
+            for error in filter(None, await self._broker.publish([handler])):
+                raise error
+        if flow.task is not None and flow.id != step.id:
+            called_off = self._is_revoked(flow.id)
+            state = JobState.REVOKED if called_off else JobState.FAILURE
+            record = flows.ending(flow.id, flow.task, state, REVOKED if called_off else failure)
+            await self._recorder.write([Note(record, step.reply_to)])
+
+    async def _is_first_failure(self, flow: Flow, step: Message) -> bool:
+        if self._store is None:  # then the workflow is a chain, which can fail in only one place
+            return True
+        closed, _ = await self._store.join(f"{flow.id}:error", step.id, b"", self._terms(1))
+        return closed
+
+    def _outgoing(
+        self, step: Step, argument: Raw, hops: list[Hop], parent: Message, bounded: bool = True
+    ) -> Outgoing:
+        message, delay = flows.begin(step, argument, hops, parent.id)
+        if len(body := encode(message)) > self._max_size and bounded:
+            raise too_large(f"{message.task}: the message", self._max_size)
+        return Outgoing(Lane(step.queue, step.track), body, delay)
+
+    def _terms(self, expected: int) -> JoinTerms:
+        return JoinTerms(expected, self._max_size, UNFINISHED_TTL, self._kept_for)
+
+    def _require_store(self) -> Store:
+        if self._store is None:
+            raise _Stuck("a fan-in needs a store, and this worker has none")
+        return self._store
