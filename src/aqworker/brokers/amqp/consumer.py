@@ -9,8 +9,9 @@ from typing import Any, cast
 
 from aiormq.exceptions import ChannelNotFoundEntity
 
+from aqworker.brokers.amqp.precedence import REFILL_TIME
 from aqworker.brokers.amqp.publisher import Publisher
-from aqworker.brokers.amqp.session import REFILL_TIME, ChannelSession, Receipt
+from aqworker.brokers.amqp.session import ChannelSession, Receipt
 from aqworker.brokers.amqp.topology import CRASHES_HEADER, DELETION_GRACE, Parcel, Topology
 from aqworker.brokers.base import (
     RELEASE,
@@ -64,10 +65,10 @@ class AmqpConsumer(Consumer):
                 await self._shielded(self._open)
             elif deliveries := session.take(limit, self._lanes):
                 return deliveries
+            elif session.is_holding_back:
+                await wait_for_event(self._wake, REFILL_TIME / 4)
             elif self._window:
-                await wait_for_event(
-                    self._wake, REFILL_TIME / 4 if session.is_holding_back else None
-                )
+                await self._wake.wait()
             else:
                 await self._shielded(self._pull)
                 await wait_for_event(self._wake, _PULL_INTERVAL)
@@ -129,8 +130,11 @@ class AmqpConsumer(Consumer):
                 self._session = session = ChannelSession(channel, self._wake.set)
                 channel.closing.add_done_callback(lambda end: self._on_closed(session, end))
             await session.channel.basic_qos(prefetch_count=self._window)
-            for lane in lanes if self._window else ():
-                await session.consume(lane, self._topology.lane(lane).queue, self._window)
+            lowest = {of_queue[-1] for of_queue in self._lanes.by_queue()}
+            # The urgent ones last, so that their head start is not spent on the others' set-up.
+            for lane in reversed(lanes) if self._window else ():
+                queue = self._topology.lane(lane).queue
+                await session.consume(lane, queue, self._window, outranks=lane not in lowest)
 
     async def _pull(self) -> None:
         for lane in self._lanes:

@@ -2,8 +2,7 @@
 
 import asyncio
 import functools
-import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +10,10 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
+from aqworker.brokers.amqp.precedence import Precedence
 from aqworker.brokers.amqp.topology import CRASHES_HEADER
 from aqworker.brokers.base import Delivery, Lane
 from aqworker.brokers.rota import Rota
-
-REFILL_TIME = 0.1
 
 
 class Receipt(NamedTuple):
@@ -32,10 +30,7 @@ class ChannelSession:
         self._consumers: dict[Lane, str] = {}
         self._arrived: dict[Lane, deque[Delivery]] = {}
         self._unsettled: dict[int, dict[str, Any] | None] = {}  # tag -> headers, in order of tag
-        self._lane_of: dict[int, Lane] = {}
-        self._outstanding: Counter[Lane] = Counter()
-        self._windows: dict[Lane, int] = {}
-        self._refilled_by: dict[Lane, float] = {}
+        self._precedence = Precedence()
         self._last_tag = 0
         channel.on_consumer_cancel_callbacks.add(self._on_cancelled)
 
@@ -46,11 +41,11 @@ class ChannelSession:
     def is_consuming(self, lane: Lane) -> bool:
         return lane in self._consumers
 
-    async def consume(self, lane: Lane, queue: str, window: int) -> None:
-        self._windows[lane] = window
+    async def consume(self, lane: Lane, queue: str, window: int, outranks: bool) -> None:
+        if outranks:
+            self._precedence.on_consume(lane, window)
         reply = await self.channel.basic_consume(queue, functools.partial(self._on_message, lane))
         self._consumers[lane] = reply.consumer_tag or ""
-        self._refilled_by[lane] = time.monotonic() + REFILL_TIME
 
     async def pull(self, lane: Lane, queue: str) -> bool:
         """Ask for one message, and say whether there was one."""
@@ -79,20 +74,13 @@ class ChannelSession:
                     rota.served(lane)
                     if len(taken) == limit:
                         return taken
-                if lane is not lanes[-1] and self._may_have_more(lane):
+                if self._precedence.may_have_more(lane):
                     break
         return taken
 
     @property
     def is_holding_back(self) -> bool:
         return any(self._arrived.values())
-
-    def _may_have_more(self, lane: Lane) -> bool:
-        """The server refills a window only after an ack, so a lane that looks empty may not be."""
-        return self._is_full(lane) or time.monotonic() < self._refilled_by.get(lane, 0)
-
-    def _is_full(self, lane: Lane) -> bool:
-        return 0 < self._windows.get(lane, 0) <= self._outstanding[lane]
 
     def holds(self, tag: int) -> bool:
         return self.is_open and tag in self._unsettled
@@ -107,10 +95,7 @@ class ChannelSession:
         finished = sorted(tag for tag in set(tags) if tag in self._unsettled)
         for tag in finished:
             del self._unsettled[tag]
-        for lane, count in Counter(map(self._lane_of.pop, finished)).items():
-            if self._is_full(lane):
-                self._refilled_by[lane] = time.monotonic() + REFILL_TIME
-            self._outstanding[lane] -= count
+        self._precedence.on_acks(finished)
         # One frame can cover every tag below the oldest message that is still in hand.
         oldest = next(iter(self._unsettled), self._last_tag + 1)
         prefix = [tag for tag in finished if tag < oldest]
@@ -126,8 +111,8 @@ class ChannelSession:
         # The library drops what comes for a cancelled consumer. No multiple ack may cover those.
         for skipped in range(self._last_tag + 1, tag):
             self._unsettled[skipped] = None
-        self._last_tag, self._lane_of[tag] = tag, lane
-        self._outstanding[lane] += 1
+        self._last_tag = tag
+        self._precedence.on_delivery(lane, tag)
         self._unsettled[tag] = headers = message.header.properties.headers
         delivery = Delivery(lane, message.body, Receipt(self, tag), _crashes(headers))
         self._arrived.setdefault(lane, deque()).append(delivery)
