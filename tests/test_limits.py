@@ -161,21 +161,73 @@ async def test_waiting_tasks_can_be_revoked_and_purged(app):
         running = await single.enqueue(0)
         await until(lambda: runs)
         purged = await single.enqueue(1)
-        gates = app._client.session().backend.store.gates
-        await until(lambda: gates.count("default"))
+        await until_parked(app, 1)
         assert await app.queues.purge() == 1
         *revoked, last = await app.enqueue_many(map(single.call, range(2, 6)))
-
-        async def parked():
-            return await gates.count("default") == 4
-
-        await until(parked)
+        await until_parked(app, 4)
         await app.control.revoke([job.id for job in revoked], timeout=20)
         gate.set()
         await results([running, last])
     with pytest.raises(TaskRevoked):
         await purged.result()
     assert runs == [0, 5]
+
+
+async def until_parked(app, count):
+    async def parked():
+        return await app._client.session().backend.store.gates.count("default") == count
+
+    await until(parked)
+
+
+@pytest.mark.parametrize("limit", [None, Limit(rate="1000/s"), Limit(concurrency=5)], ids=repr)
+async def test_waiting_tasks_follow_a_limit_that_is_changed_or_removed(make_app, limit):
+    old, new, together = make_app(), make_app(), asyncio.Barrier(5)
+
+    @old.task(name="job", limit=Limit(concurrency=1))
+    async def before() -> None:
+        await asyncio.Event().wait()
+
+    @new.task(name="job", limit=limit)
+    async def after() -> None:
+        await together.wait()
+
+    async with old.worker(worker_lease=1, worker_shutdown_timeout=0.01):
+        jobs = await old.enqueue_many([before.call()] * 10)
+        await until_parked(old, 9)
+    async with new.worker(worker_lease=2):
+        await results(jobs)
+
+
+async def test_waiting_tasks_get_their_permits_by_priority(make_app):
+    app = make_app(task_queues=[Queue("default", priorities=2)])
+    gate, runs = asyncio.Event(), []
+
+    @app.task(limit=Limit(concurrency=1))
+    async def single(name: str) -> None:
+        runs.append(name)
+        await gate.wait()
+
+    async with app.worker():
+        await single.enqueue("first")
+        await until(lambda: runs)
+        jobs = [await single.options(priority=n).enqueue(f"level {n}") for n in (0, 1)]
+        await until_parked(app, 2)
+        gate.set()
+        await results(jobs)
+    assert runs == ["first", "level 1", "level 0"]
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_a_purged_backlog_keeps_no_turns_under_a_rate(app):
+    @app.task(limit=Limit(rate="1/s"))
+    async def paced() -> None: ...
+
+    async with app.worker():
+        await app.enqueue_many([paced.call()] * 200)
+        await until_stats(app, ready=0, unacked=0)
+        assert await app.queues.purge() > 150
+        await (await paced.enqueue()).result(30)
 
 
 @pytest.mark.on("amqp")

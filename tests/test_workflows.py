@@ -183,12 +183,60 @@ async def test_a_result_too_large_to_pass_on_fails_the_whole(make_app):
             await job.result(20)
 
 
-async def test_purging_a_step_fails_its_workflow(app, steps):
-    job = await group(map(steps.same.call, "ab")).then(steps.same).enqueue()
+async def test_purging_steps_fails_their_workflow_once(app, steps):
+    job = await group(map(steps.same.call, "ab")).then(steps.same).on_error(steps.alert).enqueue()
     assert (await job.status()).state == "PENDING"
-    await app.queues.purge()
+    assert await app.queues.purge() == 2
     with pytest.raises(TaskFailed, match="Purged"):
         await job.result(20)
+    async with app.worker():
+        await until(lambda: steps.alerts)
+        await until_stats(app, ready=0, unacked=0)
+    assert [failure.type for _, failure in steps.alerts] == ["Purged"]
+
+
+@EVERYWHERE
+async def test_a_last_step_keeps_its_result_although_its_task_ignores_results(app, steps):
+    @app.task(ignore_result=True)
+    async def quiet(value):
+        return value
+
+    async with app.worker():
+        assert await (await steps.same.call(1).then(quiet).enqueue()).result(20) == 1
+
+
+async def test_a_step_that_runs_at_most_once_fails_its_workflow_if_its_worker_is_killed(
+    cluster, start_worker, log, gate
+):
+    doomed = await start_worker(app=CLUSTER, worker_lease=1, task_acks_late=False)
+    job = await cluster.gated.call(1, log, gate).then(cluster.number).enqueue()
+    await until(lambda: lines(log))
+    doomed.kill()
+    await start_worker(app=CLUSTER, worker_lease=1, task_acks_late=False)
+    with pytest.raises(TaskFailed, match="WorkerLost"):
+        await job.result(30)
+    assert len(lines(log)) == 1
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_a_workflows_revocation_outlasts_its_first_member(make_app):
+    app = make_app(worker_revoke_expires=0.1)
+    steps = Steps(app)
+    members = [steps.same.options(queue=queue).call(queue) for queue in ("default", "late")]
+    job = await group(members).then(steps.same).enqueue()
+    await job.revoke()
+    async with app.worker():
+        await until_stats(app, ready=0, unacked=0)
+    await app.control.revoke("marker")
+    store = app._client.session().backend.store
+
+    async def marker_has_lapsed():
+        return not any("marker" in key for key in await store.revocations(10))
+
+    await until(marker_has_lapsed)
+    async with app.worker(queues=["late"]):
+        await until_stats(app, "late", ready=0, unacked=0)
+    assert steps.ran == []
 
 
 @EVERYWHERE

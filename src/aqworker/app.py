@@ -140,7 +140,7 @@ class App:
         """Return a scheduler to run in this process, with `async with app.scheduler():`."""
         from aqworker.scheduler import Scheduler
 
-        return Scheduler(self)
+        return Scheduler(self.schedules.values(), self.conf)
 
     def control_command(self, function: Handler) -> Handler:
         """Give the app's workers a command for `aqworker control` and `app.control.broadcast`.

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
@@ -74,6 +74,10 @@ class Work(ABC, Generic[R_co]):
     def _plan(self, planner: Planner, hops: list[Hop], within: list[Flow]) -> Callable[[], Any]:
         """Add this work to a plan, and return what makes its handle once that has been sent."""
 
+    @abstractmethod
+    def _calls(self) -> Iterator["Call[Any]"]:
+        """Yield every call in it, error tasks included."""
+
     def _constant(self) -> Raw | None:
         """Return the result, if it takes no task to get it."""
         return None
@@ -134,6 +138,9 @@ class Call(Work[R_co]):
         draft = self._draft(planner.new_id())
         planner.start(draft, hops, within)
         return lambda: self._job(draft)
+
+    def _calls(self) -> Iterator["Call[Any]"]:
+        yield self
 
     def _job(self, sent: Draft) -> Job[R_co]:
         return Job(sent.message.id, self._target.client, self._target.find_codec, sent)
@@ -210,6 +217,10 @@ class Chain(Work[R_co]):
     def _client(self) -> Client:
         return self._steps[0]._client
 
+    def _calls(self) -> Iterator[Call[Any]]:
+        for part in filter(None, [self._head, *self._steps, self._handler]):
+            yield from part._calls()
+
     def _followed_by(self, step: Call[R]) -> "Chain[R]":
         return Chain(self, (step,)) if self._handler else Chain(self._head, (*self._steps, step))
 
@@ -270,6 +281,10 @@ class Group(Work[list[R]]):
     @property
     def _client(self) -> Client | None:
         return self._app
+
+    def _calls(self) -> Iterator[Call[Any]]:
+        for part in filter(None, [*self._members, self._handler]):
+            yield from part._calls()
 
     def _constant(self) -> Raw | None:
         if not self._is_constant:

@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from aqworker import lanes, message
-from aqworker.brokers.base import Lane
 from aqworker.client import Client
 from aqworker.client.plans import Draft
 from aqworker.codec import read_plain
@@ -99,7 +98,7 @@ class DeadLetters:
         async with aclosing(self._search(ids, queue)) as found:
             async for letter, remove in found:
                 try:
-                    draft = _reborn(letter)
+                    draft = _reborn(letter, self._client.settings.priorities(letter.queue))
                 except Undecodable as error:
                     if ids is None:
                         continue
@@ -168,7 +167,7 @@ def _read_letter(queue: str, raw: bytes) -> DeadLetter:
     )
 
 
-def _reborn(letter: DeadLetter) -> Draft:
+def _reborn(letter: DeadLetter, priorities: int) -> Draft:
     old = message.decode(letter.body)
     new = Message(
         v=message.VERSION,
@@ -179,9 +178,9 @@ def _reborn(letter: DeadLetter) -> Draft:
         sent=time.time(),
         stamps=old.stamps,
         tracked=old.tracked,
-        priority=old.priority,
+        priority=min(old.priority, priorities - 1),
         limit_key=old.limit_key,
         root=old.root,
         parent=old.parent,
     )
-    return Draft(new, Lane(letter.queue, lanes.INLINE))
+    return Draft(new, lanes.lane(letter.queue, lanes.INLINE, new.priority))

@@ -1,19 +1,13 @@
 """Looking at queues, and emptying them."""
 
-import contextlib
-from collections.abc import Iterable
-from contextlib import aclosing
 from dataclasses import dataclass
 
-from aqworker import flows, lanes, message, names
+from aqworker import lanes, names
 from aqworker.brokers.base import Lane
 from aqworker.client import Client
-from aqworker.client.recorder import Note
+from aqworker.client.purging import Purge
 from aqworker.errors import read
-from aqworker.records import Failure, JobState, record_of
 from aqworker.routes import MAX_PRIORITIES
-
-_PURGED = Failure("Purged", "its queue was purged")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,19 +53,13 @@ class Queues:
         Tasks that a worker holds are left. So are delayed tasks on RabbitMQ.
         """
         session = self._client.session()
-        count = 0
-        for queue in await self.names(*queues):
-            for lane in self._lanes(queue):
-                async with aclosing(session.backend.broker.purge(lane)) as batches:
-                    async for bodies in batches:
-                        count += len(bodies)
-                        await session.recorder.write(_revocations(bodies))
-            while (store := session.backend.store) and (parked := await store.gates.purge(queue)):
-                count += len(parked)
-                await session.recorder.write(
-                    _revocations(each.partition(b"\n")[2] for each in parked)
-                )
-        return count
+        purge = Purge(session.backend, session.recorder, self._client.settings)
+        try:
+            for queue in await self.names(*queues):
+                await purge.empty(queue, self._lanes(queue))
+        finally:
+            await purge.finish()
+        return purge.count
 
     def _lanes(self, queue: str) -> list[Lane]:
         """Where it is cheap, look at every priority, so that an app need not declare them."""
@@ -79,17 +67,3 @@ class Queues:
         return lanes.of_queue(
             queue, MAX_PRIORITIES if probe else self._client.settings.priorities(queue)
         )
-
-
-def _revocations(bodies: Iterable[bytes]) -> list[Note]:
-    notes = []
-    for body in bodies:
-        with contextlib.suppress(message.Undecodable):
-            if (purged := message.decode(body)).tracked:
-                record = record_of(purged, JobState.REVOKED, failure=_PURGED)
-                notes.append(Note(record, purged.reply_to))
-            for flow in purged.flows or ():
-                if flow.task is not None:
-                    record = flows.ending(flow.id, flow.task, JobState.FAILURE, _PURGED)
-                    notes.append(Note(record, purged.reply_to))
-    return notes

@@ -1,5 +1,6 @@
 """Work that recurs, and when its ticks fall. Times are Unix seconds."""
 
+import itertools
 import math
 import zoneinfo
 from collections.abc import Iterator
@@ -7,8 +8,11 @@ from datetime import UTC, datetime, tzinfo
 from typing import Any
 
 from aqworker import names, units
-from aqworker.calls import Call, Work
+from aqworker.calls import Work
+from aqworker.client import Client
+from aqworker.client.plans import Plan
 from aqworker.errors import ImproperlyConfigured, read
+from aqworker.planner import Planner
 
 _NICKNAMES = {
     "@hourly": "0 * * * *",
@@ -48,6 +52,17 @@ class Schedule:
             0 if every is None else read(f"{label}: every", _interval, every, ImproperlyConfigured)
         )
 
+    @property
+    def has_unique_call(self) -> bool:
+        return any(call._options.unique for call in self.work._calls())
+
+    def plan(self, client: Client, tick: float) -> Plan:
+        """Lay out a tick's messages. Every scheduler gives them the same ids."""
+        numbers = itertools.count()
+        planner = Planner(client, lambda: names.digest(self.name, tick, next(numbers)))
+        self.work._plan(planner, [], [])
+        return planner.finish()
+
     def ticks_after(self, moment: float) -> Iterator[float]:
         """Intervals count from 1970, so that every scheduler finds the same ticks."""
         if self.cron is None:
@@ -70,8 +85,7 @@ class Schedule:
 def _work(value: object) -> Work[Any]:
     if not isinstance(value, Work):
         raise ValueError(f"takes a call such as task.call(...), not {type(value).__name__}")
-    if isinstance(value, Call):
-        options = value._options
+    for options in (call._options for call in value._calls()):
         if options.id or options.eta or isinstance(options.expires, datetime):
             raise ValueError(
                 "cannot have a fixed id, eta or time of expiry, since it runs many times"

@@ -1,5 +1,6 @@
 """Writing down what happens to jobs, in the store and to senders who have none."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -22,6 +23,8 @@ class Note(Struct, frozen=True, gc=False):
     record: Record
     reply_to: str | None = None
     delay: float = 0
+    others_wait: bool = False
+    """Whether further messages of this job, which is a workflow, may still be queued."""
 
 
 class Recorder:
@@ -37,10 +40,14 @@ class Recorder:
             # A unique key comes free first, so whoever sees its job end can use it again.
             unique = [note for note in notes if note.record.unique]
             await self._store.write([*(self.pointer(n.record, n.delay) for n in unique), *entries])
-            # A job's revocation has to last only for as long as its message waits.
-            if ended := [note.record for note in notes if note.record.state is JobState.REVOKED]:
-                keys = [revocations.of_job(record.id, record.token) for record in ended]
-                await self._store.let_lapse(keys, self._revoke_expires)
+            # A job's revocation has to last only for as long as its messages wait.
+            lapsing = defaultdict(list)
+            for note in notes:
+                if note.record.state is JobState.REVOKED:
+                    within = UNFINISHED_TTL if note.others_wait else self._revoke_expires
+                    lapsing[within].append(revocations.of_job(note.record.id, note.record.token))
+            for within, keys in lapsing.items():
+                await self._store.let_lapse(keys, within)
         replies = [
             (note.reply_to, entry.body)
             for note, entry in zip(notes, entries, strict=True)

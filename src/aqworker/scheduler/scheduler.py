@@ -5,17 +5,16 @@ import itertools
 import logging
 import time
 from collections import deque
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
-from aqworker import names
-from aqworker.app import App
 from aqworker.client import Client
 from aqworker.client.plans import Plan
 from aqworker.errors import AqworkerError
-from aqworker.planner import Planner
 from aqworker.scheduler.ticks import Ticks, ticks_of
 from aqworker.schedules import Schedule
+from aqworker.settings import Settings
 from aqworker.timing import pauses, spawn, stop
 
 logger = logging.getLogger("aqworker")
@@ -46,9 +45,11 @@ class ScheduleStatus(NamedTuple):
 class Scheduler:
     """Sends an app's schedules for as long as its `async with` block lasts."""
 
-    def __init__(self, app: App, clock: Clock | None = None) -> None:
-        self._schedules = list(app.schedules.values())
-        self._client = Client(app.conf)  # its own connections, which `app.close()` leaves alone
+    def __init__(
+        self, schedules: Iterable[Schedule], settings: Settings, clock: Clock | None = None
+    ) -> None:
+        self._schedules = list(schedules)
+        self._client = Client(settings)  # its own connections, which `app.close()` leaves alone
         self._clock = clock or Clock()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -65,7 +66,7 @@ class Scheduler:
         try:
             await self._client.session().backend.connect()
             for schedule in self._schedules:
-                self._plan(schedule, 0)  # what cannot be sent is refused now, not at 3 a.m.
+                schedule.plan(self._client, 0)  # what cannot be sent is refused now, not at 3 a.m.
                 ticks = ticks_of(schedule, self._client)
                 start = await self._starting_point(ticks)
                 self._tasks.append(spawn(self._follow(schedule, ticks, start)))
@@ -103,7 +104,8 @@ class Scheduler:
             now = self._clock.now()
             try:
                 for tick in _due(schedule, done, now, started):
-                    if await ticks.send(2 * round(tick * 1000) + 1, self._plan(schedule, tick)):
+                    plan = schedule.plan(self._client, tick)
+                    if await ticks.send(2 * round(tick * 1000) + 1, plan):
                         logger.info(
                             "sent %s for %s", schedule.name, datetime.fromtimestamp(tick, UTC)
                         )
@@ -114,13 +116,6 @@ class Scheduler:
                     logger.warning("cannot send %s yet: %s", schedule.name, error)
                 complained = True
                 await asyncio.sleep(next(waits))
-
-    def _plan(self, schedule: Schedule, tick: float) -> Plan:
-        """Every scheduler gives a tick's jobs the same ids."""
-        numbers = itertools.count()
-        planner = Planner(self._client, lambda: names.digest(schedule.name, tick, next(numbers)))
-        schedule.work._plan(planner, [], [])
-        return planner.finish()
 
 
 def _due(schedule: Schedule, done: float, now: float, started: float) -> list[float]:

@@ -7,7 +7,6 @@ plus one if a tick was sent at that time.
 from typing import Protocol
 
 from aqworker import units
-from aqworker.calls import Call
 from aqworker.client import Client
 from aqworker.client.claims import Claims
 from aqworker.client.plans import Plan
@@ -27,9 +26,8 @@ class Ticks(Protocol):
 
 
 def ticks_of(schedule: Schedule, client: Client) -> Ticks:
-    backend, work = client.session().backend, schedule.work
-    is_unique = isinstance(work, Call) and work._options.unique is not None
-    if backend.broker.keeps_serials and not is_unique:
+    backend = client.session().backend
+    if backend.broker.keeps_serials and not schedule.has_unique_call:
         return _Atomic(schedule.name, client)
     if backend.store is not None:
         return _Claimed(schedule.name, client, backend.store)

@@ -32,14 +32,18 @@ class Turn(NamedTuple):
 class Gates(ABC):
     @abstractmethod
     async def acquire(self, gate: Gate, holder: str, ticket: Ticket | None, lease: float) -> bool:
-        """Take a permit: the ticket's, or a free one. With no ticket, not ahead of any waiter."""
+        """Take a permit: the ticket's, or a free one. With no ticket, not ahead of any waiter.
+
+        From then on, the gate's line is called by this number of permits.
+        """
 
     @abstractmethod
     async def renew(self, permits: Sequence[tuple[str, str]], lease: float) -> None:
         """Extend each (key, holder) that has not been released or taken away."""
 
     @abstractmethod
-    async def release(self, key: str, holder: str | Ticket) -> None: ...
+    async def release(self, key: str, holder: str | Ticket) -> None:
+        """Free a permit. A ticket also leaves the line, or it would be called again."""
 
     @abstractmethod
     async def park(self, gate: Gate, ticket: Ticket, rank: float, payload: bytes) -> None:
@@ -70,3 +74,7 @@ class Gates(ABC):
         Starts are always `interval` apart. The line only says when to come back, and is forgotten
         when starts go unused, as they do after its tasks have been revoked.
         """
+
+    @abstractmethod
+    async def forget_turns(self, keys: Sequence[str]) -> None:
+        """Let newcomers take the places in these lines, whose tasks will not come back."""

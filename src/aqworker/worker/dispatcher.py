@@ -85,7 +85,8 @@ class Dispatcher:
     async def clear_to_begin(self, run: Run) -> Outcome | None:
         if run.spec.limit and (held_up := await self._limiter.admit(run, run.spec.limit)):
             return held_up
-        if not run.spec.acks_late and not await self._settler.acknowledge_early(run.reservation):
+        acks_early = not run.spec.acks_late and not verdicts.must_end(run.message)
+        if acks_early and not await self._settler.acknowledge_early(run.reservation):
             return Interrupted()
         return None
 
@@ -145,7 +146,7 @@ class Dispatcher:
     def _route(self, reservation: Reservation, message: Message, is_revoked: bool = False) -> None:
         delivery, entry = reservation.delivery, self._catalogue.get(message.task)
         if is_revoked or self._revoker.covers(message):
-            self._limiter.on_turned_away(delivery.lane.queue, message)
+            self._limiter.forfeit(delivery.lane.queue, message)
             return self._settler.submit(reservation, message, verdicts.revoked(message))
         verdict = verdicts.on_arrival(
             delivery,
@@ -155,6 +156,9 @@ class Dispatcher:
             self._settings,
         )
         if verdict is not None or entry is None or delivery.lane.queue not in self.holdings.queues:
+            self._limiter.forfeit(delivery.lane.queue, message)
             return self._settler.submit(reservation, message, verdict or verdicts.GIVE_BACK)
+        if message.waited and not (entry.spec.limit and entry.spec.limit.concurrency):
+            self._limiter.forfeit(delivery.lane.queue, message)  # its task may once have had one
         run = Run(reservation, message, entry, self._reporter.on_progress)
         return self.holdings.lines[reservation.intake.track].offer(run)

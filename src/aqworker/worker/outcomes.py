@@ -77,7 +77,7 @@ def of_value(
 ) -> OwnOutcome:
     ignore = task.spec.ignore_result
     ignored = settings.task_ignore_result if ignore is None else ignore
-    if not message.tracked or (ignored and not message.next):
+    if not message.tracked or (ignored and not message.flows):
         return _NOTHING_KEPT
     try:
         return Returned(task.codec.encode_result(value, settings.max_message_size))

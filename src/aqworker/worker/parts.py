@@ -11,6 +11,7 @@ from aqworker import lanes
 from aqworker.app import App
 from aqworker.backend import Backend
 from aqworker.client.recorder import Recorder
+from aqworker.client.workflows import Workflows
 from aqworker.control import requests
 from aqworker.control.caller import Caller
 from aqworker.control.commands import Command, WorkerHandle
@@ -35,7 +36,6 @@ from aqworker.worker.runs import Run
 from aqworker.worker.settler import Settler
 from aqworker.worker.state_file import StateFile
 from aqworker.worker.watchdog import Watchdog
-from aqworker.worker.workflows import Workflows
 
 
 class Life(Protocol):

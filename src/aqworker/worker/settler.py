@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from aqworker.batching import Backlog
 from aqworker.brokers.base import ACK, Ack, Action, Broker, Bury, Delivery, Outgoing, Replace
 from aqworker.client.recorder import Recorder
+from aqworker.client.workflows import Workflows
 from aqworker.message import Message
 from aqworker.worker.intake import Holder, Reservation
 from aqworker.worker.ledger import Ledger
 from aqworker.worker.outages import Outages
 from aqworker.worker.verdicts import Verdict
-from aqworker.worker.workflows import Workflows
 
 logger = logging.getLogger("aqworker")
 

@@ -56,12 +56,25 @@ DONE = Verdict(ACK)
 GIVE_BACK = Verdict(RELEASE)
 
 
+def must_end(message: Message) -> bool:
+    """Whether a workflow or a unique key waits for its final state, so that it cannot vanish.
+
+    Such a message is never acknowledged early. To run it at most once, a redelivery is failed.
+    """
+    return bool(message.flows or message.unique)
+
+
 def on_arrival(
     delivery: Delivery, track: str, message: Message, spec: TaskSpec | None, settings: Settings
 ) -> Verdict | None:
     """Decide about a message that this worker should not run now. None means: run it."""
     if spec is None:
         return _unknown(delivery, message, settings)
+    if delivery.crashes and not spec.acks_late and must_end(message):
+        failure = Failure(
+            "WorkerLost", "its worker was lost, and with acks_late off runs only once"
+        )
+        return _bury(delivery, message, DeathReason.CRASHED, failure)
     if track == lanes.SUSPECT:
         if delivery.crashes < max(2, settings.task_max_crashes):  # the first was not alone
             return None

@@ -1,5 +1,6 @@
 """Gates in Redis. gate.lua lists their keys."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +27,10 @@ class RedisGates(Gates):
         await self._run("renew", milliseconds(lease), *(word for pair in permits for word in pair))
 
     async def release(self, key: str, holder: str | Ticket) -> None:
-        name = holder if isinstance(holder, str) else _name(holder)
-        await self._redis.call("ZREM", f"{self._prefix}permits:{key}", name)
+        if isinstance(holder, Ticket):
+            holder = _name(holder)
+            await self._run("dismiss", key, holder)
+        await self._redis.call("ZREM", f"{self._prefix}permits:{key}", holder)
 
     async def park(self, gate: Gate, ticket: Ticket, rank: float, payload: bytes) -> None:
         # A ticket's name has only the slug of its queue, so the real name goes with the payload.
@@ -58,6 +61,10 @@ class RedisGates(Gates):
             "turn", key, repr(interval * 1000), int(waited), milliseconds(soon)
         )
         return Turn(bool(taken), delay / 1e6)
+
+    async def forget_turns(self, keys: Sequence[str]) -> None:
+        paces = (f"{self._prefix}pace:{key}" for key in keys)
+        await asyncio.gather(*(self._redis.call("HDEL", pace, "line") for pace in paces))
 
     async def _run(self, script: str, *args: Word) -> Any:
         return await self._redis.run(

@@ -11,6 +11,9 @@ _HELD = "SELECT holder FROM permits WHERE ns = ? AND key = ? AND expires > ?"
 _GRANT = "INSERT OR REPLACE INTO permits (ns, key, holder, expires) VALUES (?, ?, ?, ?)"
 _RELEASE = "DELETE FROM permits WHERE ns = ? AND key = ? AND holder = ?"
 _LEAVE_LINE = "DELETE FROM waiters WHERE ns = ? AND ticket = ?"
+# A gate's number of permits is that of the last waiter in its line.
+_LAST = "FROM waiters WHERE ns = ? AND key = ? ORDER BY rank DESC LIMIT 1"
+_RESIZE = f"UPDATE waiters SET size = ? WHERE rowid = (SELECT rowid {_LAST})"
 
 
 class SqliteGates(Gates):
@@ -21,9 +24,9 @@ class SqliteGates(Gates):
     async def acquire(self, gate: Gate, holder: str, ticket: Ticket | None, lease: float) -> bool:
         def acquire(db: Connection) -> bool:
             if ticket is not None:
-                db.execute(_LEAVE_LINE, (self._ns, ticket.id))
-                db.execute(_RELEASE, (self._ns, gate.key, ticket.id))
-            elif self._line_size(db, gate.key) is not None:
+                self._release(db, gate.key, ticket)
+            has_line = db.execute(_RESIZE, (gate.concurrency, self._ns, gate.key)).rowcount
+            if has_line and ticket is None:
                 return False
             if len(self._holders(db, gate.key) - {holder}) >= gate.concurrency:
                 return False
@@ -38,8 +41,7 @@ class SqliteGates(Gates):
         await self._sqlite.write(lambda db: db.executemany(statement, rows).close())
 
     async def release(self, key: str, holder: str | Ticket) -> None:
-        name = holder if isinstance(holder, str) else holder.id
-        await self._sqlite.write(lambda db: db.execute(_RELEASE, (self._ns, key, name)).close())
+        await self._sqlite.write(lambda db: self._release(db, key, holder))
 
     async def park(self, gate: Gate, ticket: Ticket, rank: float, payload: bytes) -> None:
         statement = """
@@ -95,6 +97,17 @@ class SqliteGates(Gates):
 
         return await self._sqlite.write(take)
 
+    async def forget_turns(self, keys: Sequence[str]) -> None:
+        statement = "UPDATE paces SET line = 0 WHERE ns = ? AND key = ?"
+        rows = [(self._ns, key) for key in keys]
+        await self._sqlite.write(lambda db: db.executemany(statement, rows).close())
+
+    def _release(self, db: Connection, key: str, holder: str | Ticket) -> None:
+        if isinstance(holder, Ticket):
+            holder = holder.id
+            db.execute(_LEAVE_LINE, (self._ns, holder))
+        db.execute(_RELEASE, (self._ns, key, holder))
+
     def _holders(self, db: Connection, key: str) -> set[str]:
         db.execute(
             "DELETE FROM permits WHERE ns = ? AND key = ? AND expires <= ?",
@@ -104,16 +117,16 @@ class SqliteGates(Gates):
 
     def _line_size(self, db: Connection, key: str) -> int | None:
         """Return the gate's number of permits, if it has a line."""
-        query = "SELECT size FROM waiters WHERE ns = ? AND key = ? ORDER BY rank DESC LIMIT 1"
-        row = db.execute(query, (self._ns, key)).fetchone()
+        row = db.execute(f"SELECT size {_LAST}", (self._ns, key)).fetchone()
         return int(row[0]) if row else None
 
     def _keys_with_room(self, db: Connection) -> list[str]:
         keys, key = [], ""
         # Hops from one key to the next along the index, however long each line is.
-        query = "SELECT key, size FROM waiters WHERE ns = ? AND key > ? ORDER BY key LIMIT 1"
+        query = "SELECT key FROM waiters WHERE ns = ? AND key > ? ORDER BY key LIMIT 1"
         while row := db.execute(query, (self._ns, key)).fetchone():
-            key, size = row
+            (key,) = row
+            size = self._line_size(db, key) or 0
             if len(db.execute(_HELD, (self._ns, key, time.time())).fetchall()) < size:
                 keys.append(key)
         return keys

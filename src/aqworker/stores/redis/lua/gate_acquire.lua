@@ -4,6 +4,11 @@
 
 local key, holder, ticket = ARGV[2], ARGV[4], ARGV[5]
 local permits = permits_of(key)
+local size = redis.call('HGET', prefix .. 'sizes', key)
+if size and size ~= ARGV[3] then  -- the limit has been changed while tasks wait
+  redis.call('HSET', prefix .. 'sizes', key, ARGV[3])
+  redis.call('ZADD', prefix .. 'due', whole(now), key)
+end
 if not redis.call('ZSCORE', permits, holder) then  -- or this is a repeat
   if ticket ~= '' then
     leave_line(key, ticket)

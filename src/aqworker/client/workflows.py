@@ -79,7 +79,8 @@ class Workflows:
             [results.get(str(at), b"null") for at in range(gathering.size)]
         ), gathering.next
 
-    async def _fail(self, flow: Flow, step: Message, failure: Failure) -> None:
+    async def report(self, flow: Flow, step: Message, failure: Failure) -> None:
+        """Send the workflow's error task, if it has one and this is its first failure."""
         if flow.on_error is not None and await self._is_first_failure(flow, step):
             report = flows.StepFailure(
                 flow.id, step.id, step.task, *msgspec.structs.astuple(failure)
@@ -87,11 +88,15 @@ class Workflows:
             handler = self._outgoing(flow.on_error, Raw(encode(report)), [], step, bounded=False)
             for error in filter(None, await self._broker.publish([handler])):
                 raise error
+
+    async def _fail(self, flow: Flow, step: Message, failure: Failure) -> None:
+        await self.report(flow, step, failure)
         if flow.task is not None and flow.id != step.id:
             called_off = self._is_revoked(flow.id)
             state = JobState.REVOKED if called_off else JobState.FAILURE
             record = flows.ending(flow.id, flow.task, state, REVOKED if called_off else failure)
-            await self._recorder.write([Note(record, step.reply_to)])
+            has_siblings = any(isinstance(hop, Join) for hop in step.next or ())
+            await self._recorder.write([Note(record, step.reply_to, others_wait=has_siblings)])
 
     async def _is_first_failure(self, flow: Flow, step: Message) -> bool:
         if self._store is None:  # then the workflow is a chain, which can fail in only one place
