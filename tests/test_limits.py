@@ -193,8 +193,11 @@ async def test_waiting_tasks_follow_a_limit_that_is_changed_or_removed(make_app,
         await together.wait()
 
     async with old.worker(worker_lease=1, worker_shutdown_timeout=0.01):
+        first = await before.enqueue()
+        await until_state(first, "STARTED")
         jobs = await old.enqueue_many([before.call()] * 10)
-        await until_parked(old, 9)
+        await until_parked(old, 10)
+    await first.revoke()  # so that no newcomer tells the gate of the change
     async with new.worker(worker_lease=2):
         await results(jobs)
 
