@@ -6,13 +6,13 @@ from aqworker import lanes, names
 from aqworker.brokers.base import Lane
 from aqworker.client import Client
 from aqworker.client.purging import Purge
-from aqworker.errors import read
+from aqworker.errors import BrokerUnavailable, read
 from aqworker.routes import MAX_PRIORITIES
 
 
 @dataclass(frozen=True, slots=True)
 class QueueStats:
-    """How many tasks a queue has in each condition. None where the broker cannot tell."""
+    """How many tasks a queue has in each condition. None where a server cannot tell."""
 
     ready: int
     unacked: int | None
@@ -43,7 +43,10 @@ class Queues:
             tracks = [lane.track for lane in self._lanes(queue)]
             ready, unacked, delayed, dead = await backend.broker.depth(queue, tracks)
             if backend.store is not None and delayed is not None:
-                delayed += await backend.store.gates.count(queue)
+                try:
+                    delayed += await backend.store.gates.count(queue)
+                except BrokerUnavailable:  # the other counts matter most in an outage of the store
+                    delayed = None
             stats[queue] = QueueStats(ready, unacked, delayed, dead)
         return stats
 
