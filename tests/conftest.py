@@ -223,3 +223,12 @@ async def cluster(conf):
     cluster.app.conf.update(**vars(Settings(worker_shutdown_timeout=20)) | conf)
     yield cluster
     await cluster.app.close()
+
+
+@pytest.fixture
+def double(app):
+    @app.task
+    async def double(x: int) -> int:
+        return 2 * x
+
+    return double

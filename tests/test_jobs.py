@@ -18,15 +18,6 @@ from tests.support.waiting import results, until, until_state
 WITH_STORE = pytest.mark.on("sqlite", "redis", "amqp+store")
 
 
-@pytest.fixture
-def double(app):
-    @app.task
-    async def double(x: int) -> int:
-        return 2 * x
-
-    return double
-
-
 @pytest.mark.on("sqlite", "redis", "amqp", "amqp+store")
 async def test_watch_shows_each_state_and_the_progress_until_the_last(app):
     seen = []

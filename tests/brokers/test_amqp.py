@@ -19,15 +19,6 @@ async def channel(rabbit_server):
         yield await connection.channel()
 
 
-@pytest.fixture
-def double(app):
-    @app.task
-    async def double(x: int) -> int:
-        return 2 * x
-
-    return double
-
-
 async def test_a_queue_deleted_under_a_worker_and_a_sender_is_declared_again(
     app, double, conf, channel
 ):

@@ -157,6 +157,11 @@ class Broker(ABC):
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
         """Return None for each message that the server now has, and an error for any other."""
 
+    async def publish_all(self, batch: Sequence[Outgoing]) -> None:
+        """Like `publish`, but raise the first error."""
+        for error in filter(None, await self.publish(batch) if batch else ()):
+            raise error
+
     async def serial(self, key: str) -> int | None:
         raise NotImplementedError
 

@@ -82,9 +82,7 @@ class Producer:
             self._check_delay(draft)
         if self._store is not None:
             promised = [self._recorder.entry(_pending(draft.message)) for draft in plan.promised]
-            entries = [*plan.entries, *promised, *more]
-            for start in range(0, len(entries), MAX_ITEMS):
-                await self._store.write(entries[start : start + MAX_ITEMS])
+            await self._store.write_in_batches([*plan.entries, *promised, *more])
 
     async def send(self, drafts: Sequence[Draft]) -> None:
         """Return once the broker has every draft. If one is invalid, none is sent."""

@@ -86,8 +86,7 @@ class Workflows:
                 flow.id, step.id, step.task, *msgspec.structs.astuple(failure)
             )
             handler = self._outgoing(flow.on_error, Raw(encode(report)), [], step, bounded=False)
-            for error in filter(None, await self._broker.publish([handler])):
-                raise error
+            await self._broker.publish_all([handler])
 
     async def _fail(self, flow: Flow, step: Message, failure: Failure) -> None:
         await self.report(flow, step, failure)

@@ -177,5 +177,4 @@ async def _end(client: Client, store: Store | None, waiting: list[tuple[KnownJob
         if job.mailbox is not None:
             job.mailbox.put(revoked)
     if store is not None:
-        for start in range(0, len(entries), MAX_ITEMS):
-            await store.write(entries[start : start + MAX_ITEMS])
+        await store.write_in_batches(entries)

@@ -87,6 +87,5 @@ class _Locked:
         if not plan.starts or not await self._session.backend.broker.try_lock(self._name):
             return False
         batch = await self._session.producer.prepare(plan)
-        for error in filter(None, await self._session.backend.broker.publish(batch)):
-            raise error
+        await self._session.backend.broker.publish_all(batch)
         return True

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from aqworker.batching import MAX_ITEMS
 from aqworker.connections.subscriptions import Listener, Unsubscribe
 from aqworker.stores.gates import Gates
 
@@ -48,6 +49,11 @@ class Store(ABC):
         An entry is ignored if the one in place is final or has another token. One that is not
         final is also ignored if the one in place has a higher step.
         """
+
+    async def write_in_batches(self, entries: Sequence[Entry]) -> None:
+        """Like `write`, for any number of entries, without holding the server up."""
+        for start in range(0, len(entries), MAX_ITEMS):
+            await self.write(entries[start : start + MAX_ITEMS])
 
     @abstractmethod
     async def read(self, id: str) -> bytes | None: ...

@@ -21,6 +21,7 @@ from aqworker.limit import Limit
 from aqworker.message import Message
 from aqworker.settings import Settings
 from aqworker.stores.gates import Gate, Gates, Ticket
+from aqworker.timing import wait_for_event
 from aqworker.worker.outages import Outages
 from aqworker.worker.outcomes import Blocked, Early
 from aqworker.worker.runs import Run
@@ -103,9 +104,7 @@ class Limiter:
         while not self.in_use.is_set():
             if self._backend.store is not None:
                 await self._sweep()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._lease):
-                    await self.in_use.wait()
+            await wait_for_event(self.in_use, self._lease)
         stopping = threading.Event()
         threading.Thread(
             target=self._renew, args=[stopping], name="aqworker-permits", daemon=True

@@ -43,8 +43,7 @@ class Revoker:
         return any(expiries.get(key, 0) > now for key in revocations.covering(message))
 
     def covers_id(self, id: str) -> bool:
-        keys = (revocations.of_job(id, ""), revocations.of_job(id, None))
-        return any(self._expiries.get(key, 0) > time.time() for key in keys)
+        return any(self._expiries.get(key, 0) > time.time() for key in revocations.of_workflow(id))
 
     async def stored_among(self, messages: Sequence[Message]) -> list[bool]:
         assert self._store is not None

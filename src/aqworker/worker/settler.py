@@ -161,8 +161,7 @@ class _Acknowledged:
                 successors.append(action.successor)
             elif not isinstance(action, Ack):
                 successors.append(Outgoing(delivery.lane, delivery.body))
-        for error in filter(None, await self._broker.publish(successors) if successors else ()):
-            raise error
+        await self._broker.publish_all(successors)
         return [True] * len(batch)
 
 
