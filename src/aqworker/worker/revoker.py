@@ -17,6 +17,8 @@ from aqworker.timing import wait_for_event
 from aqworker.worker.state_file import StateFile
 
 _LONGEST_BETWEEN_SYNCS = 600.0
+_SHORTEST_TRUST = 60.0
+"""A lasting revocation must not lapse in memory only because the next sync is a little late."""
 
 
 class Revoker:
@@ -59,7 +61,7 @@ class Revoker:
         now = time.time()
         for key, lifetime in lifetimes.items():
             if self._store is not None:  # which may shorten it, so it is read again meanwhile
-                lifetime = min(lifetime, self._usual_lifetime)
+                lifetime = min(lifetime, max(self._usual_lifetime, _SHORTEST_TRUST))
             self._expiries[key] = max(now + lifetime, self._expiries.pop(key, 0))
         self.on_change()
         if (excess := len(self._expiries) - self._capacity) > 0:
