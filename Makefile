@@ -29,5 +29,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,monitor,otel]'
 	@touch $@ .venv/runtime.stamp

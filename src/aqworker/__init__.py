@@ -32,6 +32,7 @@ from aqworker.errors import (
     TaskRevoked,
     TimeLimitExceeded,
 )
+from aqworker.events import Camera, State, Subscription, TaskState, WorkerState
 from aqworker.flows import StepFailure
 from aqworker.group_jobs import GroupJob
 from aqworker.jobs import Job, JobStatus
@@ -55,6 +56,7 @@ __all__ = [
     "BrokerUnavailable",
     "Call",
     "CallOptions",
+    "Camera",
     "Chain",
     "Control",
     "CurrentJob",
@@ -90,17 +92,21 @@ __all__ = [
     "Sender",
     "Settings",
     "SoftTimeLimitExceeded",
+    "State",
     "Stats",
     "StepFailure",
+    "Subscription",
     "SyncTask",
     "Task",
     "TaskFailed",
     "TaskOptions",
     "TaskRevoked",
+    "TaskState",
     "ThreadPool",
     "TimeLimitExceeded",
     "Work",
     "WorkerHandle",
+    "WorkerState",
     "current_job",
     "group",
 ]

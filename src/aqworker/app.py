@@ -15,8 +15,10 @@ from aqworker.control import Control
 from aqworker.control.commands import Command, Handler
 from aqworker.dead_letters import DeadLetters
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
+from aqworker.events import Events
 from aqworker.jobs import Job
 from aqworker.options import NO_OPTIONS, CallOptions
+from aqworker.plugins import require_extra
 from aqworker.queues import Queues
 from aqworker.schedules import Schedule
 from aqworker.settings import Settings
@@ -31,6 +33,7 @@ from aqworker.tasks import (
 )
 
 if TYPE_CHECKING:
+    from aqworker.monitor.web import Authorize, Dashboard
     from aqworker.scheduler import Scheduler
     from aqworker.worker import Worker
 
@@ -68,6 +71,7 @@ class App:
         self.queues = Queues(self._client)
         self.dead_letters = DeadLetters(self._client, self.queues, self._find_codec)
         self.control = Control(self._client, self.queues.names, self.queues.purge)
+        self.events = Events(self.conf)
         self._schedule_places: dict[str, tuple[str, object]] = {}
         self.commands: dict[str, Command] = {}
         """The app's own control and inspect commands, by name."""
@@ -218,6 +222,25 @@ class App:
         from aqworker.worker import Worker
 
         return Worker(self, queues=queues, hostname=hostname, overrides=settings)
+
+    def dashboard(
+        self,
+        *,
+        token: str | None = None,
+        authorize: "Authorize | None" = None,
+        unauthenticated: bool = False,
+        hosts: Iterable[str] = (),
+        read_only: bool = False,
+    ) -> "Dashboard":
+        """Return the web monitor, as an ASGI app to mount in your own.
+
+        Choose who may use it: whoever has a `token`, whomever `authorize(request)` accepts, or
+        with `unauthenticated` anyone. `hosts` are the names, beside localhost, that lead to it.
+        """
+        require_extra("monitor", "the dashboard", "starlette", "prometheus_client")
+        from aqworker.monitor.web import Dashboard, Guard
+
+        return Dashboard(self, Guard(token, authorize, unauthenticated, hosts, read_only))
 
     def main(self) -> None:
         """Be the `aqworker` command for this app, as in `python -m server run`."""

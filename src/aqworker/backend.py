@@ -24,7 +24,7 @@ class Backend:
     forbidden: ClassVar[str | None] = None
     """Why no backend may be made in this process just now, if there is a reason."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, broadcast_backlog: int | None = None) -> None:
         if self.forbidden:
             raise ImproperlyConfigured(self.forbidden)
         self._namespace = settings.namespace
@@ -40,6 +40,7 @@ class Backend:
             dead_letter_expires=settings.dead_letter_expires,
             allow_eviction=settings.broker_allow_eviction,
             durable_broadcasts=settings.control_queue_durable,
+            broadcast_backlog=broadcast_backlog,
         )
         self.broker = self._open_broker(settings.broker, options)
         self._cleanup.push_async_callback(self.broker.close)

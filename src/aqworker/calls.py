@@ -41,6 +41,7 @@ class Target:
     queue: str | None = None
     ignore_result: bool | None = None
     limited: bool | None = None
+    hide_arguments: bool = False
 
 
 class Follower(Protocol[X_contra, P, R_co]):
@@ -176,6 +177,7 @@ class Call(Work[R_co]):
             priority=priority,
             unique=options.unique and names.digest(target.name, options.unique),
             limit_key=options.limit_key,
+            hidden=target.hide_arguments,
         )
         if parent := running_job.get():
             envelope.root, envelope.parent = parent.root_id, parent.id

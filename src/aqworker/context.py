@@ -51,6 +51,11 @@ class CurrentJob:
         """The labels that the sender gave in `options(stamps=...)`."""
         return MappingProxyType(self._message.stamps or {})
 
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """What the sender's middleware has passed on."""
+        return MappingProxyType(self._message.headers or {})
+
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Tell watchers how far the job has come. It never waits, so call it freely."""
         self._report(

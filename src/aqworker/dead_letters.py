@@ -35,6 +35,8 @@ class DeadLetter:
     died: datetime
     body: bytes = field(repr=False)
     """The message as the worker received it."""
+    hides_arguments: bool = False
+    """Whether its task has `hide_arguments` set."""
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]] | None:
         """Return the call's args and kwargs, with models as plain fields. None if unreadable."""
@@ -164,6 +166,7 @@ def _read_letter(queue: str, raw: bytes) -> DeadLetter:
         attempt=epitaph.attempt,
         died=datetime.fromtimestamp(epitaph.died, UTC),
         body=body,
+        hides_arguments=epitaph.hidden,
     )
 
 
@@ -182,5 +185,7 @@ def _reborn(letter: DeadLetter, priorities: int) -> Draft:
         limit_key=old.limit_key,
         root=old.root,
         parent=old.parent,
+        hidden=letter.hides_arguments,
+        headers=old.headers,
     )
     return Draft(new, lanes.lane(letter.queue, lanes.INLINE, new.priority))

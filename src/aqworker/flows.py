@@ -54,8 +54,7 @@ def begin(step: Step, argument: Raw, hops: list[Hop], parent: str | None) -> tup
     others = bytes(template.args).strip()[1:-1].strip()
     args = Raw(b"[%b%b%b]" % (bytes(argument), b"," if others else b"", others))
     delay = step.countdown or max(0, (template.eta or 0) - now)
-    eta = now + delay if delay else None
-    return replace(template, args=args, next=hops or None, parent=parent, eta=eta), delay
+    return replace(template, args=args, next=hops or None, parent=parent, eta=now + delay), delay
 
 
 def ending(id: str, task: str, state: JobState, failure: Failure) -> Record:

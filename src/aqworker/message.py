@@ -62,6 +62,10 @@ class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
     """Where its result goes."""
     flows: "list[Flow] | None" = None
     """The workflows that it is part of, from the innermost outwards."""
+    hidden: bool = False
+    """Whether its arguments are kept from operators."""
+    headers: dict[str, str] | None = None
+    """What middleware passes from the sender to the task, such as a trace's context."""
 
 
 class Step(msgspec.Struct, tag="step", omit_defaults=True):

@@ -1,11 +1,21 @@
-"""Loading the classes and functions that settings name as `module:name`."""
+"""Loading what settings name as `module:name`, and what the extras install."""
 
+import importlib.util
 import pkgutil
 from typing import Any, TypeVar
 
 from aqworker.errors import ImproperlyConfigured
 
 T = TypeVar("T")
+
+
+def require_extra(extra: str, wanted_by: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ImproperlyConfigured(
+                f"{wanted_by} needs {module}, which is not installed. "
+                f"In a clone of aqworker, run: pip install '.[{extra}]'"
+            )
 
 
 def load(setting: str, reference: str) -> Any:

@@ -139,6 +139,7 @@ class Epitaph(Versioned, kw_only=True, omit_defaults=True):
     failure: Failure
     attempt: int = 1
     died: float
+    hidden: bool = False
 
 
 _decode_epitaph = decoder(Epitaph, VERSION, "a dead letter")

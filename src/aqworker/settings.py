@@ -20,6 +20,7 @@ DEFAULT_BROKER_URL = "sqlite:///.aqworker/queue.db"
 
 # Kubernetes sets these for any service whose name starts with "aqworker".
 _SERVICE_LINK = re.compile(r"(^|_)(service_host|service_port(_\w+)?|port(_\d+_\w+)?)$")
+_OF_THE_CLI = ("app", "dashboard_token")
 _OTHER_NAMES = {"result_backend": "store_url", "backend": "store_url"}
 _RIVALS = {
     "control_queue_durable": "control_queue_exclusive",
@@ -114,6 +115,8 @@ class Settings:
     """How long a job's final state and result are kept."""
     dead_letter_expires: float = _setting(30 * units.DAY, units.positive_seconds)
     """How long a dead letter is kept."""
+    tracing: bool = _setting(False, _boolean)
+    """Make OpenTelemetry spans for enqueueing and running."""
 
     broker_connection_timeout: float = _setting(5.0, units.positive_seconds)
     """How long the broker or store may take to connect, or to answer."""
@@ -148,6 +151,8 @@ class Settings:
     """How often a task may kill the process that it has to itself before it is given up."""
     task_unknown_grace: float = _setting(300.0, units.seconds)
     """How long a task that a worker does not know is offered again before it is given up."""
+    task_send_sent_event: bool = _setting(False, _boolean)
+    """Whether a process that enqueues sends the event `task-sent`."""
 
     worker_concurrency: int | None = _setting(None, units.count)
     """Pool processes. Without it, the CPUs available. When set, it also caps coroutines."""
@@ -195,6 +200,16 @@ class Settings:
     """Have `--autoreload` poll, for file systems that send no events."""
     worker_cancel_timeout: float = _setting(5.0, units.positive_seconds)
     """How long a cancelled coroutine may take to end before it is abandoned."""
+    worker_send_task_events: bool = _setting(False, _boolean)
+    """Send task events even while no monitor is watching."""
+    worker_heartbeat_interval: float = _setting(2.0, units.positive_seconds)
+    """The time between a worker's heartbeat events."""
+    worker_http_port: int | None = _setting(None, units.port)
+    """Serve /metrics, /healthz and /readyz on this port."""
+    worker_http_host: str = _setting("127.0.0.1", _text)
+    """The address on which they are served."""
+    worker_health_timeout: float = _setting(10.0, units.positive_seconds)
+    """How long the event loop may be blocked before /healthz fails."""
 
     @classmethod
     def load(cls, given: Mapping[str, object]) -> Self:
@@ -205,7 +220,7 @@ class Settings:
                 continue
             name = variable[len(ENV_PREFIX) :].lower()
             injected = "KUBERNETES_SERVICE_HOST" in os.environ and _SERVICE_LINK.search(name)
-            if name not in given and name != "app" and not injected:
+            if name not in given and name not in _OF_THE_CLI and not injected:
                 settings._set(name, text.strip(), label=f"the variable {variable}")
         settings.update(**given)
         return settings

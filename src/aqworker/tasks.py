@@ -46,7 +46,7 @@ class TaskOptions(TypedDict, total=False):
     acks_late: bool | None
     """With False it is acknowledged before it runs, so a failure of the worker loses it."""
     hide_arguments: bool | None
-    """Keep its arguments out of the replies to inspect commands."""
+    """Keep its arguments out of events, the monitors and the replies to inspect commands."""
 
 
 def _instance_of(cls: type, example: str) -> Callable[[object], object]:
@@ -185,6 +185,7 @@ class Task(Sender[P, R]):
             spec.queue,
             spec.ignore_result,
             bool(spec.limit),
+            spec.hide_arguments,
         )
         super().__init__(target, lambda: self.codec, NO_OPTIONS)
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]

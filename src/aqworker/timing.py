@@ -1,10 +1,11 @@
-"""Deadlines, pauses and background tasks for code that talks to servers."""
+"""Deadlines, clocks, pauses and background tasks for code that talks to servers."""
 
 import asyncio
 import contextlib
 import contextvars
 import random
 from collections.abc import Coroutine, Iterator
+from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -46,6 +47,26 @@ class Deadline:
         else:
             self._timer = loop.call_later(min(self._left, _TICK), self._tick)
             self._left -= _TICK
+
+
+class LogicalClock:
+    """A count that is ahead of every other which its process has heard."""
+
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value = 0
+
+    def tick(self, heard: int = 0) -> int:
+        self.value = (self.value if self.value > heard else heard) + 1
+        return self.value
+
+
+def as_iso(moment: float) -> str | None:
+    """Spell a Unix time, unless it is beyond the calendar."""
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        return datetime.fromtimestamp(moment, UTC).isoformat()
+    return None
 
 
 def pauses() -> Iterator[float]:

@@ -67,6 +67,13 @@ def count(value: object) -> int:
     return int(amount)
 
 
+def port(value: object) -> int:
+    amount = _amount(value, {})
+    if amount is None or not 1 <= amount <= 65_535 or amount % 1:
+        raise ValueError(f"must be a port from 1 to 65535, not {value!r}")
+    return int(amount)
+
+
 def _amount(value: object, units: Mapping[str, float]) -> float | None:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value

@@ -98,6 +98,8 @@ class BrokerOptions(NamedTuple):
     dead_letter_expires: float
     allow_eviction: bool = False
     durable_broadcasts: bool = False
+    broadcast_backlog: int | None = None
+    """Have the server drop broadcasts rather than keep more than these bytes for a listener."""
 
 
 class Consumer(ABC):
@@ -108,6 +110,9 @@ class Consumer(ABC):
     What it has given out stays its own for as long as its process lives, however busy the event
     loop is. After a method raises BrokerUnavailable, calling it again reconnects.
     """
+
+    looked_at = 0.0
+    """When a waiting `fetch` last looked for messages, by the monotonic clock. It does so often."""
 
     @abstractmethod
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:

@@ -47,16 +47,7 @@ def beat(
 
 def schedules(target: Target, json: JsonFlag = False) -> None:
     """List the app's schedules, each with its last and next run."""
-    rows = [
-        {
-            "name": schedule.name,
-            "runs": str(schedule.work),
-            "when": str(schedule),
-            "last": last and last.isoformat(timespec="seconds"),
-            "next": upcoming and upcoming.isoformat(timespec="seconds"),
-        }
-        for schedule, last, upcoming in asyncio.run(_app_of(target).scheduler().status())
-    ]
+    rows = [each.as_row() for each in asyncio.run(_app_of(target).scheduler().status())]
     if json:
         print_json(rows)
     elif rows:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from aqworker.app import App
-from aqworker.cli import beat, dead, jobs, multi, queues, remote, run, shell
+from aqworker.cli import beat, dead, jobs, monitoring, multi, queues, remote, run, shell
 from aqworker.cli.output import EXIT_ERROR, EXIT_UNAVAILABLE, EXIT_USAGE, say, warn
 from aqworker.cli.target import Target, with_target
 from aqworker.errors import (
@@ -55,6 +55,8 @@ def build() -> typer.Typer:
         queues.queues,
         queues.purge,
         remote.status,
+        monitoring.events,
+        monitoring.dashboard,
         beat.beat,
         beat.schedules,
         shell.shell,

@@ -84,5 +84,6 @@ def confirm(question: str) -> None:
     typer.confirm(f"{printable(question)} (-f skips this question)", abort=True, err=True)
 
 
-def split_names(text: str | None) -> list[str]:
-    return [name.strip() for name in (text or "").split(",") if name.strip()]
+def split_names(options: list[str] | None) -> list[str]:
+    """Read an option that may be repeated, and hold a comma list each time."""
+    return [name.strip() for name in ",".join(options or ()).split(",") if name.strip()]

@@ -61,7 +61,7 @@ def purge(
 
 
 def _named(options: list[str] | None) -> list[str]:
-    names = split_names(",".join(options or ()))
+    names = split_names(options)
     if options and not names:  # an unset shell variable must not come to mean every queue
         raise InvalidArgument("-Q and -X need the name of a queue")
     return names

@@ -128,7 +128,7 @@ def _broadcast(
     pattern: str | None,
     timeout: str,
 ) -> tuple[dict[str, Any], list[str]]:
-    nodes = None if destination is None else split_names(",".join(destination))
+    nodes = None if destination is None else split_names(destination)
     replies = connected(
         app, lambda: app.control.broadcast(command, given, nodes, True, timeout, pattern=pattern)
     )

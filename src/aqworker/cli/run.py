@@ -93,6 +93,15 @@ def run(
         Text, _node("-S", "--statedb", metavar="PATH", help="Keep revocations in this file.")
     ] = None,
     beat: Annotated[bool, _node("-B", "--beat", help="Also send the app's schedules.")] = False,
+    events: Annotated[
+        bool, _node("-E", "--events", "--task-events", help="Always send task events.")
+    ] = False,
+    http_port: Annotated[
+        Count, _node(metavar="PORT", help="Serve /metrics, /healthz and /readyz.")
+    ] = None,
+    http_host: Annotated[
+        Text, _node(metavar="ADDRESS", help="Where to serve them. Default: 127.0.0.1.")
+    ] = None,
     autoreload: Annotated[
         bool, _node("--autoreload", "--reload", help="Restart when a task module changes.")
     ] = False,
@@ -108,7 +117,7 @@ def run(
     daemon.outlive_early_signals()
     name = node.node_name(hostname)
     launch = daemon.detach() if detach else daemon.Launch()
-    modules = split_names(",".join(include or ()))
+    modules = split_names(include)
     try:
         app = target.load()
         for module in modules:
@@ -129,15 +138,20 @@ def run(
         "worker_max_memory_per_child": max_memory_per_child,
         "worker_log_format": log_format,
         "worker_state_db": statedb,
+        "worker_send_task_events": events or None,
+        "worker_http_port": http_port,
+        "worker_http_host": http_host,
         "task_soft_time_limit": soft_time_limit,
         "task_time_limit": time_limit,
     }
     app.conf.update(**{setting: value for setting, value in flags.items() if value is not None})
+    if http_host is not None and app.conf.worker_http_port is None:
+        raise ImproperlyConfigured("--http-host needs --http-port")
     # A pool child must import the app's module too, since the tasks may be registered from there.
     app.conf.imports = (*app.conf.imports, *target.modules, *modules)
 
-    wanted = app.choose_queues(queues and split_names(",".join(queues)), app.conf)
-    unwanted = split_names(",".join(exclude or ()))
+    wanted = app.choose_queues(queues and split_names(queues), app.conf)
+    unwanted = split_names(exclude)
     worker = Worker(
         app, queues=[each for each in wanted if each not in unwanted], hostname=hostname
     )

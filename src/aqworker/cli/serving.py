@@ -151,12 +151,14 @@ def _banner(parts: Parts) -> str:
         f"{name} ({places.get(entry.spec.executor, entry.spec.executor)})"
         for name, entry in sorted(parts.catalogue.items())
     ]
+    port = settings.worker_http_port
     lines = {
         "node": [parts.hostname],
         "broker": [str(settings.broker)],
         "store": [str(settings.store or "none: results go only to the sender")],
         "queues": [", ".join(parts.feeds.queues)],
         "slots": [f"{counted(capacity.coroutines, 'coroutine')}, {pool}"],
+        "http": [f"{settings.worker_http_host} port {port}"] if port else [],
         "tasks": tasks or ["none"],
     }
     rows = [

@@ -110,10 +110,14 @@ def with_target(command: Callable[..., None], own_options: bool = True) -> Calla
     return wrapper
 
 
-def import_user_module(name: str) -> ModuleType:
-    """Import from the working directory too. A failure becomes one line that says where it was."""
+def allow_local_imports() -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
+
+
+def import_user_module(name: str) -> ModuleType:
+    """Import from the working directory too. A failure becomes one line that says where it was."""
+    allow_local_imports()
     try:
         return importlib.import_module(name)
     except AqworkerError as error:

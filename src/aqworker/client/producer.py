@@ -1,16 +1,21 @@
 """Getting messages into the broker, each with its PENDING record."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aqworker import middleware
 from aqworker.backend import Backend
 from aqworker.batching import MAX_ITEMS, Batcher
 from aqworker.brokers.base import Outgoing
+from aqworker.client.announcer import Announcer, introduce
 from aqworker.client.claims import Claims, unsent
 from aqworker.client.plans import Draft, Plan
 from aqworker.client.recorder import Recorder
@@ -27,7 +32,7 @@ from aqworker.message import Message, encode
 from aqworker.records import ENQUEUED_STEP, JobState, Record, record_of
 from aqworker.settings import Settings
 from aqworker.stores.base import Entry
-from aqworker.timing import spawn, stop
+from aqworker.timing import LogicalClock, spawn, stop
 
 logger = logging.getLogger("aqworker")
 
@@ -40,7 +45,12 @@ class _Parcel(Struct, frozen=True, gc=False):
 
 class Producer:
     def __init__(
-        self, backend: Backend, recorder: Recorder, replies: Replies, settings: Settings
+        self,
+        backend: Backend,
+        recorder: Recorder,
+        replies: Replies,
+        hooks: middleware.Middleware | None,
+        settings: Settings,
     ) -> None:
         self._broker = backend.broker
         self._store = backend.store
@@ -52,6 +62,9 @@ class Producer:
         lifetime = 2 * settings.broker_connection_timeout
         self._claims = None if backend.store is None else Claims(backend.store, lifetime)
         self._claiming: set[asyncio.Task[None]] = set()
+        self._middleware = hooks
+        sender = f"gen{os.getpid()}@{socket.gethostname()}"
+        self._announcer = Announcer(backend.broker, sender, LogicalClock())
 
     async def flush(self) -> None:
         await asyncio.gather(*self._claiming, return_exceptions=True)
@@ -60,6 +73,7 @@ class Producer:
     async def close(self) -> None:
         await stop(*self._claiming)
         await self._batcher.close()
+        await self._announcer.close(patience=1)
 
     async def send_plan(self, plan: Plan) -> None:
         """Return once the broker has the messages that start a workflow."""
@@ -71,11 +85,16 @@ class Producer:
             raise EnqueueFailed(f"{error}. Nothing was enqueued") from None
         await self.send(plan.starts)
 
-    async def prepare(self, plan: Plan) -> list[Outgoing]:
-        """Write a plan's records, and return its messages for the caller to publish."""
-        parcels = [self._wrap(draft) for draft in plan.starts]
-        await self._promise(plan, [parcel.pending for parcel in parcels if parcel.pending])
-        return [parcel.outgoing for parcel in parcels]
+    async def send_through(
+        self, plan: Plan, publish: Callable[[list[Outgoing]], Awaitable[bool]]
+    ) -> bool:
+        """Write a plan's records, and leave its messages to `publish`, which may decline."""
+        with self._around(plan.starts):
+            parcels = [self._wrap(draft) for draft in plan.starts]
+            await self._promise(plan, [parcel.pending for parcel in parcels if parcel.pending])
+            if sent := await publish([parcel.outgoing for parcel in parcels]):
+                self._announce(parcels, [None] * len(parcels))
+        return sent
 
     async def _promise(self, plan: Plan, more: list[Entry]) -> None:
         for draft in plan.later:
@@ -86,6 +105,24 @@ class Producer:
 
     async def send(self, drafts: Sequence[Draft]) -> None:
         """Return once the broker has every draft. If one is invalid, none is sent."""
+        if self._middleware is None:
+            return await self._send(drafts)
+        with self._around(drafts):
+            return await self._send(drafts)
+
+    @contextlib.contextmanager
+    def _around(self, drafts: Sequence[Draft]) -> Iterator[None]:
+        if self._middleware is None or not drafts:
+            yield
+            return
+        jobs = [middleware.NewJob(d.message.id, d.message.task, d.lane.queue) for d in drafts]
+        enqueueing = middleware.Enqueueing(jobs)
+        with self._middleware.around_enqueue(enqueueing):
+            for draft in drafts:
+                draft.message.headers = (draft.message.headers or {}) | enqueueing.headers or None
+            yield
+
+    async def _send(self, drafts: Sequence[Draft]) -> None:
         if self._store is None:
             await self._expect_replies([draft for draft in drafts if draft.message.tracked])
         parcels = [self._wrap(draft) for draft in drafts]
@@ -141,6 +178,20 @@ class Producer:
         return self._batcher.submit(parcel, len(parcel.outgoing.body))
 
     async def _publish(self, parcels: list[_Parcel]) -> Sequence[AqworkerError | None]:
+        errors = await self._record_and_publish(parcels)
+        self._announce(parcels, errors)
+        return errors
+
+    def _announce(self, parcels: list[_Parcel], errors: Sequence[AqworkerError | None]) -> None:
+        if not self._settings.task_send_sent_event:
+            return
+        for parcel, error in zip(parcels, errors, strict=True):
+            if error is None:
+                queue = parcel.outgoing.lane.queue
+                route = {"exchange": "", "routing_key": queue}
+                self._announcer.send("task-sent", introduce(parcel.message, queue) | route)
+
+    async def _record_and_publish(self, parcels: list[_Parcel]) -> Sequence[AqworkerError | None]:
         batch = [parcel.outgoing for parcel in parcels]
         pending = [parcel.pending for parcel in parcels if parcel.pending is not None]
         if self._store is None or self._claims is None or not pending:

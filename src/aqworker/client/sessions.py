@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, TypeVar
 
+from aqworker import middleware
 from aqworker.backend import Backend
 from aqworker.client.producer import Producer
 from aqworker.client.recorder import Recorder
@@ -28,10 +29,11 @@ class Session:
     """An app's connections on one event loop. They close when the loop cancels its tasks."""
 
     def __init__(self, settings: Settings) -> None:
+        hooks = middleware.load(settings)
         self.backend = Backend(settings)
         self.recorder = Recorder(self.backend, settings)
         self._replies = Replies(self.backend.broker, 2 * settings.broker_connection_timeout)
-        self.producer = Producer(self.backend, self.recorder, self._replies, settings)
+        self.producer = Producer(self.backend, self.recorder, self._replies, hooks, settings)
         self.caller: object = None
         """Remote control's end of this session, once it has been used."""
         self.users = 0

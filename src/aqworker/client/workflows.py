@@ -107,6 +107,7 @@ class Workflows:
         self, step: Step, argument: Raw, hops: list[Hop], parent: Message, bounded: bool = True
     ) -> Outgoing:
         message, delay = flows.begin(step, argument, hops, parent.id)
+        message.headers = parent.headers
         if len(body := encode(message)) > self._max_size and bounded:
             raise too_large(f"{message.task}: the message", self._max_size)
         return Outgoing(Lane(step.queue, step.track), body, delay)

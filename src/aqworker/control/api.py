@@ -185,6 +185,18 @@ class Control:
             "pool_restart", {"modules": modules, "reload": reload}, **options
         )
 
+    async def enable_events(self, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
+        """Have workers send task events."""
+        return await self.broadcast("enable_events", **options)
+
+    async def disable_events(self, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
+        """Have workers stop sending task events, except while a monitor is watching."""
+        return await self.broadcast("disable_events", **options)
+
+    async def heartbeat(self, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
+        """Have workers send a heartbeat event now."""
+        return await self.broadcast("heartbeat", **options)
+
     async def shutdown(self, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
         """Shut workers down warmly."""
         return await self.broadcast("shutdown", **options)

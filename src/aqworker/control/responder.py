@@ -18,7 +18,7 @@ from aqworker.control.commands import Command
 from aqworker.errors import AqworkerError, InvalidArgument
 from aqworker.message import NO_ARGS, Undecodable, encode
 from aqworker.records import Failure, clip
-from aqworker.timing import spawn, stop
+from aqworker.timing import LogicalClock, spawn, stop
 
 logger = logging.getLogger("aqworker")
 
@@ -47,8 +47,9 @@ class Responder:
         self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._in_progress: set[asyncio.Task[None]] = set()
         self._unsubscribe: Callable[[], None] = lambda: None
-        self.clock = 0
-        """A logical clock, ahead of that of every request it has heard."""
+        self.clock = LogicalClock()
+        self.deaf: str | None = None
+        """Why requests cannot be heard just now."""
 
     async def start(self, handle_for: Callable[[Command], object]) -> None:
         """`handle_for` gives the first argument of a command."""
@@ -64,12 +65,14 @@ class Responder:
         await stop(*self._in_progress)
 
     def on_listening(self) -> None:
+        self.deaf = None
         if self._listening.done():
             self._on_gap(False)
         else:
             self._listening.set_result(None)
 
     def on_lost(self, error: AqworkerError) -> None:
+        self.deaf = str(error)
         if self._listening.done():
             self._on_gap(True)
         else:
@@ -84,7 +87,7 @@ class Responder:
         if len(self._in_progress) >= _MAX_IN_PROGRESS:
             logger.warning("ignored the command %r: too many are in progress", request.command)
             return
-        self.clock = max(self.clock, request.clock) + 1
+        self.clock.tick(request.clock)
         task = spawn(self._serve(request))
         self._in_progress.add(task)
         task.add_done_callback(self._in_progress.discard)
@@ -100,7 +103,7 @@ class Responder:
             node=self._member.name,
             member=self._member.id,
             body=body,
-            clock=self.clock,
+            clock=self.clock.value,
         )
         with contextlib.suppress(AqworkerError):  # the caller reports this worker as missing
             await self._broker.broadcast([(request.reply_to, encode(reply))])

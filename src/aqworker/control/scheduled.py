@@ -1,7 +1,6 @@
 """The caller's part in `scheduled`. Delayed tasks wait in the broker, so it reads them there."""
 
 import contextlib
-from datetime import UTC, datetime
 
 from aqworker import lanes, message
 from aqworker.client import Client
@@ -9,6 +8,7 @@ from aqworker.control import requests
 from aqworker.control.caller import Audience, Caller
 from aqworker.control.poll import Answers
 from aqworker.control.shapes import ScheduledInfo
+from aqworker.timing import as_iso
 
 LIMIT = 1000
 
@@ -29,11 +29,12 @@ async def list_scheduled(client: Client, to: Audience) -> Answers:
     for lane, body in (
         await client.session().backend.broker.delayed(wanted, LIMIT) if wanted else ()
     ):
-        with contextlib.suppress(ValueError, OverflowError):  # a worker will report it in its time
+        with contextlib.suppress(message.Undecodable):  # a worker will report it in its time
             task, node = message.decode(body), owners[lane.queue]
-            request = requests.describe(task, lane.queue, node, hide_arguments=task.task in hidden)
-            eta = task.eta and datetime.fromtimestamp(task.eta, UTC).isoformat()
-            listed[node].append({"eta": eta or None, "priority": task.priority, "request": request})
+            task.hidden |= task.task in hidden
+            request = requests.describe(task, lane.queue, node)
+            eta = as_iso(task.eta) if task.eta else None
+            listed[node].append({"eta": eta, "priority": task.priority, "request": request})
     for entries in listed.values():
         entries.sort(key=lambda entry: entry["eta"] or "")
     answers.replies |= listed

@@ -118,3 +118,27 @@ class Stats(TypedDict):
     coroutines: CoroutineInfo
     loop_lag: float
     """How many seconds late the event loop was at its last check."""
+
+
+class TaskLimits(TypedDict):
+    rate_limit: str | None
+    soft_time_limit: float | None
+    time_limit: float | None
+
+
+class Overview(TypedDict):
+    """What a worker tells the monitors."""
+
+    hostname: str
+    stats: Stats
+    queues: list[str]
+    has_pool: bool
+    slots: dict[str, list[int]]
+    """How many of each kind are busy, and how many there are."""
+    tasks: dict[str, TaskLimits]
+    active: list[dict[str, Any]]
+    """An event for each of the tasks that have run the longest."""
+    running: int
+    reserved: int
+    held: list[str]
+    """The id of every task that is running or reserved."""

@@ -41,6 +41,15 @@ class ScheduleStatus(NamedTuple):
     last: datetime | None
     next: datetime | None
 
+    def as_row(self) -> dict[str, str | None]:
+        return {
+            "name": self.schedule.name,
+            "runs": str(self.schedule.work),
+            "when": str(self.schedule),
+            "last": self.last.isoformat(timespec="seconds") if self.last else None,
+            "next": self.next.isoformat(timespec="seconds") if self.next else None,
+        }
+
 
 class Scheduler:
     """Sends an app's schedules for as long as its `async with` block lasts."""

@@ -4,9 +4,11 @@ Each keeps a serial number for a schedule: twice the time in ms up to which it h
 plus one if a tick was sent at that time.
 """
 
+import functools
 from typing import Protocol
 
 from aqworker import units
+from aqworker.brokers.base import Outgoing
 from aqworker.client import Client
 from aqworker.client.claims import Claims
 from aqworker.client.plans import Plan
@@ -47,8 +49,9 @@ class _Atomic:
     async def send(self, serial: int, plan: Plan) -> bool:
         if ((await self.serial()) or 0) >= serial:  # which spares the store the losers' records
             return False
-        batch = await self._session.producer.prepare(plan)
-        return await self._session.backend.broker.publish_once(self._name, serial, _LIFETIME, batch)
+        broker = self._session.backend.broker
+        publish = functools.partial(broker.publish_once, self._name, serial, _LIFETIME)
+        return await self._session.producer.send_through(plan, publish)
 
 
 class _Claimed:
@@ -86,6 +89,8 @@ class _Locked:
     async def send(self, serial: int, plan: Plan) -> bool:
         if not plan.starts or not await self._session.backend.broker.try_lock(self._name):
             return False
-        batch = await self._session.producer.prepare(plan)
+        return await self._session.producer.send_through(plan, self._publish)
+
+    async def _publish(self, batch: list[Outgoing]) -> bool:
         await self._session.backend.broker.publish_all(batch)
         return True

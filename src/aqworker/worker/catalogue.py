@@ -36,6 +36,8 @@ class Catalogue(dict[str, Entry]):
     def __init__(self, settings: Settings, pool_can_stop: bool) -> None:
         self._settings = settings
         self._can_stop = {"loop": True, "thread": False, "process": pool_can_stop}
+        self.hidden: set[str] = set()
+        """The tasks whose arguments are kept from operators."""
 
     def add(self, tasks: Iterable[Task[..., Any]]) -> None:
         """Enter tasks, in place of any others of the same names."""
@@ -45,6 +47,7 @@ class Catalogue(dict[str, Entry]):
             entry = self.setdefault(task.name, Entry(task, spec, False))
             entry.task, entry.spec, entry.stoppable = task, spec, self._can_stop[spec.executor]
             entry.amend()
+        self.hidden = {name for name, entry in self.items() if entry.spec.hide_arguments}
         threaded = [spec.name for spec in specs if spec.executor == "thread"]
         if threaded and (self._settings.task_time_limit or self._settings.task_soft_time_limit):
             logger.warning(

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aqworker import message
+from aqworker import message, middleware
 from aqworker.app import App
 from aqworker.backend import Backend
 from aqworker.context import CurrentJob, running_job
@@ -85,6 +85,7 @@ class _Child:
     def __init__(self, parent: Parent, app: App, setup: protocol.Setup) -> None:
         self._parent = parent
         self._app = app
+        self._middleware = middleware.load(app.conf)
         self._pid = os.getpid()
         self._soft_limit = _SoftLimit()
         self._progress = _ProgressSender(self._send_note)
@@ -107,7 +108,9 @@ class _Child:
         with self._progress.reporting() as report:
             running_job.set(CurrentJob(envelope, request.queue, report))
             task, limit = self._app.tasks[envelope.task], request.soft_time_limit
-            return outcomes.of_plain_call(task, envelope, self._app.conf, self._soft_limit(limit))
+            return outcomes.of_plain_call(
+                task, envelope, self._app.conf, self._middleware, self._soft_limit(limit)
+            )
 
     def _send_note(self, note: protocol.LogNote | protocol.ProgressNote) -> None:
         if os.getpid() == self._pid:  # frames from two processes would interleave

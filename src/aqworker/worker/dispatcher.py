@@ -3,8 +3,7 @@
 import asyncio
 import functools
 import logging
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -23,6 +22,7 @@ from aqworker.worker.executors import Executor
 from aqworker.worker.holdings import Holdings
 from aqworker.worker.intake import Reservation
 from aqworker.worker.limiter import Limiter
+from aqworker.worker.observers import Observer
 from aqworker.worker.outages import Outages
 from aqworker.worker.outcomes import Blocked, Interrupted, Outcome, Returned
 from aqworker.worker.reporter import Reporter
@@ -49,6 +49,7 @@ class Dispatcher:
         reporter: Reporter,
         limiter: Limiter,
         outages: Outages,
+        observers: Sequence[Observer],
         is_torn_down: Callable[[], bool],
     ) -> None:
         self._catalogue = catalogue
@@ -60,7 +61,7 @@ class Dispatcher:
         self._limiter = limiter
         self._outages = outages
         self.is_torn_down = is_torn_down
-        self.on_begin = reporter.on_begin
+        self._observers = observers
         slots = {
             track: Slots(executors, self, settings.worker_cancel_timeout)
             for track in (lanes.INLINE, lanes.POOL)
@@ -74,6 +75,8 @@ class Dispatcher:
             message = decode(delivery.body)
         except Undecodable as error:
             return self._settler.submit(reservation, None, verdicts.undecodable(delivery, error))
+        if message.task in self._catalogue.hidden:  # which a sender by name cannot know
+            message.hidden = True
         if not self._settler.ledger.enter(reservation, message):
             return None
         if self._revoker.must_ask_store or (
@@ -90,13 +93,18 @@ class Dispatcher:
             return Interrupted()
         return None
 
+    def on_begin(self, run: Run) -> None:
+        self._reporter.on_begin(run)
+        for observer in self._observers:
+            observer.on_begin(run)
+
     def on_end(self, run: Run, outcome: Outcome) -> None:
         self._reporter.on_end(run)
         if run.spec.limit is not None:
             self._limiter.on_end(run)
         reservation, message = run.reservation, run.message
         if type(outcome) is Returned and logger.isEnabledFor(logging.INFO):
-            logger.info("%s succeeded in %.3f s", run, time.monotonic() - (run.began or 0))
+            logger.info("%s succeeded in %.3f s", run, run.elapsed())
         if run.began is None and type(outcome) is Interrupted:
             verdict = verdicts.GIVE_BACK
         else:
@@ -107,7 +115,7 @@ class Dispatcher:
             verdict = verdicts.revoked(message)  # in place of another try
         elif type(outcome) is Blocked:
             verdict = replace(verdict, follow_up=functools.partial(self._park, run, verdict.action))
-        self._settler.submit(reservation, message, verdict)
+        self._settler.submit(reservation, message, verdict, run)
 
     async def _park(self, run: Run, action: Action) -> Action:
         assert isinstance(action, Replace)
@@ -161,4 +169,6 @@ class Dispatcher:
         if message.waited and not (entry.spec.limit and entry.spec.limit.concurrency):
             self._limiter.forfeit(delivery.lane.queue, message)  # its task may once have had one
         run = Run(reservation, message, entry, self._reporter.on_progress)
+        for observer in self._observers:
+            observer.on_received(run)
         return self.holdings.lines[reservation.intake.track].offer(run)

@@ -6,6 +6,7 @@ from collections.abc import Coroutine, Generator
 from typing import Any, Protocol
 
 from aqworker.errors import SoftTimeLimitExceeded
+from aqworker.middleware import Middleware
 from aqworker.settings import Settings
 from aqworker.worker import outcomes
 from aqworker.worker.outcomes import Outcome
@@ -23,8 +24,9 @@ class Executor(Protocol):
 
 
 class LoopExecutor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, middleware: Middleware | None) -> None:
         self._settings = settings
+        self._middleware = middleware
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
         task, message = run.entry.task, run.message
@@ -34,8 +36,12 @@ class LoopExecutor:
             return outcomes.of_bad_data(error)
         soft_limit = begin(run)
         try:
-            coroutine = task.function(*args, **kwargs)
-            value = await (_soft_limited(coroutine, soft_limit) if soft_limit else coroutine)
+            if self._middleware is None and soft_limit is None:
+                value = await task.function(*args, **kwargs)
+            else:
+                with outcomes.around_run(self._middleware):
+                    work = task.function(*args, **kwargs)
+                    value = await (_soft_limited(work, soft_limit) if soft_limit else work)
         except BaseException as error:  # SystemExit and CancelledError are failures like any other
             return outcomes.of_error(task, error)
         return outcomes.of_value(task, message, value, self._settings)

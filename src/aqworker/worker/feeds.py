@@ -49,6 +49,9 @@ class Feeds:
     def window(self, track: str) -> int:
         return self._intakes[track].window
 
+    def unresponsive_for(self) -> float:
+        return max(intake.unresponsive_for() for intake in self._intakes.values())
+
     def set_window(self, track: str, window: int) -> None:
         if window != self._intakes[track].window:
             self._intakes[track].window = window

@@ -33,6 +33,11 @@ class Holdings:
         """May be called from any thread."""
         return [run for slots in self.slots.values() for run in list(slots.running)]
 
+    def usage(self) -> dict[str, list[int]]:
+        """Return how many slots of each kind are busy, and how many there are."""
+        slots = {"coroutines": self.slots[lanes.INLINE], "pool": self.slots[lanes.POOL]}
+        return {kind: [len(each.running), each.size] for kind, each in slots.items()}
+
     def active(self) -> list[Run]:
         return sorted(filter(_has_begun, self.running()), key=lambda run: run.began or 0)
 
@@ -43,13 +48,13 @@ class Holdings:
     def give_back(self, which: Which = everything) -> None:
         """Return runs that have not begun to the broker."""
         for run in self._take_waiting(which):
-            self._settler.submit(run.reservation, run.message, verdicts.GIVE_BACK)
+            self._settler.submit(run.reservation, run.message, verdicts.GIVE_BACK, run)
         self.cancel(lambda run: not _has_begun(run) and which(run), Stop.INTERRUPTED)
 
     def revoke(self, which: Which) -> None:
         """End runs that have not begun."""
         for run in self._take_waiting(which):
-            self._settler.submit(run.reservation, run.message, verdicts.revoked(run.message))
+            self._settler.submit(run.reservation, run.message, verdicts.revoked(run.message), run)
         self.cancel(lambda run: not _has_begun(run) and which(run), Stop.REVOKED)
 
     def cancel(self, which: Which, reason: Stop) -> None:
@@ -91,7 +96,7 @@ class Holdings:
 
     def defer(self, run: Run, delay: float) -> None:
         verdict = verdicts.throttled(run.reservation.delivery, run.message, delay)
-        self._settler.submit(run.reservation, run.message, verdict)
+        self._settler.submit(run.reservation, run.message, verdict, run)
 
     def _take_waiting(self, which: Which) -> list[Run]:
         return [run for line in self._all_lines() for run in line.take(which)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn, Protocol
 
@@ -31,13 +32,19 @@ class Intake:
         self._active = 0
         self._settling = 0
         self._freed = asyncio.Event()
+        self._fetching_since: float | None = None
+
+    def unresponsive_for(self) -> float:
+        """How long a fetch has given no sign of life. May be called from any thread."""
+        since = self._fetching_since
+        return 0 if since is None else time.monotonic() - max(since, self.consumer.looked_at)
 
     async def run(self, admit: Callable[["Reservation"], None], outages: Outages) -> NoReturn:
         while True:
             while (room := self._room()) <= 0:
                 self._freed.clear()
                 await self._freed.wait()
-            deliveries = await outages.outlast(functools.partial(self.consumer.fetch, room))
+            deliveries = await outages.outlast(functools.partial(self._fetch, room))
             self._active += len(deliveries)
             for delivery in deliveries:
                 admit(Reservation(delivery, self))
@@ -56,6 +63,13 @@ class Intake:
     def on_settled(self) -> None:
         self._settling -= 1
         self._freed.set()
+
+    async def _fetch(self, limit: int) -> list[Delivery]:
+        self._fetching_since = time.monotonic()
+        try:
+            return await self.consumer.fetch(limit)
+        finally:
+            self._fetching_since = None
 
     def _room(self) -> int:
         return self.window - self._active - max(0, self._settling - self.window)

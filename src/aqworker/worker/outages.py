@@ -24,6 +24,8 @@ class Outages:
         self._probe = probe
         self._reported_at = -math.inf
         self._awaits_return = False
+        self.problem: str | None = None
+        """What went wrong, until the servers answer again."""
 
     async def outlast(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Repeat an operation until it does not raise BrokerUnavailable."""
@@ -34,12 +36,14 @@ class Outages:
             except BrokerUnavailable as error:
                 if not self._patient:
                     raise
+                self.problem = str(error)
                 self._report(error)
             waits = waits or pauses()
             await asyncio.sleep(next(waits))
             # The operation may go on to wait for hours, so it cannot tell us that all is well.
             with contextlib.suppress(BrokerUnavailable):
                 await self._probe()
+                self.problem = None
                 self._report_return()
 
     def _report(self, error: BrokerUnavailable) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from aqworker import units
+from aqworker.context import current_job
 from aqworker.errors import InvalidArgument, Reject, RetryLater, SoftTimeLimitExceeded
 from aqworker.message import Message
+from aqworker.middleware import Middleware
 from aqworker.records import NO_RESULT, Failure
 from aqworker.settings import Settings
 from aqworker.tasks import Task
@@ -109,10 +111,15 @@ def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
     return Raised(failure, retry is not None and isinstance(error, retry.on))
 
 
+def around_run(middleware: Middleware | None) -> AbstractContextManager[object]:
+    return nullcontext() if middleware is None else middleware.around_run(current_job())
+
+
 def of_plain_call(
     task: Task[..., Any],
     message: Message,
     settings: Settings,
+    middleware: Middleware | None,
     limit: AbstractContextManager[None] = nullcontext(),  # noqa: B008
 ) -> OwnOutcome:
     """Run a plain function to its end, in a thread or in a pool process."""
@@ -121,7 +128,7 @@ def of_plain_call(
     except Exception as error:
         return of_bad_data(error)
     try:
-        with limit:
+        with around_run(middleware), limit:
             value = task.function(*args, **kwargs)
     except BaseException as error:
         return of_error(task, error)

@@ -7,9 +7,10 @@ import time
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
-from aqworker import lanes
+from aqworker import lanes, middleware
 from aqworker.app import App
 from aqworker.backend import Backend
+from aqworker.client.announcer import Announcer
 from aqworker.client.recorder import Recorder
 from aqworker.client.workflows import Workflows
 from aqworker.control import requests
@@ -28,8 +29,10 @@ from aqworker.worker.dispatcher import Dispatcher
 from aqworker.worker.executors import LoopExecutor
 from aqworker.worker.feeds import Feeds
 from aqworker.worker.limiter import Limiter
+from aqworker.worker.observers import Observer
 from aqworker.worker.outages import Outages
 from aqworker.worker.pools import InProcessExecutor, choose_pool
+from aqworker.worker.presence import Presence
 from aqworker.worker.reporter import Reporter
 from aqworker.worker.revoker import Revoker
 from aqworker.worker.runs import Run
@@ -53,7 +56,13 @@ class Life(Protocol):
 
 
 class Parts:
-    def __init__(self, life: Life, backend: Backend, commands: Mapping[str, Command]) -> None:
+    def __init__(
+        self,
+        life: Life,
+        backend: Backend,
+        commands: Mapping[str, Command],
+        observers: list[Observer],
+    ) -> None:
         self.app, self.hostname, self.stop = life.app, life.hostname, life.stop
         self.settings = settings = life.settings
         self.started_at = time.monotonic()
@@ -61,10 +70,11 @@ class Parts:
         self._custom_commands = set(life.app.commands.values())
         broker, store = backend.broker, backend.store
 
-        self.pool = choose_pool(life.app.name, settings)
-        self._threads = InProcessExecutor(ThreadPool, settings)
+        hooks = middleware.load(settings)
+        self.pool = choose_pool(life.app.name, settings, hooks)
+        self._threads = InProcessExecutor(ThreadPool, settings, hooks)
         self.catalogue = Catalogue(settings, self.pool.can_stop)
-        outages = Outages(backend.connect, settings.broker_connection_retry)
+        self.outages = outages = Outages(backend.connect, settings.broker_connection_retry)
         recorder = Recorder(backend, settings)
         self.reporter = Reporter(recorder)
         path = settings.worker_state_db
@@ -72,19 +82,26 @@ class Parts:
         self.revoker = Revoker(settings, store, Caller(broker, settings), state)
         workflows = Workflows(backend, recorder, settings, self.revoker.covers_id)
         self.settler = Settler(
-            broker, recorder, workflows, outages, settings.worker_successful_max, life.fail
+            broker,
+            recorder,
+            workflows,
+            outages,
+            observers,
+            settings.worker_successful_max,
+            life.fail,
         )
         self._limiter = Limiter(backend, settings, outages, self.settler.guarded)
         self._dispatcher = Dispatcher(
             self.catalogue,
             settings,
-            {"loop": LoopExecutor(settings), "thread": self._threads, "process": self.pool},
+            {"loop": LoopExecutor(settings, hooks), "thread": self._threads, "process": self.pool},
             store=store,
             revoker=self.revoker,
             settler=self.settler,
             reporter=self.reporter,
             limiter=self._limiter,
             outages=outages,
+            observers=observers,
             is_torn_down=life.is_torn_down,
         )
         self.holdings = holdings = self._dispatcher.holdings
@@ -99,9 +116,12 @@ class Parts:
         self.responder = Responder(
             broker, life.hostname, commands, settings.max_message_size, self.revoker.on_gap
         )
+        announcer = Announcer(broker, life.hostname, self.responder.clock)
+        self.presence = Presence(broker, announcer, settings, observers, holdings, self.catalogue)
 
     async def start(self, queues: list[str], cleanup: contextlib.AsyncExitStack) -> None:
         """Parts stop in the reverse of this order, so control and settling outlive running."""
+        cleanup.push_async_callback(self.presence.close)
         cleanup.push_async_callback(self.responder.close)
         self.load_tasks()
         cleanup.push_async_callback(self._threads.close)
@@ -116,8 +136,16 @@ class Parts:
         # Listening comes before loading, and both before taking, so no revocation falls between.
         await self.responder.start(self._handle_for)
         await self.revoker.load()
+        await self.presence.start()
         await self.feeds.set_queues(lambda added: [*queues, *added])
-        services = (self.reporter, self.watchdog, self.revoker, self.capacity, self._limiter)
+        services = (
+            self.reporter,
+            self.watchdog,
+            self.revoker,
+            self.capacity,
+            self._limiter,
+            self.presence,
+        )
         cleanup.push_async_callback(stop, *(self._supervise(each.run()) for each in services))
         self._quarantine = self._supervise(self.holdings.quarantine.run())
 
@@ -146,8 +174,7 @@ class Parts:
         )
 
     def describe(self, run: Run) -> RequestInfo:
-        hide = run.spec.hide_arguments
-        info = requests.describe(run.message, run.queue, self.hostname, hide_arguments=hide)
+        info = requests.describe(run.message, run.queue, self.hostname)
         info["acknowledged"] = run.reservation.acknowledged
         info["delivery_info"]["redelivered"] = run.reservation.delivery.crashes > 0
         if run.began is not None:

@@ -1,6 +1,7 @@
 """Running tasks in the process pool: the worker's side."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,6 +14,7 @@ from msgspec import Raw
 from aqworker import names
 from aqworker.errors import ImproperlyConfigured
 from aqworker.message import encode
+from aqworker.middleware import Middleware
 from aqworker.pool.handle import Child, ChildDied
 from aqworker.pool.processes import ProcessPool
 from aqworker.records import Failure
@@ -21,7 +23,7 @@ from aqworker.tasks import Task
 from aqworker.worker import protocol
 from aqworker.worker.executors import Begin
 from aqworker.worker.logs import all_loggers
-from aqworker.worker.outcomes import Crashed, Outcome
+from aqworker.worker.outcomes import Crashed, Outcome, around_run
 from aqworker.worker.runs import Run
 
 
@@ -30,8 +32,9 @@ class ProcessExecutor:
     can_stop = True
     fixed_size = None
 
-    def __init__(self, app_name: str, settings: Settings) -> None:
+    def __init__(self, app_name: str, settings: Settings, middleware: Middleware | None) -> None:
         self._app_name = app_name
+        self._middleware = middleware
         self._settings = settings
         self._pool = ProcessPool("aqworker.worker.child:serve", functools.partial(_on_note, None))
 
@@ -63,8 +66,10 @@ class ProcessExecutor:
         try:
             return protocol.decode_outcome(await child.ask(encode(request)))
         except ChildDied as death:
+            self._report_for_child(death)
             return Crashed(Failure("WorkerLost", f"its pool process {death}"))
-        except BaseException:
+        except BaseException as error:
+            self._report_for_child(error)
             # Whatever it makes of the signal, this child takes no other task.
             child.kill(run.stop_signal)
             child.dismiss()
@@ -74,6 +79,11 @@ class ProcessExecutor:
             if child.usable and self._is_worn(child):
                 child.dismiss()
             self._pool.release(child)
+
+    def _report_for_child(self, error: BaseException) -> None:
+        """A child that is killed cannot tell its middleware, so ours hears of the attempt."""
+        with contextlib.suppress(Exception, type(error)), around_run(self._middleware):
+            raise error
 
     def _is_worn(self, child: Child) -> bool:
         tasks = self._settings.worker_max_tasks_per_child

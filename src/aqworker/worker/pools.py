@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from aqworker import names, plugins
 from aqworker.errors import ImproperlyConfigured
+from aqworker.middleware import Middleware
 from aqworker.pool.base import Pool, SoloPool, ThreadPool
 from aqworker.settings import Settings
 from aqworker.tasks import Task
@@ -55,7 +56,7 @@ class InProcessExecutor:
 
     can_stop = False
 
-    def __init__(self, cls: type[Pool], settings: Settings) -> None:
+    def __init__(self, cls: type[Pool], settings: Settings, middleware: Middleware | None) -> None:
         self.name = f"{cls.__module__}:{cls.__qualname__}"
         self.fixed_size = cls.fixed_size
         self.pids: list[int] = []
@@ -63,6 +64,7 @@ class InProcessExecutor:
         """The runs whose code is executing, even if the worker has given up on them."""
         self._cls = cls
         self._settings = settings
+        self._middleware = middleware
         self._pool: Pool | None = None
 
     def load(self, tasks: Sequence[Task[..., Any]]) -> None:
@@ -93,15 +95,17 @@ class InProcessExecutor:
     def _call(self, run: Run) -> Outcome:
         self.busy.add(run)
         try:
-            return outcomes.of_plain_call(run.entry.task, run.message, self._settings)
+            return outcomes.of_plain_call(
+                run.entry.task, run.message, self._settings, self._middleware
+            )
         finally:
             self.busy.discard(run)
 
 
-def choose_pool(app_name: str, settings: Settings) -> PoolExecutor:
+def choose_pool(app_name: str, settings: Settings, middleware: Middleware | None) -> PoolExecutor:
     choice = settings.worker_pool
     if choice.lower() in _PROCESSES:
-        return ProcessExecutor(app_name, settings)
+        return ProcessExecutor(app_name, settings, middleware)
     for setting in ("worker_max_tasks_per_child", "worker_max_memory_per_child"):
         if getattr(settings, setting) is not None:
             raise ImproperlyConfigured(f"{setting} needs the processes pool, not {choice}")
@@ -109,7 +113,7 @@ def choose_pool(app_name: str, settings: Settings) -> PoolExecutor:
         logger.warning("there is no %s pool, so plain functions run in threads", choice)
         choice = "threads"
     if choice.lower() in _BUILT_IN:
-        return InProcessExecutor(_BUILT_IN[choice.lower()], settings)
+        return InProcessExecutor(_BUILT_IN[choice.lower()], settings, middleware)
     if ":" not in choice:
         registered = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
         if choice not in registered:
@@ -118,4 +122,4 @@ def choose_pool(app_name: str, settings: Settings) -> PoolExecutor:
             raise ImproperlyConfigured(f"there is no pool named {choice!r}.{hint}")
         choice = registered[choice]
     cls = plugins.load_subclass("worker_pool", choice, Pool)  # type: ignore[type-abstract]
-    return InProcessExecutor(cls, settings)
+    return InProcessExecutor(cls, settings, middleware)

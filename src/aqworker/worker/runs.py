@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
@@ -51,6 +52,14 @@ class Run:
     @property
     def queue(self) -> str:
         return self.reservation.delivery.lane.queue
+
+    def waited(self) -> float | None:
+        """The seconds since it was due, by the sender's clock and this one. None if unknown."""
+        due = self.message.eta or self.message.sent
+        return None if due is None else max(0, time.time() - due)
+
+    def elapsed(self) -> float | None:
+        return None if self.began is None else time.monotonic() - self.began
 
     def as_current_job(self) -> CurrentJob:
         return CurrentJob(self.message, self.reservation.delivery.lane.queue, self.set_progress)

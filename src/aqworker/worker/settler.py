@@ -16,7 +16,9 @@ from aqworker.client.workflows import Workflows
 from aqworker.message import Message
 from aqworker.worker.intake import Holder, Reservation
 from aqworker.worker.ledger import Ledger
+from aqworker.worker.observers import Observer
 from aqworker.worker.outages import Outages
+from aqworker.worker.runs import Run
 from aqworker.worker.verdicts import Verdict
 
 logger = logging.getLogger("aqworker")
@@ -34,6 +36,7 @@ class Settler:
         recorder: Recorder,
         workflows: Workflows,
         outages: Outages,
+        observers: Sequence[Observer],
         remembered: int,
         on_fatal: Callable[[Exception], None],
     ) -> None:
@@ -41,6 +44,7 @@ class Settler:
         self._workflows = workflows
         self._acknowledged = _Acknowledged(broker)
         self._outages = outages
+        self._observers = observers
         self._on_fatal = on_fatal
         self.ledger = Ledger(remembered, self._begin)
         self._to_record = Backlog(self.guarded(self._record))
@@ -49,7 +53,16 @@ class Settler:
         self._to_move = Backlog(self.guarded(self._apply))
         self._stages = (self._to_record, self._to_ack, self._to_move)
 
-    def submit(self, reservation: Reservation, message: Message | None, verdict: Verdict) -> None:
+    def submit(
+        self,
+        reservation: Reservation,
+        message: Message | None,
+        verdict: Verdict,
+        run: Run | None = None,
+    ) -> None:
+        if self._observers and message:
+            for observer in self._observers:
+                observer.on_verdict(message, reservation.delivery.lane.queue, verdict, run)
         if (remark := verdict.remark) is not None:
             subject = f"{message.task}[{message.id}]" if message else "a message"
             job = {"task_name": message.task, "task_id": message.id} if message else None

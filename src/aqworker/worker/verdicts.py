@@ -6,7 +6,7 @@ Nothing here does any I/O.
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, assert_never
+from typing import Any, Literal, NamedTuple, assert_never
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -43,6 +43,15 @@ class Remark(NamedTuple):
     text: str
 
 
+class Fate(Struct, frozen=True, gc=False):
+    """A verdict as events and metrics tell it."""
+
+    kind: Literal["succeeded", "failed", "retried", "rejected", "released", "revoked"]
+    failure: Failure | None = None
+    requeue: bool = False
+    expired: bool = False
+
+
 class Verdict(Struct, frozen=True, gc=False):
     action: Action
     note: Note | None = None
@@ -50,10 +59,14 @@ class Verdict(Struct, frozen=True, gc=False):
     remark: Remark | None = None
     follow_up: Callable[[], Awaitable[Action | None]] | None = None
     """Done after the note and before the action, for which it may return another."""
+    fate: Fate | None = None
 
 
-DONE = Verdict(ACK)
-GIVE_BACK = Verdict(RELEASE)
+_SUCCEEDED = Fate("succeeded")
+_RELEASED = Fate("released")
+
+DONE = Verdict(ACK, fate=_SUCCEEDED)
+GIVE_BACK = Verdict(RELEASE, fate=_RELEASED)
 
 
 def must_end(message: Message) -> bool:
@@ -103,7 +116,7 @@ def after_run(
             if not message.tracked:
                 return DONE
             record = record_of(message, JobState.SUCCESS, result=result, progress=progress)
-            return Verdict(ACK, Note(record, message.reply_to))
+            return Verdict(ACK, Note(record, message.reply_to), fate=_SUCCEEDED)
         case Raised(failure, retryable) if retry is not None and retryable and tries_left:
             return _retry(delivery, message, spec, failure, retry.delay_after(message.attempt))
         case Postponed(failure, delay) if tries_left:
@@ -112,17 +125,22 @@ def after_run(
             return _bury(delivery, message, DeathReason.FAILED, failure, progress)
         case Rejected(failure, requeue):
             if requeue:
-                return _requeue(delivery, message, spec, Remark(logging.INFO, "requeued itself"))
+                return _requeue(
+                    delivery, message, spec, failure, Remark(logging.INFO, "requeued itself")
+                )
             return _bury(delivery, message, DeathReason.REJECTED, failure, progress)
         case Crashed(failure):
             if message.crashes + 1 >= settings.task_max_crashes or not spec.acks_late:
                 return _bury(delivery, message, DeathReason.CRASHED, failure, progress)
             remark = Remark(logging.ERROR, f"will run again, because {failure.message}")
-            return _requeue(delivery, replace(message, crashes=message.crashes + 1), spec, remark)
+            again = replace(message, crashes=message.crashes + 1)
+            return _requeue(delivery, again, spec, failure, remark)
         case Early(delay):
-            return Verdict(_put_back(delivery, message, spec.track, delay, waited=True))
+            return Verdict(
+                _put_back(delivery, message, spec.track, delay, waited=True), fate=_RELEASED
+            )
         case Blocked():  # the successor goes to the store, and not yet to the broker
-            return Verdict(_put_back(delivery, message, spec.track, waited=True))
+            return Verdict(_put_back(delivery, message, spec.track, waited=True), fate=_RELEASED)
         case Revoked():
             return revoked(message)
         case Interrupted() if not spec.acks_late:
@@ -132,7 +150,8 @@ def after_run(
             return _bury(delivery, message, DeathReason.CRASHED, failure, progress)
         case Interrupted():
             remark = Remark(logging.WARNING, "was interrupted, and goes back to its queue")
-            return Verdict(RELEASE, _note(message, JobState.PENDING), remark)
+            fate = Fate("rejected", requeue=True)
+            return Verdict(RELEASE, _note(message, JobState.PENDING), remark, fate=fate)
         case Expired():
             failure = Failure("Expired", "it expired before it could start")
             return _bury(delivery, message, DeathReason.EXPIRED, failure)
@@ -142,17 +161,18 @@ def after_run(
 
 def revoked(message: Message) -> Verdict:
     note = _note(message, JobState.REVOKED, failure=records.REVOKED)
-    return Verdict(ACK, note, Remark(logging.INFO, "was revoked"))
+    return Verdict(ACK, note, Remark(logging.INFO, "was revoked"), fate=Fate("revoked"))
 
 
 def throttled(delivery: Delivery, message: Message, delay: float) -> Verdict:
-    return Verdict(_put_back(delivery, message, lanes.track_of(delivery.lane), delay))
+    action = _put_back(delivery, message, lanes.track_of(delivery.lane), delay)
+    return Verdict(action, fate=_RELEASED)
 
 
 def already_ended(delivery: Delivery, message: Message, record: Record) -> Verdict:
     """Finish what a worker left half done: it stored this final record, and then vanished."""
     if record.state is JobState.SUCCESS or record.failure is None:
-        return Verdict(ACK, Note(record, message.reply_to))
+        return Verdict(ACK, Note(record, message.reply_to), fate=_SUCCEEDED)
     if record.failure == records.REVOKED:
         return revoked(message)
     reason = DeathReason.EXPIRED if record.state is JobState.REVOKED else DeathReason.FAILED
@@ -194,25 +214,26 @@ def _unknown(delivery: Delivery, message: Message, settings: Settings) -> Verdic
         logging.DEBUG if message.deferred else logging.WARNING,
         f"is not a task of this worker. It will be offered again for {left:g} s",
     )
-    return Verdict(
-        _put_back(delivery, deferred, lanes.track_of(delivery.lane), delay), remark=remark
-    )
+    action = _put_back(delivery, deferred, lanes.track_of(delivery.lane), delay)
+    return Verdict(action, remark=remark, fate=_RELEASED)
 
 
 def _retry(
     delivery: Delivery, message: Message, spec: TaskSpec, failure: Failure, delay: float
 ) -> Verdict:
     text = f"will be retried in {delay:.3g} s, after attempt {message.attempt} ended in {failure}"
-    again = replace(message, attempt=message.attempt + 1)
+    again = replace(message, attempt=message.attempt + 1, eta=time.time())
     note = _note(replace(again, turn=message.turn + 1), JobState.RETRY, delay, failure=failure)
-    return Verdict(
-        _put_back(delivery, again, spec.track, delay), note, Remark(logging.WARNING, text)
-    )
+    action = _put_back(delivery, again, spec.track, delay)
+    return Verdict(action, note, Remark(logging.WARNING, text), fate=Fate("retried", failure))
 
 
-def _requeue(delivery: Delivery, message: Message, spec: TaskSpec, remark: Remark) -> Verdict:
+def _requeue(
+    delivery: Delivery, message: Message, spec: TaskSpec, failure: Failure, remark: Remark
+) -> Verdict:
     note = _note(replace(message, turn=message.turn + 1), JobState.PENDING)
-    return Verdict(_put_back(delivery, message, spec.track), note, remark)
+    action = _put_back(delivery, replace(message, eta=time.time()), spec.track)
+    return Verdict(action, note, remark, fate=Fate("rejected", failure, requeue=True))
 
 
 def _bury(
@@ -230,14 +251,17 @@ def _bury(
         failure=failure,
         attempt=message.attempt,
         died=time.time(),
+        hidden=message.hidden,
     )
     expired = reason is DeathReason.EXPIRED
     state = JobState.REVOKED if expired else JobState.FAILURE
+    fate = Fate("rejected" if reason is DeathReason.REJECTED else "failed", failure)
     text = f"became a dead letter ({reason}): {failure}\n{failure.traceback}".rstrip()
     return Verdict(
         Bury(records.encode_letter(epitaph, delivery.body)),
         _note(message, state, failure=failure, progress=progress),
         Remark(logging.WARNING if expired else logging.ERROR, text),
+        fate=Fate("revoked", expired=True) if expired else fate,
     )
 
 

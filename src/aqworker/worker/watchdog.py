@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import sys
 import threading
 import time
@@ -22,19 +23,29 @@ class Watchdog:
         self._loop_thread = threading.get_ident()
         self._pulse = threading.Event()
         self._watching = True
-        self.lag = 0.0
-        """How late the loop was at its last pulse."""
+        self._due = math.inf
+        self._last_lag = 0.0
+
+    @property
+    def blocked_for(self) -> float:
+        """How long the loop's next pulse is overdue. May be read from any thread."""
+        return max(0, time.monotonic() - self._due)
+
+    @property
+    def lag(self) -> float:
+        """How late the loop is, or was at its last pulse."""
+        return max(self._last_lag, self.blocked_for)
 
     async def run(self) -> NoReturn:
         threading.Thread(target=self._watch, name="aqworker-watchdog", daemon=True).start()
         try:
             while True:
                 self._pulse.set()
-                due = time.monotonic() + THRESHOLD / 4
+                self._due = time.monotonic() + THRESHOLD / 4
                 await asyncio.sleep(THRESHOLD / 4)
-                self.lag = max(0, time.monotonic() - due)
+                self._last_lag = self.blocked_for
         finally:
-            self._watching = False
+            self._watching, self._due = False, math.inf
             self._pulse.set()
 
     def _watch(self) -> None:

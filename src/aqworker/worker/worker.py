@@ -11,11 +11,13 @@ from typing import Any, Self
 from aqworker.app import App
 from aqworker.backend import Backend
 from aqworker.errors import AqworkerError, ImproperlyConfigured
+from aqworker.plugins import require_extra
 from aqworker.timing import spawn, stop
 from aqworker.worker import node
 from aqworker.worker.commands import all_commands
 from aqworker.worker.holdings import everything
 from aqworker.worker.logs import stamp_all_handlers
+from aqworker.worker.observers import Observer
 from aqworker.worker.outages import Outages
 from aqworker.worker.parts import Parts
 from aqworker.worker.runs import Stop
@@ -40,6 +42,8 @@ class Worker:
         for name in overrides or ():
             if not name.startswith(("worker_", "task_")):
                 raise ImproperlyConfigured(f"{name} is the whole app's setting. Set it on the App")
+        if settings.worker_http_port is not None:
+            require_extra("monitor", "--http-port", "prometheus_client")
         for module in settings.imports:
             importlib.import_module(module)
         self.hostname = node.node_name(hostname)
@@ -112,12 +116,13 @@ class Worker:
     async def _live(self, started: asyncio.Future[None]) -> None:
         stamp_all_handlers()
         async with contextlib.AsyncExitStack() as cleanup:
+            observers = await self._open_endpoints(cleanup)
             backend = Backend(self.settings)
             cleanup.push_async_callback(backend.close)
             patience = Outages(backend.connect, self.settings.broker_connection_retry_on_startup)
             await patience.outlast(backend.connect)
             await backend.broker.check_durability()
-            self.parts = parts = Parts(self, backend, all_commands(self.app))
+            self.parts = parts = Parts(self, backend, all_commands(self.app), observers)
             await parts.start(self._queues, cleanup)
             cleanup.push_async_callback(self._wind_down, parts)
 
@@ -129,6 +134,16 @@ class Worker:
                 raise
         if self._failure is not None:
             raise self._failure
+
+    async def _open_endpoints(self, cleanup: contextlib.AsyncExitStack) -> list[Observer]:
+        """First of all, so that probes are answered while the worker waits for its broker."""
+        if (port := self.settings.worker_http_port) is None:
+            return []
+        from aqworker.worker.endpoints import Endpoints
+
+        endpoints = Endpoints(self, self.app.tasks)
+        await cleanup.enter_async_context(endpoints.serving(self.settings.worker_http_host, port))
+        return [endpoints]
 
     async def _wind_down(self, parts: Parts) -> None:
         timeout = self.settings.broker_connection_timeout

@@ -1,11 +1,12 @@
 """Listening to broadcasts: one private queue, bound to the broadcast exchange for each topic."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from aqworker.brokers.amqp.topology import Topology
+from aqworker.brokers.base import BrokerOptions
 from aqworker.connections.amqp import AmqpConnection
 from aqworker.connections.subscriptions import Subscriptions
 from aqworker.timing import wait_for_event
@@ -15,11 +16,15 @@ _DURABLE_MS = 60_000
 
 
 class Broadcasts(Subscriptions):
-    def __init__(self, connection: AmqpConnection, topology: Topology, durable: bool) -> None:
+    def __init__(
+        self, connection: AmqpConnection, topology: Topology, options: BrokerOptions
+    ) -> None:
         super().__init__()
         self._connection = connection
         self._topology = topology
-        self._durable_name = topology.private_queue() if durable else None
+        self._durable_name = topology.private_queue() if options.durable_broadcasts else None
+        backlog = options.broadcast_backlog
+        self._bound: dict[str, Any] = {"x-max-length-bytes": backlog} if backlog else {}
         self.joined: set[str] = set()
         """The topics on whose rosters this listener is counted."""
 
@@ -54,11 +59,13 @@ class Broadcasts(Subscriptions):
             await channel.queue_declare(
                 queue,
                 durable=True,
-                arguments={"x-expires": _DURABLE_MS, "x-message-ttl": _DURABLE_MS},
+                arguments={"x-expires": _DURABLE_MS, "x-message-ttl": _DURABLE_MS} | self._bound,
             )
         else:
             queue = self._topology.private_queue()
-            await channel.queue_declare(queue, exclusive=True, auto_delete=True)
+            await channel.queue_declare(
+                queue, exclusive=True, auto_delete=True, arguments=self._bound
+            )
         await channel.basic_consume(queue, self._on_message, no_ack=True)
         return queue
 

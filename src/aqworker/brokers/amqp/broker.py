@@ -45,7 +45,7 @@ class AmqpBroker(Broker):
         self._outbound = AmqpConnection(url, timeout)
         self._inbound = AmqpConnection(url, timeout)
         self._publisher = Publisher(self._outbound, self._topology)
-        self._broadcasts = Broadcasts(self._inbound, self._topology, options.durable_broadcasts)
+        self._broadcasts = Broadcasts(self._inbound, self._topology, options)
         self._peeking = asyncio.Lock()
         self._patrol: asyncio.Task[None] | None = None
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, cast
@@ -29,7 +30,7 @@ from aqworker.timing import spawn, stop, wait_for_event
 
 logger = logging.getLogger("aqworker")
 
-_PULL_INTERVAL = 1.0
+_LOOK_INTERVAL = 1.0
 
 
 class AmqpConsumer(Consumer):
@@ -60,6 +61,7 @@ class AmqpConsumer(Consumer):
     async def fetch(self, limit: int) -> list[Delivery]:
         while True:
             self._wake.clear()
+            self.looked_at = time.monotonic()
             session = self._session
             if session is None or not self._is_ready(session):
                 await self._shielded(self._open)
@@ -67,11 +69,10 @@ class AmqpConsumer(Consumer):
                 return deliveries
             elif session.is_holding_back:
                 await wait_for_event(self._wake, REFILL_TIME / 4)
-            elif self._window:
-                await self._wake.wait()
             else:
-                await self._shielded(self._pull)
-                await wait_for_event(self._wake, _PULL_INTERVAL)
+                if not self._window:
+                    await self._shielded(self._pull)
+                await wait_for_event(self._wake, _LOOK_INTERVAL)
 
     async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]:
         return [_is_held(delivery) for delivery in deliveries]

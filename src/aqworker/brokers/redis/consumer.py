@@ -68,7 +68,8 @@ class RedisConsumer(Consumer):
         limit = min(limit, _MAX_TAKE)
         try:
             while True:
-                if time.monotonic() >= self._next_audit:
+                self.looked_at = time.monotonic()
+                if self.looked_at >= self._next_audit:
                     await self._release_unseen()
                 if deliveries := await self._take(limit) or await self._wait(limit):
                     return deliveries

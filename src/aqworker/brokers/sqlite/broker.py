@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from operator import itemgetter
 from sqlite3 import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from aqworker import units
 from aqworker.brokers.base import (
@@ -193,13 +193,22 @@ class _Broadcasts(Subscriptions):
             unwatch()
 
     async def _catch_up(self, seen: int) -> int:
-        query = "SELECT id, topic, body FROM broadcasts WHERE id > ? ORDER BY id LIMIT ?"
         while True:
-            page = await self._sqlite.read(lambda db: db.execute(query, (seen, _PAGE)).fetchall())  # noqa: B023
+            read = functools.partial(_broadcasts_after, seen, frozenset(self._confirmed))
+            page = await self._sqlite.read(read)
             if page and page[0][0] != seen + 1:
                 raise BrokerUnavailable("broadcasts expired before this process read them")
             for seen, topic, body in page:  # noqa: B007
-                if topic in self._confirmed:
+                if body is not None:
                     self._deliver(topic, body)
             if len(page) < _PAGE:
                 return seen
+
+
+def _broadcasts_after(seen: int, topics: frozenset[str], db: Connection) -> list[Any]:
+    """The bodies of other topics are left unread, since those of events are many and large."""
+    query = f"""
+        SELECT id, topic, CASE WHEN topic IN ({", ".join("?" * len(topics))}) THEN body END
+        FROM broadcasts WHERE id > ? ORDER BY id LIMIT ?
+    """
+    return db.execute(query, (*topics, seen, _PAGE)).fetchall()

@@ -63,6 +63,7 @@ class SqliteConsumer(Consumer):
             await self._release_unseen()
         while True:
             self._changed.clear()
+            self.looked_at = time.monotonic()
             # Look before claiming, so that idle workers do not queue for the write lock.
             wait = await self._sqlite.read(self._next_due) - time.time()
             if wait > 0:

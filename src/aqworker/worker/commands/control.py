@@ -176,6 +176,30 @@ async def pool_restart(
 
 
 @control
+def enable_events(worker: Parts) -> str:
+    """Send task events."""
+    if worker.presence.enabled:
+        return "task events already enabled"
+    worker.presence.enable(True)
+    return "task events enabled"
+
+
+@control
+def disable_events(worker: Parts) -> str:
+    """Stop sending task events, except while a monitor is watching."""
+    reply = "task events disabled" if worker.presence.enabled else "task events already disabled"
+    worker.presence.enable(False)
+    return f"{reply}, but on for as long as a monitor watches" if worker.presence.watched else reply
+
+
+@control
+async def heartbeat(worker: Parts) -> str:
+    """Send a heartbeat event now."""
+    await worker.presence.beat_now()
+    return "heartbeat sent"
+
+
+@control
 def shutdown(worker: Parts) -> str:
     """Shut down warmly."""
     logger.warning("warm shutdown, by remote control")

@@ -14,15 +14,19 @@ from aqworker.control.shapes import (
     Acknowledgement,
     BrokerInfo,
     ClockInfo,
+    Overview,
     QueueInfo,
     RequestInfo,
     Stats,
 )
 from aqworker.errors import InvalidArgument
 from aqworker.tasks import TaskSpec
+from aqworker.worker.narrator import recap
 from aqworker.worker.parts import Parts
 
 inspection = Registry("inspect")
+
+_MAX_DESCRIBED = 100
 
 
 @inspection
@@ -47,10 +51,9 @@ def reserved(worker: Parts) -> list[RequestInfo]:
 def scheduled(worker: Parts) -> dict[str, object]:
     """List delayed tasks, up to 1,000."""
     # They wait in the broker. This is what the caller needs in order to read them there.
-    hidden = [name for name, entry in worker.catalogue.items() if entry.spec.hide_arguments]
     return {
         "queues": {queue: worker.settings.priorities(queue) for queue in worker.feeds.queues},
-        "hidden": hidden,
+        "hidden": sorted(worker.catalogue.hidden),
     }
 
 
@@ -118,7 +121,7 @@ def stats(worker: Parts) -> Stats:
         "total": {name: entry.started for name, entry in worker.catalogue.items() if entry.started},
         "pid": os.getpid(),
         "uptime": round(time.monotonic() - worker.started_at),
-        "clock": str(worker.responder.clock),
+        "clock": str(worker.responder.clock.value),
         "prefetch_count": capacity.prefetch_count,
         "broker": cast(BrokerInfo, settings.broker.parts() | connection),
         "pool": {
@@ -146,9 +149,35 @@ def stats(worker: Parts) -> Stats:
 
 
 @inspection
+def _overview(worker: Parts) -> Overview:
+    """Tell a monitor all that it shows of a worker, in one reply of bounded size."""
+    running, waiting = worker.holdings.active(), worker.holdings.reserved()
+    specs = [entry.spec for _, entry in sorted(worker.catalogue.items())]
+    return {
+        "hostname": worker.hostname,
+        "stats": stats(worker),
+        "queues": list(worker.feeds.queues),
+        "has_pool": worker.capacity.has_pool,
+        "slots": worker.holdings.usage(),
+        "tasks": {
+            spec.name: {
+                "rate_limit": spec.rate_limit,
+                "soft_time_limit": spec.soft_time_limit,
+                "time_limit": spec.time_limit,
+            }
+            for spec in specs
+        },
+        "active": list(map(recap, running[:_MAX_DESCRIBED])),
+        "running": len(running),
+        "reserved": len(waiting),
+        "held": [run.message.id for run in (*running, *waiting)],
+    }
+
+
+@inspection
 def clock(worker: Parts) -> ClockInfo:
     """Show the logical clock."""
-    return {"clock": worker.responder.clock}
+    return {"clock": worker.responder.clock.value}
 
 
 @inspection

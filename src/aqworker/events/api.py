@@ -1,0 +1,70 @@
+"""`app.events`."""
+
+import asyncio
+import inspect
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NoReturn
+
+from aqworker import event_format, names
+from aqworker.errors import InvalidArgument
+from aqworker.events.camera import Camera
+from aqworker.events.subscription import Subscription
+from aqworker.settings import Settings
+
+
+class Events:
+    """The events of this namespace's workers, whatever their app's name."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def subscribe(
+        self,
+        types: str | Iterable[str] | None = None,
+        *,
+        wakeup: bool = False,
+        enable: bool = False,
+    ) -> Subscription:
+        """Listen, with `async with app.events.subscribe() as events: async for event in events:`.
+
+        `types` are names or globs, such as `"task-failed"` or `"worker-*"`. `wakeup` asks workers
+        for a heartbeat at the start. `enable` does too, and turns task events on until the end.
+        """
+        wanted = None if types is None else _matching([types] if isinstance(types, str) else types)
+        return Subscription(self._settings, wanted, wakeup or enable, enable)
+
+    async def record(self, camera: Camera, *, enable: bool = True) -> NoReturn:
+        """Show a camera the state every `camera.freq` seconds, and once more when cancelled."""
+        async with self.subscribe(wakeup=True, enable=enable) as events:
+            while True:
+                try:
+                    await asyncio.wait_for(_fold(events, camera), camera.freq)
+                except TimeoutError:
+                    await _shoot(camera)
+                except asyncio.CancelledError:
+                    await _shoot(camera)
+                    raise
+
+
+async def _fold(events: Subscription, camera: Camera) -> None:
+    async for event in events:
+        camera.state.event(event)
+
+
+async def _shoot(camera: Camera) -> None:
+    if inspect.isawaitable(shot := camera.on_shutter(camera.state)):
+        await shot
+    if camera.clear_after:
+        camera.state.clear()
+
+
+def _matching(patterns: Iterable[str]) -> frozenset[str]:
+    wanted: set[str] = set()
+    for pattern in patterns:
+        glob = str(pattern).strip().lower().replace("_", "-")
+        if not (found := [each for each in event_format.TYPES if fnmatchcase(each, glob)]):
+            hint = names.suggestion(glob, event_format.TYPES)
+            raise InvalidArgument(f"there is no event of the type {pattern!r}.{hint}")
+        wanted.update(found)
+    return frozenset(wanted)

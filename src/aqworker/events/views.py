@@ -1,0 +1,240 @@
+"""A task and a worker as their events show them.
+
+Each keeps the latest event of each type, by an order that depends on the events alone. So the
+order in which they arrive makes no difference.
+"""
+
+import time
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from aqworker.records import Progress
+
+Phase = Literal[
+    "PENDING",
+    "RECEIVED",
+    "STARTED",
+    "RETRY",
+    "SUCCESS",
+    "FAILURE",
+    "REJECTED",
+    "REVOKED",
+    "UNKNOWN",
+]
+
+FAILED: frozenset[Phase] = frozenset({"FAILURE", "REJECTED"})
+FINAL: frozenset[Phase] = FAILED | {"SUCCESS", "REVOKED"}
+
+_PHASES: dict[str, Phase] = {
+    "task-sent": "PENDING",
+    "task-received": "RECEIVED",
+    "task-started": "STARTED",
+    "task-progress": "STARTED",
+    "task-released": "PENDING",
+    "task-retried": "RETRY",
+    "task-rejected": "REJECTED",
+    "task-revoked": "REVOKED",
+    "task-failed": "FAILURE",
+    "task-succeeded": "SUCCESS",
+}
+_RANKS = {type: rank for rank, type in enumerate(_PHASES)}
+
+_MISSED_HEARTBEATS = 3
+
+_Seconds = Annotated[float, Meta(ge=0, le=2**36)]
+
+
+class TaskEvent(msgspec.Struct, kw_only=True, gc=False):
+    type: str
+    uuid: str
+    hostname: str = ""
+    timestamp: _Seconds = 0
+    clock: int = 0
+    pid: int | None = None
+    name: str | None = None
+    retries: int = 0
+    sent: float | None = None
+    args: str | None = None
+    kwargs: str | None = None
+    queue: str | None = None
+    eta: str | None = None
+    expires: str | None = None
+    root_id: str | None = None
+    parent_id: str | None = None
+    wait: _Seconds | None = None
+    progress: Progress | None = None
+    result: str | None = None
+    runtime: _Seconds | None = None
+    exception: str | None = None
+    traceback: str | None = None
+    requeue: bool = False
+    terminated: bool = False
+    expired: bool = False
+
+    @property
+    def phase(self) -> Phase:
+        return "PENDING" if self.requeue else _PHASES[self.type]
+
+    def order(self) -> tuple[object, ...]:
+        """Hosts' clocks may differ, so they decide only what the events' meaning leaves open."""
+        stage = 2 if self.phase in FINAL else self.type != "task-sent"
+        return stage, self.retries, self.timestamp, _RANKS[self.type], self.clock, self.hostname
+
+
+def read_task_event(event: object) -> TaskEvent | None:
+    try:
+        typed = msgspec.convert(event, TaskEvent)
+    except msgspec.ValidationError:
+        return None
+    return typed if typed.type in _PHASES else None
+
+
+class TaskState:
+    """One job. What no event has told is None."""
+
+    __slots__ = ("_events", "_latest", "_order", "lost", "uuid")
+
+    _latest: TaskEvent
+    _order: tuple[object, ...]
+    lost: bool
+    """Set by a monitor that finds no worker holding it. Any later event clears it."""
+
+    def __init__(self, first: TaskEvent) -> None:
+        self.uuid = first.uuid
+        self._start_with(first)
+
+    @property
+    def state(self) -> Phase:
+        return "UNKNOWN" if self.lost else self._latest.phase
+
+    @property
+    def name(self) -> str | None:
+        return self._latest.name or self._told("name")
+
+    @property
+    def hostname(self) -> str | None:
+        """The worker that had it last."""
+        return None if self._latest.type == "task-sent" else self._latest.hostname
+
+    @property
+    def timestamp(self) -> float:
+        """The time of its latest event."""
+        return self._latest.timestamp
+
+    @property
+    def retries(self) -> int:
+        return self._latest.retries
+
+    @property
+    def sent(self) -> float | None:
+        return self._latest.sent
+
+    @property
+    def started(self) -> float | None:
+        """When its latest attempt began."""
+        event = self._events.get("task-started")
+        return event.timestamp if event else None
+
+    @property
+    def queue(self) -> str | None:
+        return self._told("queue")
+
+    @property
+    def args(self) -> str | None:
+        return self._told("args")
+
+    @property
+    def kwargs(self) -> str | None:
+        return self._told("kwargs")
+
+    @property
+    def result(self) -> str | None:
+        return self._latest.result
+
+    @property
+    def runtime(self) -> float | None:
+        return self._latest.runtime
+
+    @property
+    def exception(self) -> str | None:
+        """Why its latest failed attempt failed."""
+        return self._told("exception")
+
+    @property
+    def traceback(self) -> str | None:
+        return self._told("traceback")
+
+    @property
+    def progress(self) -> Progress | None:
+        """What its latest attempt has reported."""
+        events = [each for each in self._in_order() if each.retries == self.retries]
+        return next((each.progress for each in events if each.progress), None)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return all that is known, as plain data."""
+        properties = [name for name, each in vars(TaskState).items() if isinstance(each, property)]
+        started = self._events.get("task-started")
+        return {
+            "uuid": self.uuid,
+            **{name: msgspec.to_builtins(getattr(self, name)) for name in properties},
+            **{name: self._told(name) for name in ("eta", "expires", "root_id", "parent_id")},
+            "pid": started and started.pid,
+            "wait": started and started.wait,
+            "terminated": self._latest.terminated,
+            "expired": self._latest.expired,
+        }
+
+    def __repr__(self) -> str:
+        return f"<TaskState {self.name}[{self.uuid}] {self.state}>"
+
+    def add(self, event: TaskEvent) -> None:
+        if (sent := event.sent or 0) != (ours := self._latest.sent or 0):
+            if sent > ours:  # a later job has taken the id
+                self._start_with(event)
+            return
+        order, rival = event.order(), self._events.get(event.type)
+        if rival is None or order > rival.order():
+            self._events[event.type] = event
+        if order > self._order:
+            self._latest, self._order, self.lost = event, order, False
+
+    def _start_with(self, event: TaskEvent) -> None:
+        self._events = {event.type: event}
+        self._latest, self._order, self.lost = event, event.order(), False
+
+    def _in_order(self) -> list[TaskEvent]:
+        return sorted(self._events.values(), key=TaskEvent.order, reverse=True)
+
+    def _told(self, field: str) -> str | None:
+        telling = [each for each in self._events.values() if getattr(each, field) is not None]
+        if len(telling) > 1:
+            telling.sort(key=TaskEvent.order)
+        return getattr(telling[-1], field) if telling else None
+
+
+class WorkerState(msgspec.Struct, kw_only=True):
+    """One worker, as its latest event shows it."""
+
+    type: Literal["worker-online", "worker-heartbeat", "worker-offline"]
+    hostname: str
+    timestamp: _Seconds = 0
+    local_received: float | None = None
+    clock: int = 0
+    pid: int | None = None
+    freq: _Seconds = 2.0
+    active: int = 0
+    processed: int = 0
+    loadavg: list[float] = []
+    dropped: int = 0
+    """How many events it could not send."""
+    sw_ident: str | None = None
+    sw_ver: str | None = None
+    sw_sys: str | None = None
+
+    @property
+    def alive(self) -> bool:
+        """False once it has said that it is going, or three heartbeats have failed to come."""
+        silence = time.time() - (self.local_received or self.timestamp)
+        return self.type != "worker-offline" and silence < _MISSED_HEARTBEATS * self.freq

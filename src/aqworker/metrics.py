@@ -1,0 +1,96 @@
+"""The Prometheus metrics that a worker and the dashboard have in common."""
+
+from collections.abc import Callable, Iterable
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram
+from prometheus_client import generate_latest as render
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+CONTENT_TYPE = CONTENT_TYPE_LATEST
+MAX_TASK_NAMES = 1000
+
+_OUTCOMES = ("succeeded", "failed", "retried", "rejected", "revoked")
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+
+
+class Series:
+    """The metrics of one task. All exist from the start, so that a first failure is an increase."""
+
+    def __init__(self, outcomes: dict[str, Counter], runtime: Histogram, wait: Histogram) -> None:
+        self._outcomes = outcomes
+        self._runtime = runtime
+        self._wait = wait
+
+    def count_start(self, waited: float | None) -> None:
+        if waited is not None:
+            self._wait.observe(waited)
+
+    def count_end(self, outcome: str, runtime: float | None) -> None:
+        if outcome in self._outcomes:
+            self._outcomes[outcome].inc()
+            if runtime is not None:
+                self._runtime.observe(runtime)
+
+
+class Metrics(Collector):
+    """`gauges` is called at each scrape."""
+
+    def __init__(self, gauges: Callable[[], Iterable[Metric]]) -> None:
+        self._gauges = gauges
+        self._series: dict[str, Series] = {}
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        self._outcomes = Counter(
+            "aqworker_tasks", "Attempts that have ended.", ["task", "outcome"], registry=registry
+        )
+        self._runtime, self._wait = (
+            Histogram(
+                f"aqworker_task_{name}_seconds", text, ["task"], registry=registry, buckets=_SECONDS
+            )
+            for name, text in (
+                ("runtime", "How long attempts ran."),
+                ("queue_wait", "How long attempts waited, from being due until they began."),
+            )
+        )
+
+    def of(self, task: str) -> Series:
+        if task not in self._series and len(self._series) >= MAX_TASK_NAMES:
+            task = "(other)"
+        if task not in self._series:
+            outcomes = {each: self._outcomes.labels(task, each) for each in _OUTCOMES}
+            self._series[task] = Series(
+                outcomes, self._runtime.labels(task), self._wait.labels(task)
+            )
+        return self._series[task]
+
+    def collect(self) -> Iterable[Metric]:
+        return self._gauges()
+
+    def render(self) -> bytes:
+        return render(self._registry)
+
+
+def gauge(
+    name: str, text: str, labels: list[str], samples: Iterable[tuple[list[str], float]]
+) -> Metric:
+    family = GaugeMetricFamily(f"aqworker_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
+
+
+def worker_gauges(workers: dict[str, tuple[dict[str, list[int]], float]]) -> list[Metric]:
+    """Take each worker's slots, as busy and all by kind, and its loop's lag."""
+    slots = [
+        ([node, kind], counts[0], counts[1])
+        for node, (kinds, _) in workers.items()
+        for kind, counts in kinds.items()
+    ]
+    lags = [([node], lag) for node, (_, lag) in workers.items()]
+    by_kind = ["worker", "kind"]
+    return [
+        gauge("slots_busy", "Slots in use.", by_kind, [(at, busy) for at, busy, _ in slots]),
+        gauge("slots", "Tasks that can run at once.", by_kind, [(at, n) for at, _, n in slots]),
+        gauge("loop_lag_seconds", "How late the event loop is.", ["worker"], lags),
+    ]

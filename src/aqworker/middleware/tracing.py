@@ -1,0 +1,69 @@
+"""OpenTelemetry spans. The app chooses the provider, the exporter and the propagator."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.trace import SpanKind, StatusCode
+
+from aqworker.context import CurrentJob
+from aqworker.errors import RetryLater
+from aqworker.middleware.base import Enqueueing, Middleware
+
+
+class Tracing(Middleware):
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer("aqworker")
+
+    @contextlib.contextmanager
+    def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
+        jobs = enqueueing.jobs
+        attributes: dict[str, str | int] = {"messaging.batch.message_count": len(jobs)}
+        if len(jobs) == 1:
+            attributes = _about(*jobs[0])
+        alike = all(job.task == jobs[0].task for job in jobs)
+        with self._tracer.start_as_current_span(
+            f"send {jobs[0].task}" if alike else "send",
+            kind=SpanKind.PRODUCER,
+            attributes=attributes | _operation("send"),
+        ):
+            propagate.inject(enqueueing.headers)
+            yield
+
+    @contextlib.contextmanager
+    def around_run(self, job: CurrentJob) -> Iterator[None]:
+        attributes = _about(job.id, job.task, job.queue) | _operation("process")
+        attributes |= {"aqworker.attempt": job.attempt, "process.pid": os.getpid()}
+        # Attached, and not only named as the parent, so that the sender's baggage arrives too.
+        token = context.attach(propagate.extract(job.headers))
+        try:
+            with self._tracer.start_as_current_span(
+                f"process {job.task}",
+                kind=SpanKind.CONSUMER,
+                attributes=attributes,
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                try:
+                    yield
+                except BaseException as error:  # the library would pass over a cancellation
+                    if not isinstance(error, RetryLater):
+                        span.record_exception(error)
+                        span.set_attribute("error.type", type(error).__name__)
+                        span.set_status(StatusCode.ERROR, type(error).__name__)
+                    raise
+        finally:
+            context.detach(token)
+
+
+def _operation(kind: str) -> dict[str, str | int]:
+    return {
+        "messaging.system": "aqworker",
+        "messaging.operation.type": kind,
+        "messaging.operation.name": kind,
+    }
+
+
+def _about(id: str, task: str, queue: str) -> dict[str, str | int]:
+    return {"messaging.message.id": id, "messaging.destination.name": queue, "aqworker.task": task}

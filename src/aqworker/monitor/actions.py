@@ -1,0 +1,65 @@
+"""What an operator can do from a monitor. Each returns a sentence, or raises one."""
+
+from collections.abc import Mapping
+
+from aqworker import names
+from aqworker.errors import AqworkerError, InvalidArgument
+from aqworker.monitor.monitor import Monitor
+
+COMMANDS = (
+    "pool_grow",
+    "pool_shrink",
+    "autoscale",
+    "add_consumer",
+    "cancel_consumer",
+    "rate_limit",
+    "time_limit",
+    "shutdown",
+)
+
+_PATIENCE = 5.0
+
+
+class NotObeyed(AqworkerError):
+    """No worker did what was asked."""
+
+
+async def command(
+    monitor: Monitor, name: str, arguments: Mapping[str, object], worker: str | None
+) -> str:
+    """Send a command to one worker, or to all."""
+    if name not in COMMANDS:
+        raise InvalidArgument(f"there is no command {name!r}.{names.suggestion(name, COMMANDS)}")
+    replies = await monitor.app.control.broadcast(name, arguments, worker, True, _PATIENCE)
+    bodies = {node: body for reply in replies for node, body in reply.items()}
+    lines = [f"{node}: {body.get('ok') or body.get('error')}" for node, body in bodies.items()]
+    report = "\n".join([*lines, *(f"{node}: no answer" for node in replies.missing)])
+    if not any("ok" in body for body in bodies.values()):
+        raise NotObeyed(report or "No worker answered")
+    if name != "shutdown":
+        await monitor.refresh()
+    return report
+
+
+async def revoke(monitor: Monitor, id: str, terminate: bool) -> str:
+    app = monitor.app
+    replies = await app.control.revoke(id, terminate, reply=True, timeout=_PATIENCE)
+    for body in (body for reply in replies for body in reply.values() if "error" in body):
+        raise NotObeyed(body["error"])
+    if not replies and app.conf.store is None:
+        raise NotObeyed("No worker answered, and there is no store to keep the revocation")
+    return f"Revoked {id}"
+
+
+async def replay(monitor: Monitor, id: str, queue: str) -> str:
+    async with monitor.browsing:
+        jobs = await monitor.app.dead_letters.replay(id, queue=queue)
+    await monitor.refresh()
+    return f"Replayed as {', '.join(job.id for job in jobs)}"
+
+
+async def discard(monitor: Monitor, id: str, queue: str) -> str:
+    async with monitor.browsing:
+        await monitor.app.dead_letters.discard(id, queue=queue)
+    await monitor.refresh()
+    return f"Discarded {id}"

@@ -1,0 +1,196 @@
+"""Watching a cluster: its events, and what its workers and queues say when they are asked."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, NoReturn, Self
+
+from aqworker.app import App
+from aqworker.client import following
+from aqworker.control.shapes import Overview
+from aqworker.errors import AqworkerError
+from aqworker.event_format import Event
+from aqworker.events import State, Subscription, TaskState, WorkerState
+from aqworker.events.views import TaskEvent, read_task_event
+from aqworker.monitor.history import History
+from aqworker.queues import QueueStats
+from aqworker.records import Record
+from aqworker.timing import spawn, stop, wait_for_event
+
+POLL_INTERVAL = 2.0
+
+_OFFLINE_SHOWN_FOR = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    """Where workers share a name, the second is `name#2`."""
+    status: Literal["online", "silent", "offline"]
+    overview: Overview | None
+    heartbeat: WorkerState | None
+
+
+class Monitor:
+    """Keeps task events on and its picture current, through outages, for as long as it is open."""
+
+    def __init__(self, app: App, on_task: Callable[[TaskEvent], None] | None = None) -> None:
+        self.app = app
+        self._client = app._client
+        self.state = State()
+        self.history = History()
+        self.queues: dict[str, QueueStats] = {}
+        self.browsing = asyncio.Lock()
+        """On RabbitMQ, dead letters that one reader holds are out of any other's sight."""
+        self._on_task = on_task
+        self._events: Subscription | None = None
+        self._failures: dict[str, AqworkerError] = {}
+        self._overviews: dict[str, Overview] = {}
+        self._missing: list[str] = []
+        self._unclaimed: set[tuple[str, float]] = set()
+        self._tried = asyncio.Event()
+        self._outdated = asyncio.Event()
+        self._refreshing = asyncio.Lock()
+        self._services: list[asyncio.Task[NoReturn]] = []
+
+    async def __aenter__(self) -> Self:
+        """Return after a first look, even if the broker is away."""
+        self._services = [spawn(self._listen()), spawn(self._keep_time())]
+        try:
+            await self._tried.wait()
+            await self.refresh()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._services.append(spawn(self._poll()))
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await stop(*self._services)
+
+    @property
+    def problem(self) -> AqworkerError | None:
+        """Why the picture is not current."""
+        return (self._events and self._events.error) or next(iter(self._failures.values()), None)
+
+    @property
+    def dropped(self) -> int:
+        """How many events came too fast for this monitor, or could not leave a live worker."""
+        ours = self._events.dropped if self._events else 0
+        return ours + sum(worker.dropped for worker in self.state.alive_workers())
+
+    def nodes(self) -> list[Node]:
+        heartbeats, recently = self.state.workers, time.time() - _OFFLINE_SHOWN_FOR
+        nodes = {
+            name: Node(name, "online", overview, heartbeats.get(overview["hostname"]))
+            for name, overview in self._overviews.items()
+        }
+        for name, beat in heartbeats.items():
+            if name not in nodes and (beat.local_received or 0) > recently:
+                nodes[name] = Node(name, "silent" if beat.alive else "offline", None, beat)
+        for name in self._missing:
+            nodes.setdefault(name, Node(name, "silent", None, None))
+        return sorted(nodes.values(), key=lambda node: (node.status == "offline", node.name))
+
+    def search(self, text: str, states: Collection[str], limit: int) -> list[TaskState]:
+        """Return the newest tasks that have all the words, and one of the states if given."""
+        words = text.casefold().split()
+
+        def matches(task: TaskState) -> bool:
+            if states and task.state not in states:
+                return False
+            haystack = _searchable(task) if words else ""
+            return all(word in haystack for word in words)
+
+        return list(islice(filter(matches, reversed(self.state.tasks.values())), limit))
+
+    async def record_of(self, id: str) -> Record | None:
+        """Look a job up in the store, if there is one to ask."""
+        store = self._client.session().backend.store
+        return None if store is None or self.problem else await following.read(store, id)
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            try:
+                await self._ask_workers()
+                consumed = [queue for each in self._overviews.values() for queue in each["queues"]]
+                names = sorted({*await self.app.queues.names(), *consumed, *self._heard_queues()})
+                async with self.browsing:
+                    self.queues = await self.app.queues.stats(*names)
+            except AqworkerError as error:
+                self._failures["asking"] = error
+            else:
+                self._failures.pop("asking", None)
+
+    def _heard_queues(self) -> list[str]:
+        """RabbitMQ lists no queues, and one that has lost its workers is the one to watch."""
+        return [name for name, stats in self.queues.items() if stats.ready or stats.dead]
+
+    async def _ask_workers(self) -> None:
+        replies = await self.app.control.inspect(timeout=POLL_INTERVAL).ask("_overview")
+        self._overviews = {name: each for name, each in replies.items() if "error" not in each}
+        self._missing = [*replies.missing, *replies.keys() - self._overviews.keys()]
+        for overview in self._overviews.values():
+            for recap in overview["active"]:
+                known = self.state.tasks.get(recap["uuid"])
+                if known is None or known.args is None or known.retries < recap["retries"]:
+                    self.state.event(recap | {"hostname": overview["hostname"], "runtime": None})
+        self._notice_losses()
+
+    def _notice_losses(self) -> None:
+        """Events can be missed. A task that no worker holds in two polls is not running."""
+        held = {id for overview in self._overviews.values() for id in overview["held"]}
+        silent = {node.name for node in self.nodes() if node.status == "silent"}
+        before, self._unclaimed = self._unclaimed, set()
+        for task in self.state.unfinished_tasks():
+            in_worker = task.state in ("RECEIVED", "STARTED", "UNKNOWN")
+            if in_worker and task.uuid not in held and task.hostname not in silent:
+                self._unclaimed.add((task.uuid, task.timestamp))
+                task.lost = (task.uuid, task.timestamp) in before
+            else:
+                task.lost = False
+
+    async def _poll(self) -> NoReturn:
+        while True:
+            await wait_for_event(self._outdated, POLL_INTERVAL)
+            self._outdated.clear()
+            await self.refresh()
+
+    async def _keep_time(self) -> NoReturn:
+        while True:
+            if self.queues and self.problem is None:
+                self.history.mark(time.time(), sum(each.ready for each in self.queues.values()))
+            await asyncio.sleep(0.5)
+
+    async def _listen(self) -> NoReturn:
+        while True:
+            try:
+                async with self.app.events.subscribe(enable=True) as self._events:
+                    self._failures.pop("listening", None)
+                    self._tried.set()
+                    async for event in self._events:
+                        self._fold(event)
+            except AqworkerError as error:
+                self._failures["listening"] = error
+            finally:
+                self._tried.set()
+            await asyncio.sleep(1)
+
+    def _fold(self, event: Event) -> None:
+        if (typed := read_task_event(event)) is None:
+            self.state.event(event)
+            if event.get("type") in ("worker-online", "worker-offline"):
+                self._outdated.set()
+        else:
+            self.state.add(typed)
+            self.history.add(typed, event["local_received"])
+            if self._on_task is not None:
+                self._on_task(typed)
+
+
+def _searchable(task: TaskState) -> str:
+    fields = (task.uuid, task.name, task.state, task.queue, task.hostname)
+    texts = (task.args, task.kwargs, task.result, task.exception)
+    return "\n".join(filter(None, (*fields, *texts))).casefold()

@@ -1,0 +1,5 @@
+"""`aqworker events`: the monitor in a terminal."""
+
+from aqworker.monitor.terminal.screen import TerminalMonitor
+
+__all__ = ["TerminalMonitor"]
