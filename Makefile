@@ -15,9 +15,10 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/runtime.stamp
+bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.ping
 	$(BIN)/python -m benchmarks.fan_in
+	$(BIN)/python -m benchmarks.events
 	$(BIN)/python -m benchmarks.drain
 
 $(BIN)/pip:

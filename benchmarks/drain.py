@@ -74,8 +74,8 @@ def install_peer():
     return subprocess.check_output([PEER / "bin" / "python", "-c", query], text=True).strip()
 
 
-def drain(contender, url, results, tasks, folder):
-    name = f"bench{secrets.token_hex(4)}"
+def drain(contender, url, results, tasks, folder, name=None):
+    name = name or f"bench{secrets.token_hex(4)}"
     report = folder / f"{name}.txt"
     env = os.environ | {
         "BENCH_URL": url,

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram
-from prometheus_client import generate_latest as render
+from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-CONTENT_TYPE = CONTENT_TYPE_LATEST
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
 MAX_TASK_NAMES = 1000
 
 _OUTCOMES = ("succeeded", "failed", "retried", "rejected", "revoked")
@@ -39,20 +38,11 @@ class Metrics(Collector):
     def __init__(self, gauges: Callable[[], Iterable[Metric]]) -> None:
         self._gauges = gauges
         self._series: dict[str, Series] = {}
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
         self._outcomes = Counter(
-            "aqworker_tasks", "Attempts that have ended.", ["task", "outcome"], registry=registry
+            "aqworker_tasks", "Attempts that have ended.", ["task", "outcome"], registry=None
         )
-        self._runtime, self._wait = (
-            Histogram(
-                f"aqworker_task_{name}_seconds", text, ["task"], registry=registry, buckets=_SECONDS
-            )
-            for name, text in (
-                ("runtime", "How long attempts ran."),
-                ("queue_wait", "How long attempts waited, from being due until they began."),
-            )
-        )
+        self._runtime = _histogram("runtime", "How long attempts ran.")
+        self._wait = _histogram("queue_wait", "How long attempts waited after they were due.")
 
     def of(self, task: str) -> Series:
         if task not in self._series and len(self._series) >= MAX_TASK_NAMES:
@@ -65,10 +55,20 @@ class Metrics(Collector):
         return self._series[task]
 
     def collect(self) -> Iterable[Metric]:
-        return self._gauges()
+        yield from self._gauges()
+        for metric in (self._outcomes, self._runtime, self._wait):
+            for family in metric.collect():  # the library's switch for this is process-wide
+                family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+                yield family
 
     def render(self) -> bytes:
-        return render(self._registry)
+        return generate_latest(self)
+
+
+def _histogram(name: str, text: str) -> Histogram:
+    return Histogram(
+        f"aqworker_task_{name}_seconds", text, ["task"], registry=None, buckets=_SECONDS
+    )
 
 
 def gauge(

@@ -14,8 +14,8 @@ from aqworker.records import Progress
 Row = list[Text]
 
 # Each heading has its width.
-WORKER_COLUMNS = {"worker": 22, "status": 7, "running": 7, "started": 10, "lag": 7, "queues": 40}
-QUEUE_COLUMNS = {"queue": 12, "ready": 9, "held": 6, "delayed": 7, "dead": 7}
+WORKER_COLUMNS = {"worker": 18, "status": 7, "running": 7, "started": 9, "lag": 6, "queues": 40}
+QUEUE_COLUMNS = {"queue": 10, "ready": 8, "held": 5, "delayed": 7, "dead": 6}
 TASK_COLUMNS = {"time": 8, "state": 8, "task": 26, "id": 8, "ran": 8, "detail": 160}
 
 _COLOURS = {
@@ -61,7 +61,8 @@ def task_row(task: TaskState) -> Row:
     elif task.state == "STARTED" and task.progress:
         detail = plain(_progress(task.progress), "cyan")
     else:
-        detail = plain(_call(task), "dim")
+        result = "" if task.result in (None, "None") else f" → {task.result}"
+        detail = plain(f"{_arguments(task)}{result}".strip(), "dim")
     return [
         plain(_clock(task.timestamp), "dim"),
         _badge(task.state),
@@ -73,13 +74,11 @@ def task_row(task: TaskState) -> Row:
 
 
 def task_detail(task: TaskState) -> Text:
+    where = [task.queue and f"from {task.queue}", task.hostname and f"on {task.hostname}"]
     fields = {
-        "id": task.uuid,
-        "task": task.name,
-        "state": f"{task.state}, attempt {task.retries + 1}",
-        "where": " on ".join(filter(None, [task.queue, task.hostname])),
-        "args": task.args,
-        "kwargs": task.kwargs,
+        "task": f"{task.name}[{task.uuid}]",
+        "state": ", ".join(filter(None, [task.state, f"attempt {task.retries + 1}", *where])),
+        "args": _arguments(task),
         "progress": task.progress and _progress(task.progress),
         "result": task.result,
         "error": task.exception,
@@ -108,10 +107,8 @@ def _ran_for(task: TaskState) -> float | None:
     return task.runtime
 
 
-def _call(task: TaskState) -> str:
-    parts = [each for each in (task.args, task.kwargs) if each not in (None, "()", "{}")]
-    result = [] if task.result in (None, "None") else ["→", task.result]
-    return " ".join(map(str, [*parts, *result]))
+def _arguments(task: TaskState) -> str:
+    return " ".join(each for each in (task.args, task.kwargs) if each and each not in ("()", "{}"))
 
 
 def _progress(progress: Progress) -> str:

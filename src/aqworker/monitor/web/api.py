@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
@@ -22,6 +22,7 @@ from aqworker.monitor.monitor import Monitor, Node
 from aqworker.records import clip
 
 T = TypeVar("T", bound=Struct)
+V = TypeVar("V")
 
 _MAX_BODY = 64 * 2**10
 _POINTS = 120
@@ -162,12 +163,14 @@ class Api:
         }
 
     async def _scheduled(self, _: _Nothing) -> object:
-        replies = await self._app.control.inspect().scheduled()
-        entries = [each for reply in replies.values() if isinstance(reply, list) for each in reply]
+        inspect = self._app.control.inspect()
+        entries = _joined(await inspect.scheduled())
+        revoked = set(_joined(await inspect.revoked()) if entries else ())
         return [
             {
                 "eta": each["eta"],
                 "uuid": (request := each["request"])["id"],
+                "revoked": request["id"] in revoked,
                 "name": request["name"],
                 "queue": request["delivery_info"]["routing_key"],
                 "args": clip(repr(tuple(request["args"])), 1000),
@@ -228,6 +231,10 @@ async def _body(request: Request) -> bytes:
         if len(body := body + chunk) > _MAX_BODY:
             raise HTTPException(413, f"a request can have at most {_MAX_BODY:,} bytes")
     return body
+
+
+def _joined(replies: Mapping[str, list[V]]) -> list[V]:
+    return [each for reply in replies.values() if isinstance(reply, list) for each in reply]
 
 
 def _worker(node: Node) -> dict[str, object]:

@@ -1,7 +1,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { call, relative, when } from "../format.js";
-import { button, card, empty, heading, link, table } from "../parts.js";
+import { badge, button, card, empty, heading, link, table } from "../parts.js";
 import { revoke } from "./tasks.js";
 
 export const scheduled = {
@@ -23,7 +23,9 @@ export const scheduled = {
       ["Task", (task) => link(task.name, "task", { id: task.uuid })],
       ["Arguments", call, "wide.code"],
       ["Queue", (task) => task.queue],
-      !status.read_only && ["", (task) => button("Revoke", () => revoke(task, false)), "number"],
+      ["", (task) => (task.revoked
+        ? badge("revoked")
+        : !status.read_only && button("Revoke", () => revoke(task, false))), "number"],
     ], status.workers
       ? empty("No task is delayed", "Those with a countdown or an eta wait here, and so do retries.")
       : empty("No worker is running", "Delayed tasks are listed for the queues that workers consume."),
