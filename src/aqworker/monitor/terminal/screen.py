@@ -39,8 +39,8 @@ class TerminalMonitor(App[None]):
         Binding("f", "filter", "Filter"),
         Binding("r", "revoke(False)", "Revoke"),
         Binding("t", "revoke(True)", "Terminate"),
-        Binding("l", "rate_limit", "Rate limit"),
-        Binding("s", "shutdown", "Shut down worker"),
+        Binding("l", "rate_limit", "Limit"),
+        Binding("s", "shutdown", "Shutdown"),
         Binding("escape", "follow", "Live"),
         Binding("q", "quit", "Quit"),
     ]
