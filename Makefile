@@ -7,6 +7,7 @@ demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
 
 test: lint
+	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses 3
 
 lint: .venv/dev.stamp

@@ -46,7 +46,10 @@ async def test_a_pages_examples_run(page, tmp_path):
     worker = processes.WorkerProcess(start, tmp_path / "worker.log", processes.environment())
     try:
         await worker.logs("\nready\n")
-        done = await processes.run(sys.executable, "-c", RUN_WITH_AWAIT, cwd=tmp_path, stdin=script)
+        env = processes.environment() | {"OPS_TOKEN": "sesame"}
+        done = await processes.run(
+            sys.executable, "-c", RUN_WITH_AWAIT, cwd=tmp_path, env=env, stdin=script
+        )
         assert done.returncode == 0, done.stderr
         for command in commands:
             if command is not start:

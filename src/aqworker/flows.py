@@ -54,7 +54,8 @@ def begin(step: Step, argument: Raw, hops: list[Hop], parent: str | None) -> tup
     others = bytes(template.args).strip()[1:-1].strip()
     args = Raw(b"[%b%b%b]" % (bytes(argument), b"," if others else b"", others))
     delay = step.countdown or max(0, (template.eta or 0) - now)
-    return replace(template, args=args, next=hops or None, parent=parent, eta=now + delay), delay
+    eta = now + delay if delay else None
+    return replace(template, args=args, next=hops or None, parent=parent, eta=eta, due=now), delay
 
 
 def ending(id: str, task: str, state: JobState, failure: Failure) -> Record:

@@ -37,6 +37,8 @@ class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
     """Tells this job from others that had its id. Only an id that the sender chose needs one."""
     sent: float | None = None
     eta: float | None = None
+    due: float | None = None
+    """When a later step, or another try, became ready to run."""
     expires: float | None = None
     stamps: dict[str, Stamp | list[Stamp]] | None = None
     tracked: bool = True

@@ -47,7 +47,7 @@ def arguments_as_text(message: Message) -> tuple[str, str]:
 
 def value(encoded: Raw) -> Any:
     text = bytes(memoryview(encoded)[: _MAX_VALUE + 1])
-    if b'"class":"pydantic.types:Secret' in text:
+    if b'{"$":"object","secret":true' in text:
         return HIDDEN
     if len(text) <= _MAX_VALUE and text.count(b"[") + text.count(b"{") < 40:
         try:

@@ -31,7 +31,7 @@ class Queues:
         if only:
             return list(dict.fromkeys(read("a queue's name", names.name, each) for each in only))
         in_use = await self._client.session().backend.broker.known_queues(
-            [lane.track for lane in self._lanes("")]
+            [lane.track for lane in self.lanes("")]
         )
         return sorted(in_use.union(self._client.declared_queues()))
 
@@ -40,7 +40,7 @@ class Queues:
         backend = self._client.session().backend
         stats = {}
         for queue in await self.names(*queues):
-            tracks = [lane.track for lane in self._lanes(queue)]
+            tracks = [lane.track for lane in self.lanes(queue)]
             ready, unacked, delayed, dead = await backend.broker.depth(queue, tracks)
             if backend.store is not None and delayed is not None:
                 try:
@@ -59,13 +59,13 @@ class Queues:
         purge = Purge(session.backend, session.recorder, self._client.settings)
         try:
             for queue in await self.names(*queues):
-                await purge.empty(queue, self._lanes(queue))
+                await purge.empty(queue, self.lanes(queue))
         finally:
             await purge.finish()
         return purge.count
 
-    def _lanes(self, queue: str) -> list[Lane]:
-        """Where it is cheap, look at every priority, so that an app need not declare them."""
+    def lanes(self, queue: str) -> list[Lane]:
+        """Return the physical queues. Where it is cheap, those of undeclared priorities too."""
         probe = self._client.session().backend.broker.probes_freely
         return lanes.of_queue(
             queue, MAX_PRIORITIES if probe else self._client.settings.priorities(queue)

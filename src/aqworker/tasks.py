@@ -198,6 +198,11 @@ class Task(Sender[P, R]):
         """Built on first use, by when the classes that the annotations name have been defined."""
         return TaskCodec(self.name, self.function)
 
+    @property
+    def hides_arguments(self) -> bool:
+        """A secret that is sent by name is plain text, which only its parameter gives away."""
+        return self.spec.hide_arguments or self.codec.takes_secret()
+
     def job(self, id: str) -> Job[R]:
         """Return a handle for a job of this task, in any process."""
         return job_by_id(id, self._target.client, self._target.find_codec)

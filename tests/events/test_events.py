@@ -3,6 +3,7 @@ import os
 import signal
 from datetime import UTC, datetime
 
+import pydantic
 import pytest
 
 from aqworker import BrokerUnavailable, Camera, InvalidArgument, Reject, Retry, current_job
@@ -225,3 +226,24 @@ async def test_a_camera_that_clears_sees_each_event_once(app, double):
 def test_an_unknown_type_is_refused(app):
     with pytest.raises(InvalidArgument, match="Did you mean 'task-failed'"):
         app.events.subscribe(["task-failure"])
+
+
+class ApiKey(pydantic.SecretStr):
+    pass
+
+
+@pytest.mark.on("sqlite")
+async def test_secret_types_are_in_no_event(make_app):
+    app = make_app(task_send_sent_event=True)
+
+    @app.task(name="rotate")
+    async def rotate(key: ApiKey) -> list[ApiKey]:
+        return [key]
+
+    async with app.worker(), app.events.subscribe(enable=True) as events:
+        await rotate.enqueue(ApiKey("hunter2"))
+        await make_app().send("rotate", ["hunter2"])
+        seen = await heard(events, "task-succeeded", 2)
+        if "sent" not in types(seen):
+            seen += await heard(events, "task-sent")
+    assert "hunter2" not in repr(seen)

@@ -31,7 +31,7 @@ ENDINGS = {
 def lives(draw):
     """A job's events, from hosts whose clocks disagree, and the state that it ends in."""
     skews = {host: draw(st.integers(0, 600)) for host in ("sender", "w1", "w2")}
-    events = []
+    events, hosts = [], st.sampled_from(["w1", "w2"])
 
     def add(host, type, retries, **fields):
         at = len(events)
@@ -41,10 +41,11 @@ def lives(draw):
     add("sender", "sent", 0, args="(1, 2)", queue="default")
     last = draw(st.integers(0, 3))
     for retries in range(last + 1):
-        host = draw(st.sampled_from(["w1", "w2"]))
+        host = draw(hosts)
         for setback in draw(st.lists(st.sampled_from(["released", "rejected"]), max_size=2)):
             add(host, "received", retries, args="(1, 2)", queue="default")
             add(host, setback, retries, requeue=setback == "rejected")
+            host = draw(hosts)
         add(host, "received", retries, args="(1, 2)", queue="default")
         add(host, "started", retries, pid=retries)
         add(host, "progress", retries, progress={"done": retries})

@@ -156,3 +156,36 @@ async def test_a_killed_workers_task_does_not_seem_to_run_for_ever(sample, start
         worker.signal(signal.SIGKILL)
         await until(is_unknown)
         assert [node.status for node in monitor.nodes()] == ["offline"]
+
+
+@pytest.mark.on("redis", "amqp")
+async def test_an_action_reaches_one_of_two_namesakes_and_its_queue_stays_listed(app):
+    async def queues():
+        return [each["name"] for each in (await client.get("/api/status")).json()["queues"]]
+
+    first, second = app.worker(hostname="w@h"), app.worker(hostname="w@h", queues=["rare"])
+    async with first, second, client_of(app) as client:
+        await client.post("/api/control", json=SHUTDOWN | {"worker": "w@h#2"})
+        assert (first.stopping, second.stopping) == (False, True)
+        await second.wait()
+        await client.post("/api/control", json={"command": "pool_grow", "worker": None})
+        assert await queues() == ["default", "rare"]
+
+
+@pytest.mark.on("redis")
+async def test_a_waiting_task_is_listed_with_no_worker_and_shown_as_revoked(app, tasks):
+    app.conf.task_send_sent_event = True
+    async with client_of(app) as client:
+        await client.get("/api/status")
+        job = await tasks.greet.options(countdown=600).enqueue("later")
+        await app.send("stranger", ["hunter2"], countdown=700)
+        listed = (await client.get("/api/scheduled")).json()
+        assert [each["args"] for each in listed] == ["('later',)", "('<hidden>',)"]
+
+        async def states():
+            return [each["state"] for each in (await client.get("/api/tasks?q=greet")).json()]
+
+        assert await until(states) == ["PENDING"]
+        revocations = [await client.post("/api/revoke", json={"id": job.id}) for _ in range(2)]
+        assert [each.status_code for each in revocations] == [200, 409]
+        assert await states() == ["REVOKED"]

@@ -10,6 +10,8 @@ import subprocess
 import time
 from pathlib import Path
 
+_NO_SPINNING = "+sbwt none +sbwtdcpu none +sbwtdio none"
+
 
 class MissingProgram(Exception):
     def __init__(self, program):
@@ -134,7 +136,7 @@ class RabbitServer(Server):
             "RABBITMQ_LOG_BASE": str(self.folder),
             "RABBITMQ_LOGS": "-",
             "RABBITMQ_CTL_ERL_ARGS": loopback,
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{loopback} -start_epmd false",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{loopback} -start_epmd false {_NO_SPINNING}",
         }
 
     def start(self):

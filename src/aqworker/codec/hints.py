@@ -153,6 +153,9 @@ class Classes:
         for hint in hints:
             self._collect(hint)
 
+    def has_secret(self) -> bool:
+        return any(map(models.is_secret, self._by_name.values()))
+
     def __contains__(self, cls: type) -> bool:
         return self._by_name.get(class_name(cls)) is cls
 

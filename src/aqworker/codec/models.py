@@ -89,7 +89,7 @@ class _PydanticValues:
     """Types such as SecretStr and HttpUrl."""
 
     def dump(self, instance: Any) -> object:
-        if hasattr(instance, "get_secret_value"):  # its JSON form is a row of asterisks
+        if is_secret(type(instance)):  # its JSON form is a row of asterisks
             return instance.get_secret_value()
         return _adapter(instance.__class__).dump_python(instance, mode="json")
 
@@ -110,6 +110,10 @@ def family_of(cls: type) -> Family | None:
     if hasattr(cls, "model_construct"):
         return _PydanticModels()
     return _PydanticValues() if is_pydantic(cls) else None
+
+
+def is_secret(cls: type) -> bool:
+    return hasattr(cls, "get_secret_value")
 
 
 def is_pydantic(cls: type) -> bool:

@@ -61,6 +61,9 @@ class TaskCodec:
         declared = self._signature.parameters.items()
         return [each.replace(annotation=self._parameters[name].hint) for name, each in declared]
 
+    def takes_secret(self) -> bool:
+        return hints.Classes(each.hint for each in self._parameters.values()).has_secret()
+
     def encode_arguments(
         self, args: Sequence[object], kwargs: Mapping[str, object], max_size: int, to_come: int = 0
     ) -> Arguments:

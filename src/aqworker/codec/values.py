@@ -104,7 +104,9 @@ class Packer:
             )
         self._met_model = True
         state = self._pack(family.dump(value), depth)
-        return {TAG: "object", "class": class_name(kind), "v": state}
+        # Ahead of the value, so that whoever shows only the start of it sees this too.
+        warning = {"secret": True} if models.is_secret(kind) else {}
+        return {TAG: "object", **warning, "class": class_name(kind), "v": state}
 
     def _spend(self, size: int) -> None:
         """Count a lower bound of the output, to stop early on huge or much-shared structures."""

@@ -90,13 +90,13 @@ class Poll:
         silent = [
             label
             for member, label in self._labels().items()
-            if member not in self._responded and addresses(members[member])
+            if member not in self._responded and addresses(members[member], member)
         ]
         expected = {
             *(self._request.destination or ()),
             *(heard if self._roster.names is None else ()),
         }
-        return sorted([*silent, *filter(addresses, expected.difference(members.values()))])
+        return sorted([*silent, *filter(addresses, expected.difference(members.values(), members))])
 
 
 def _numbered(node: str, number: int) -> str:

@@ -39,7 +39,7 @@ class Responder:
     ) -> None:
         """`on_gap` gets True when requests may be missed, and False when they are heard again."""
         self._broker = broker
-        self._member = Member(f"{time.time_ns():016x}{secrets.token_hex(4)}", node)
+        self.member = Member(f"{time.time_ns():016x}{secrets.token_hex(4)}", node)
         self._commands = commands
         self._max_size = max_size
         self._on_gap = on_gap
@@ -54,7 +54,7 @@ class Responder:
     async def start(self, handle_for: Callable[[Command], object]) -> None:
         """`handle_for` gives the first argument of a command."""
         self._handle_for = handle_for
-        await self._broker.join(wire.TOPIC, self._member)
+        await self._broker.join(wire.TOPIC, self.member)
         self._unsubscribe = self._broker.subscribe(wire.TOPIC, self)
         await self._listening
 
@@ -93,15 +93,15 @@ class Responder:
         task.add_done_callback(self._in_progress.discard)
 
     async def _serve(self, request: wire.Request) -> None:
-        addressed = request.addresses(self._member.name)
+        addressed = request.addresses(self.member.name, self.member.id)
         body = await self._obey(request) if addressed else wire.NOT_ADDRESSED
         if request.reply_to is None:
             return
         reply = wire.Reply(
             v=wire.VERSION,
             ticket=request.ticket,
-            node=self._member.name,
-            member=self._member.id,
+            node=self.member.name,
+            member=self.member.id,
             body=body,
             clock=self.clock.value,
         )

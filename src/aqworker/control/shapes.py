@@ -121,6 +121,7 @@ class Stats(TypedDict):
 
 
 class TaskLimits(TypedDict):
+    hidden: bool
     rate_limit: str | None
     soft_time_limit: float | None
     time_limit: float | None
@@ -129,6 +130,7 @@ class TaskLimits(TypedDict):
 class Overview(TypedDict):
     """What a worker tells the monitors."""
 
+    id: str
     hostname: str
     stats: Stats
     queues: list[str]

@@ -26,8 +26,9 @@ class Request(Versioned, kw_only=True, omit_defaults=True):
     ticket: _Short = ""
     clock: _Clock = 0
 
-    def addresses(self, node: str) -> bool:
-        named = self.destination is None or node in self.destination
+    def addresses(self, node: str, member: str = "") -> bool:
+        """A member's id picks one among workers that share a name."""
+        named = self.destination is None or node in self.destination or member in self.destination
         return named and (self.pattern is None or fnmatchcase(node, self.pattern))
 
 

@@ -67,4 +67,6 @@ def _matching(patterns: Iterable[str]) -> frozenset[str]:
             hint = names.suggestion(glob, event_format.TYPES)
             raise InvalidArgument(f"there is no event of the type {pattern!r}.{hint}")
         wanted.update(found)
+    if not wanted:
+        raise InvalidArgument("name at least one type of event")
     return frozenset(wanted)

@@ -1,7 +1,7 @@
 """A task and a worker as their events show them.
 
-Each keeps the latest event of each type, by an order that depends on the events alone. So the
-order in which they arrive makes no difference.
+A task keeps the latest event of each type and host, by an order that depends on the events alone.
+So the order in which they arrive makes no difference.
 """
 
 import time
@@ -78,9 +78,13 @@ class TaskEvent(msgspec.Struct, kw_only=True, gc=False):
         return "PENDING" if self.requeue else _PHASES[self.type]
 
     def order(self) -> tuple[object, ...]:
-        """Hosts' clocks may differ, so they decide only what the events' meaning leaves open."""
         stage = 2 if self.phase in FINAL else self.type != "task-sent"
         return stage, self.retries, self.timestamp, _RANKS[self.type], self.clock, self.hostname
+
+    def weight(self) -> tuple[object, ...]:
+        """Among hosts, whose clocks may differ, one that has the task outweighs one that had."""
+        stage, retries, *rest = self.order()
+        return stage, retries, self.phase != "PENDING", *rest
 
 
 def read_task_event(event: object) -> TaskEvent | None:
@@ -94,10 +98,10 @@ def read_task_event(event: object) -> TaskEvent | None:
 class TaskState:
     """One job. What no event has told is None."""
 
-    __slots__ = ("_events", "_latest", "_order", "lost", "uuid")
+    __slots__ = ("_by_host", "_events", "_latest", "lost", "uuid")
 
     _latest: TaskEvent
-    _order: tuple[object, ...]
+    _by_host: dict[str, TaskEvent]
     lost: bool
     """Set by a monitor that finds no worker holding it. Any later event clears it."""
 
@@ -197,12 +201,15 @@ class TaskState:
         order, rival = event.order(), self._events.get(event.type)
         if rival is None or order > rival.order():
             self._events[event.type] = event
-        if order > self._order:
-            self._latest, self._order, self.lost = event, order, False
+        hosts = self._by_host
+        if event.hostname not in hosts or order > hosts[event.hostname].order():
+            hosts[event.hostname], self.lost = event, False
+            self._latest = event if len(hosts) == 1 else max(hosts.values(), key=TaskEvent.weight)
 
     def _start_with(self, event: TaskEvent) -> None:
         self._events = {event.type: event}
-        self._latest, self._order, self.lost = event, event.order(), False
+        self._by_host = {event.hostname: event}
+        self._latest, self.lost = event, False
 
     def _in_order(self) -> list[TaskEvent]:
         return sorted(self._events.values(), key=TaskEvent.order, reverse=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from aqworker import names
 from aqworker.errors import AqworkerError, InvalidArgument
+from aqworker.events.views import FINAL
 from aqworker.monitor.monitor import Monitor
 
 COMMANDS = (
@@ -30,10 +31,14 @@ async def command(
     """Send a command to one worker, or to all."""
     if name not in COMMANDS:
         raise InvalidArgument(f"there is no command {name!r}.{names.suggestion(name, COMMANDS)}")
-    replies = await monitor.app.control.broadcast(name, arguments, worker, True, _PATIENCE)
+    ids = {node.name: node.overview["id"] for node in monitor.nodes() if node.overview}
+    destination = None if worker is None else ids.get(worker, worker)
+    replies = await monitor.app.control.broadcast(name, arguments, destination, True, _PATIENCE)
     bodies = {node: body for reply in replies for node, body in reply.items()}
-    lines = [f"{node}: {body.get('ok') or body.get('error')}" for node, body in bodies.items()]
-    report = "\n".join([*lines, *(f"{node}: no answer" for node in replies.missing)])
+    lines = [
+        f"{worker or node}: {body.get('ok') or body.get('error')}" for node, body in bodies.items()
+    ]
+    report = "\n".join([*lines, *(f"{worker or node}: no answer" for node in replies.missing)])
     if not any("ok" in body for body in bodies.values()):
         raise NotObeyed(report or "No worker answered")
     if name != "shutdown":
@@ -42,12 +47,18 @@ async def command(
 
 
 async def revoke(monitor: Monitor, id: str, terminate: bool) -> str:
-    app = monitor.app
+    app, task = monitor.app, monitor.state.tasks.get(id)
+    if task is not None and task.state in FINAL:
+        raise NotObeyed(f"{id} has ended already")
+    is_running = task is not None and task.state == "STARTED"
     replies = await app.control.revoke(id, terminate, reply=True, timeout=_PATIENCE)
     for body in (body for reply in replies for body in reply.values() if "error" in body):
         raise NotObeyed(body["error"])
     if not replies and app.conf.store is None:
         raise NotObeyed("No worker answered, and there is no store to keep the revocation")
+    await monitor.look_up(id)
+    if is_running and not terminate:
+        return f"{id} runs on, but will not retry. To stop it, terminate it"
     return f"Revoked {id}"
 
 

@@ -1,19 +1,22 @@
 """Watching a cluster: its events, and what its workers and queues say when they are asked."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, NoReturn, Self
 
+from aqworker import previews
 from aqworker.app import App
 from aqworker.client import following
 from aqworker.control.shapes import Overview
 from aqworker.errors import AqworkerError
 from aqworker.event_format import Event
 from aqworker.events import State, Subscription, TaskState, WorkerState
-from aqworker.events.views import TaskEvent, read_task_event
+from aqworker.events.views import FINAL, TaskEvent, read_task_event
+from aqworker.message import Message, Undecodable, decode
 from aqworker.monitor.history import History
 from aqworker.queues import QueueStats
 from aqworker.records import Record
@@ -22,6 +25,16 @@ from aqworker.timing import spawn, stop, wait_for_event
 POLL_INTERVAL = 2.0
 
 _OFFLINE_SHOWN_FOR = 600.0
+_DROPS_SHOWN_FOR = 120.0
+_MAX_REMEMBERED = 200
+_EVENT_OF_STATE = {
+    "PENDING": "task-sent",
+    "STARTED": "task-started",
+    "RETRY": "task-retried",
+    "SUCCESS": "task-succeeded",
+    "FAILURE": "task-failed",
+    "REVOKED": "task-revoked",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +63,10 @@ class Monitor:
         self._overviews: dict[str, Overview] = {}
         self._missing: list[str] = []
         self._unclaimed: set[tuple[str, float]] = set()
+        self._drop_counts: dict[str, int] = {}
+        self._dropped_at = 0.0
+        self.dropped = 0
+        """How many events have lately come too fast for this monitor, or not left a worker."""
         self._tried = asyncio.Event()
         self._outdated = asyncio.Event()
         self._refreshing = asyncio.Lock()
@@ -74,12 +91,6 @@ class Monitor:
     def problem(self) -> AqworkerError | None:
         """Why the picture is not current."""
         return (self._events and self._events.error) or next(iter(self._failures.values()), None)
-
-    @property
-    def dropped(self) -> int:
-        """How many events came too fast for this monitor, or could not leave a live worker."""
-        ours = self._events.dropped if self._events else 0
-        return ours + sum(worker.dropped for worker in self.state.alive_workers())
 
     def nodes(self) -> list[Node]:
         heartbeats, recently = self.state.workers, time.time() - _OFFLINE_SHOWN_FOR
@@ -106,27 +117,54 @@ class Monitor:
 
         return list(islice(filter(matches, reversed(self.state.tasks.values())), limit))
 
-    async def record_of(self, id: str) -> Record | None:
-        """Look a job up in the store, if there is one to ask."""
-        store = self._client.session().backend.store
-        return None if store is None or self.problem else await following.read(store, id)
+    async def look_up(self, id: str) -> TaskState | None:
+        """Only the store knows of a job that ended unheard, or was revoked while it waited."""
+        heard, store = self.state.tasks.get(id), self._client.session().backend.store
+        if store is None or self.problem or (heard and heard.state in FINAL | {"STARTED"}):
+            return heard
+        record = await following.read(store, id)
+        if record is None or (heard and not record.state.final):
+            return heard
+        event = _as_event(record, heard)
+        if heard is None:  # it does not belong among the recent ones
+            return TaskState(event)
+        self.state.add(event)
+        return heard
+
+    async def delayed(self) -> list[tuple[str, Message]]:
+        """Return the tasks that are due first, each with its queue."""
+        lanes = [lane for queue in self.queues for lane in self.app.queues.lanes(queue)]
+        found = []
+        for lane, body in await self._client.session().backend.broker.delayed(lanes, 1000):
+            with contextlib.suppress(Undecodable):  # a worker will report it in its time
+                found.append((lane.queue, decode(body)))
+        # A sender by name cannot know what to hide, so the app or a worker has to vouch for it.
+        plain = {name for name, task in self.app.tasks.items() if not task.hides_arguments}
+        for overview in self._overviews.values():
+            plain.update(name for name, task in overview["tasks"].items() if not task["hidden"])
+        for _, message in found:
+            message.hidden |= message.task not in plain
+        return sorted(found, key=lambda each: each[1].eta or 0)
 
     async def refresh(self) -> None:
         async with self._refreshing:
             try:
                 await self._ask_workers()
+                # RabbitMQ lists no queues, and one that has lost its workers is the one to watch.
                 consumed = [queue for each in self._overviews.values() for queue in each["queues"]]
-                names = sorted({*await self.app.queues.names(), *consumed, *self._heard_queues()})
+                names = sorted(
+                    {
+                        *await self.app.queues.names(),
+                        *consumed,
+                        *list(self.queues)[:_MAX_REMEMBERED],
+                    }
+                )
                 async with self.browsing:
                     self.queues = await self.app.queues.stats(*names)
             except AqworkerError as error:
                 self._failures["asking"] = error
             else:
                 self._failures.pop("asking", None)
-
-    def _heard_queues(self) -> list[str]:
-        """RabbitMQ lists no queues, and one that has lost its workers is the one to watch."""
-        return [name for name, stats in self.queues.items() if stats.ready or stats.dead]
 
     async def _ask_workers(self) -> None:
         replies = await self.app.control.inspect(timeout=POLL_INTERVAL).ask("_overview")
@@ -135,7 +173,7 @@ class Monitor:
         for overview in self._overviews.values():
             for recap in overview["active"]:
                 known = self.state.tasks.get(recap["uuid"])
-                if known is None or known.args is None or known.retries < recap["retries"]:
+                if known is None or known.args is None or known.state not in FINAL | {"STARTED"}:
                     self.state.event(recap | {"hostname": overview["hostname"], "runtime": None})
         self._notice_losses()
 
@@ -162,7 +200,17 @@ class Monitor:
         while True:
             if self.queues and self.problem is None:
                 self.history.mark(time.time(), sum(each.ready for each in self.queues.values()))
+            self._count_drops()
             await asyncio.sleep(0.5)
+
+    def _count_drops(self) -> None:
+        before = self._drop_counts
+        self._drop_counts = {name: worker.dropped for name, worker in self.state.workers.items()}
+        self._drop_counts[""] = self._events.dropped if self._events else 0
+        if new := sum(max(0, n - before.get(name, n)) for name, n in self._drop_counts.items()):
+            self.dropped, self._dropped_at = self.dropped + new, time.monotonic()
+        elif time.monotonic() - self._dropped_at > _DROPS_SHOWN_FOR:
+            self.dropped = 0
 
     async def _listen(self) -> NoReturn:
         while True:
@@ -194,3 +242,20 @@ def _searchable(task: TaskState) -> str:
     fields = (task.uuid, task.name, task.state, task.queue, task.hostname)
     texts = (task.args, task.kwargs, task.result, task.exception)
     return "\n".join(filter(None, (*fields, *texts))).casefold()
+
+
+def _as_event(record: Record, heard: TaskState | None) -> TaskEvent:
+    failure = record.failure
+    return TaskEvent(
+        type=_EVENT_OF_STATE[record.state],
+        uuid=record.id,
+        name=record.task,
+        hostname=(heard.hostname if heard else None) or "",
+        sent=heard.sent if heard else None,
+        timestamp=record.at,
+        retries=record.attempt - 1,
+        progress=record.progress,
+        result=repr(previews.value(record.result)) if record.result else None,
+        exception=str(failure) if failure else None,
+        traceback=failure.traceback if failure else None,
+    )

@@ -47,7 +47,7 @@ class Catalogue(dict[str, Entry]):
             entry = self.setdefault(task.name, Entry(task, spec, False))
             entry.task, entry.spec, entry.stoppable = task, spec, self._can_stop[spec.executor]
             entry.amend()
-        self.hidden = {name for name, entry in self.items() if entry.spec.hide_arguments}
+        self.hidden = {name for name, entry in self.items() if entry.task.hides_arguments}
         threaded = [spec.name for spec in specs if spec.executor == "thread"]
         if threaded and (self._settings.task_time_limit or self._settings.task_soft_time_limit):
             logger.warning(

@@ -55,8 +55,9 @@ class Run:
 
     def waited(self) -> float | None:
         """The seconds since it was due, by the sender's clock and this one. None if unknown."""
-        due = self.message.eta or self.message.sent
-        return None if due is None else max(0, time.time() - due)
+        message = self.message
+        due = max(message.sent or 0, message.eta or 0, message.due or 0)
+        return max(0, time.time() - due) if due else None
 
     def elapsed(self) -> float | None:
         return None if self.began is None else time.monotonic() - self.began

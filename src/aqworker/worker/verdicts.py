@@ -222,7 +222,7 @@ def _retry(
     delivery: Delivery, message: Message, spec: TaskSpec, failure: Failure, delay: float
 ) -> Verdict:
     text = f"will be retried in {delay:.3g} s, after attempt {message.attempt} ended in {failure}"
-    again = replace(message, attempt=message.attempt + 1, eta=time.time())
+    again = replace(message, attempt=message.attempt + 1, due=time.time())
     note = _note(replace(again, turn=message.turn + 1), JobState.RETRY, delay, failure=failure)
     action = _put_back(delivery, again, spec.track, delay)
     return Verdict(action, note, Remark(logging.WARNING, text), fate=Fate("retried", failure))
@@ -232,7 +232,7 @@ def _requeue(
     delivery: Delivery, message: Message, spec: TaskSpec, failure: Failure, remark: Remark
 ) -> Verdict:
     note = _note(replace(message, turn=message.turn + 1), JobState.PENDING)
-    action = _put_back(delivery, replace(message, eta=time.time()), spec.track)
+    action = _put_back(delivery, replace(message, due=time.time()), spec.track)
     return Verdict(action, note, remark, fate=Fate("rejected", failure, requeue=True))
 
 

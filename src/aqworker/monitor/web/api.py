@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
@@ -13,16 +13,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from aqworker import message, previews
+from aqworker.client.announcer import introduce
 from aqworker.dead_letters import DeadLetter
 from aqworker.errors import InvalidArgument
-from aqworker.events import TaskState
 from aqworker.events.views import Phase
 from aqworker.monitor import actions, history
 from aqworker.monitor.monitor import Monitor, Node
-from aqworker.records import clip
 
 T = TypeVar("T", bound=Struct)
-V = TypeVar("V")
 
 _MAX_BODY = 64 * 2**10
 _POINTS = 120
@@ -137,46 +135,17 @@ class Api:
         ]
 
     async def _task(self, job: _Job) -> object:
-        heard = self._monitor.state.tasks.get(job.id)
-        # Only the store knows of a job that ended unheard, or was revoked while it waited.
-        if heard is None or heard.state in ("UNKNOWN", "PENDING", "RETRY"):
-            stored = await self._stored(job.id, heard)
-            if stored is not None:
-                return (heard.as_dict() if heard else {"uuid": job.id}) | stored
-        if heard is None:
+        if (task := await self._monitor.look_up(job.id)) is None:
             raise HTTPException(404, f"no task with the id {job.id!r} has been seen or is stored")
-        return heard.as_dict()
-
-    async def _stored(self, id: str, heard: TaskState | None) -> dict[str, object] | None:
-        record = await self._monitor.record_of(id)
-        if record is None or (heard and not record.state.final):
-            return None
-        return {
-            "name": record.task,
-            "state": record.state,
-            "timestamp": record.at,
-            "retries": record.attempt - 1,
-            "progress": record.progress,
-            "result": repr(previews.value(record.result)) if record.result else None,
-            "exception": record.failure and str(record.failure),
-            "traceback": record.failure and record.failure.traceback,
-        }
+        return task.as_dict()
 
     async def _scheduled(self, _: _Nothing) -> object:
-        inspect = self._app.control.inspect()
-        entries = _joined(await inspect.scheduled())
-        revoked = set(_joined(await inspect.revoked()) if entries else ())
+        delayed = await self._monitor.delayed()
+        replies = (await self._app.control.inspect().revoked()).values() if delayed else ()
+        revoked = {id for reply in replies for id in reply}
         return [
-            {
-                "eta": each["eta"],
-                "uuid": (request := each["request"])["id"],
-                "revoked": request["id"] in revoked,
-                "name": request["name"],
-                "queue": request["delivery_info"]["routing_key"],
-                "args": clip(repr(tuple(request["args"])), 1000),
-                "kwargs": clip(repr(request["kwargs"]), 1000),
-            }
-            for each in sorted(entries, key=lambda each: each["eta"] or "")
+            introduce(message, queue) | {"revoked": message.id in revoked}
+            for queue, message in delayed
         ]
 
     async def _schedules(self, _: _Nothing) -> object:
@@ -231,10 +200,6 @@ async def _body(request: Request) -> bytes:
         if len(body := body + chunk) > _MAX_BODY:
             raise HTTPException(413, f"a request can have at most {_MAX_BODY:,} bytes")
     return body
-
-
-def _joined(replies: Mapping[str, list[V]]) -> list[V]:
-    return [each for reply in replies.values() if isinstance(reply, list) for each in reply]
 
 
 def _worker(node: Node) -> dict[str, object]:

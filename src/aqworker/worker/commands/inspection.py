@@ -154,6 +154,7 @@ def _overview(worker: Parts) -> Overview:
     running, waiting = worker.holdings.active(), worker.holdings.reserved()
     specs = [entry.spec for _, entry in sorted(worker.catalogue.items())]
     return {
+        "id": worker.responder.member.id,
         "hostname": worker.hostname,
         "stats": stats(worker),
         "queues": list(worker.feeds.queues),
@@ -161,6 +162,7 @@ def _overview(worker: Parts) -> Overview:
         "slots": worker.holdings.usage(),
         "tasks": {
             spec.name: {
+                "hidden": spec.name in worker.catalogue.hidden,
                 "rate_limit": spec.rate_limit,
                 "soft_time_limit": spec.soft_time_limit,
                 "time_limit": spec.time_limit,

@@ -26,9 +26,7 @@ export const scheduled = {
       ["", (task) => (task.revoked
         ? badge("revoked")
         : !status.read_only && button("Revoke", () => revoke(task, false))), "number"],
-    ], status.workers
-      ? empty("No task is delayed", "Those with a countdown or an eta wait here, and so do retries.")
-      : empty("No worker is running", "Delayed tasks are listed for the queues that workers consume."),
+    ], empty("No task is delayed", "Those with a countdown or an eta wait here, and so do retries."),
     (task) => task.uuid)),
   ],
 };
