@@ -14,6 +14,8 @@ from tests.support import processes
 from tests.support.admin import Admin
 from tests.support.proxy import Proxy
 from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+from tests.support.tls import Certificates
+from tests.support.topologies import RedisCluster
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -22,6 +24,23 @@ for variable in [name for name in os.environ if name.upper().startswith("AQWORKE
     del os.environ[variable]
 
 BROKERS = ("sqlite", "redis", "amqp")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--redis-cluster", action="store_true", help="run the Redis tests on a Redis Cluster"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--redis-cluster"):
+        items[:] = [
+            item
+            for item in items
+            if "conf" in item.fixturenames
+            and item.callspec.params["kind"] == "redis"
+            and not {"proxy", "raw_redis", "own_redis"}.intersection(item.fixturenames)
+        ]
 
 
 def pytest_configure(config):
@@ -49,22 +68,33 @@ def _is_a_line(key):
     return re.search(rb"{all}:(line:|waiters:|due$|sizes$)", key)
 
 
-def _launch(kind, folder, *options):
+def _launch(kind, folder, *options, **more):
     try:
-        return kind(folder, *options)
+        return kind(folder, *options, **more)
     except MissingProgram as missing:
         pytest.skip(str(missing))
 
 
 @pytest.fixture(scope="session")
-def redis_server(tmp_path_factory):
-    with _launch(RedisServer, tmp_path_factory.mktemp("redis")) as server:
+def redis_server(tmp_path_factory, tls):
+    with _launch(RedisServer, tmp_path_factory.mktemp("redis"), tls=tls) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def rabbit_server(tmp_path_factory):
-    with _launch(RabbitServer, tmp_path_factory.mktemp("rabbitmq")) as server:
+def redis_cluster(tmp_path_factory):
+    with _launch(RedisCluster, tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture(scope="session")
+def rabbit_server(tmp_path_factory, tls):
+    with _launch(RabbitServer, tmp_path_factory.mktemp("rabbitmq"), tls=tls) as server:
         yield server
 
 
@@ -89,6 +119,8 @@ def conf(kind, request, tmp_path):
     conf = {"namespace": f"t{secrets.token_hex(6)}"}
     if kind == "sqlite":
         conf["broker_url"] = f"sqlite:///{tmp_path}/queue.db"
+    elif kind == "redis" and request.config.getoption("--redis-cluster"):
+        conf["broker_url"] = request.getfixturevalue("redis_cluster").url
     elif kind == "redis":
         conf["broker_url"] = request.getfixturevalue("redis_server").url
     else:

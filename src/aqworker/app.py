@@ -55,7 +55,7 @@ class App:
         self,
         name: str = "aqworker",
         *,
-        broker: str | None = None,
+        broker: str | Sequence[str] | None = None,
         store: str | None = None,
         **settings: object,
     ) -> None:

@@ -29,6 +29,16 @@ class Backend:
             raise ImproperlyConfigured(self.forbidden)
         self._namespace = settings.namespace
         self._timeout = settings.broker_connection_timeout
+        self._replicas = settings.redis_min_replicas or 0
+        if self._replicas and "redis" not in (
+            settings.broker.driver,
+            (settings.store or settings.broker).driver,
+        ):
+            raise ImproperlyConfigured("redis_min_replicas needs Redis as the broker or the store")
+        self.shares_connection = (
+            settings.store == settings.broker and settings.broker.topology != "cluster"
+        )
+        """If so, requests that are made together reach broker and store together, in order."""
         self._cleanup = contextlib.AsyncExitStack()
         self._redis = functools.cache(self._open_redis)
         self._sqlite = functools.cache(self._open_sqlite)
@@ -47,8 +57,6 @@ class Backend:
         self.store = None if settings.store is None else self._open_store(settings.store)
         if self.store is not None:
             self._cleanup.push_async_callback(self.store.close)
-        self.shares_connection = settings.store == settings.broker
-        """If so, requests that are made together reach both in one round trip, in order."""
 
     async def connect(self) -> None:
         await self.broker.connect()
@@ -77,15 +85,15 @@ class Backend:
         if url.driver == "redis":
             from aqworker.stores.redis import RedisStore
 
-            return RedisStore(self._redis(url), self._namespace)
+            return RedisStore(self._redis(url), self._namespace, apart=not self.shares_connection)
         from aqworker.stores.sqlite import SqliteStore
 
         return SqliteStore(self._sqlite(url), self._namespace)
 
     def _open_redis(self, url: Url) -> "RedisConnection":
-        from aqworker.connections.redis import RedisConnection
+        from aqworker.connections.redis import connect
 
-        connection = RedisConnection(url, self._timeout)
+        connection = connect(url, self._timeout, self._replicas)
         self._cleanup.push_async_callback(connection.close)
         return connection
 

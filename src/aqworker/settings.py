@@ -55,7 +55,9 @@ def _namespace(value: object) -> str:
 def _broker_url(value: object) -> str:
     url = parse_url(value)
     # A relative path is fixed now, so that a later chdir cannot split one queue in two.
-    return url.masked if url.driver == "sqlite" else str(value).strip()
+    if url.driver == "sqlite":
+        return url.masked
+    return ";".join(value) if isinstance(value, list | tuple) else str(value).strip()
 
 
 def _store_url(value: object) -> str:
@@ -126,6 +128,8 @@ class Settings:
     """Whether a starting worker waits for a broker that it cannot reach."""
     broker_allow_eviction: bool = _setting(False, _boolean)
     """Let a worker start on a Redis whose eviction policy can delete queues."""
+    redis_min_replicas: int | None = _setting(None, units.count)
+    """How many replicas must have a task before `enqueue` returns."""
     control_queue_durable: bool = _setting(False, _boolean)
     """On RabbitMQ, keep broadcasts for a minute for a process that is reconnecting."""
     control_queue_exclusive: bool = _setting(False, _boolean)

@@ -2,16 +2,46 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
 Driver = Literal["redis", "amqp", "sqlite"]
+Topology = Literal["single", "sentinel", "cluster"]
 
-_AMQP_SCHEMES = {"amqp": "amqp", "amqps": "amqps", "pyamqp": "amqp", "pyamqps": "amqps"}
-_DEFAULT_PORTS = {"redis": 6379, "rediss": 6379, "amqp": 5672, "amqps": 5671}
+MAX_SERVERS = 50
+
+
+class _Scheme(NamedTuple):
+    driver: Driver
+    plain: str
+    """The scheme of one of its servers, as the client library knows it."""
+    port: int
+    topology: Topology = "single"
+
+
+_SCHEMES = {
+    "redis": _Scheme("redis", "redis", 6379),
+    "rediss": _Scheme("redis", "rediss", 6379),
+    "redis+sentinel": _Scheme("redis", "redis", 26379, "sentinel"),
+    "rediss+sentinel": _Scheme("redis", "rediss", 26379, "sentinel"),
+    "redis+cluster": _Scheme("redis", "redis", 6379, "cluster"),
+    "rediss+cluster": _Scheme("redis", "rediss", 6379, "cluster"),
+    "amqp": _Scheme("amqp", "amqp", 5672),
+    "amqps": _Scheme("amqp", "amqps", 5671),
+}
+_ALIASES = {"pyamqp": "amqp", "pyamqps": "amqps", "sentinel": "redis+sentinel"}
 _HOST = re.compile(r"[\w.:%-]+")
+_BETWEEN_URLS = re.compile(r"\s*[;,]\s*(?=[A-Za-z+]{4,15}://)")
+
+
+class Server(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,9 +49,22 @@ class Url:
     """A checked URL. Two spellings of one address compare equal."""
 
     driver: Driver
-    address: str = field(repr=False)
-    """What the driver connects to: a URL with its password, or an absolute path."""
+    addresses: tuple[str, ...] = field(repr=False)
+    """What the driver connects to: for each server a URL with its password, or an absolute path."""
     masked: str
+    topology: Topology = "single"
+    service: str = ""
+    """The name by which sentinels know the primary."""
+
+    @property
+    def address(self) -> str:
+        return self.addresses[0]
+
+    @property
+    def servers(self) -> list[Server]:
+        return [
+            Server(each.hostname or "", each.port or 0) for each in map(urlsplit, self.addresses)
+        ]
 
     @property
     def can_store(self) -> bool:
@@ -29,9 +72,9 @@ class Url:
         return self.driver != "amqp"
 
     def parts(self) -> dict[str, object]:
-        """Describe the server, with no secret."""
-        split = urlsplit(self.masked)
-        named = self.driver != "sqlite" and split.scheme != "unix"
+        """Describe the first server, with no secret."""
+        named = self.driver != "sqlite" and not self.masked.startswith("unix")
+        split = urlsplit(self.address if named else self.masked)
         return {
             "transport": self.driver,
             "hostname": split.hostname if named else split.path.replace("//", "/"),
@@ -46,22 +89,40 @@ class Url:
 
 
 def parse_url(text: object) -> Url:
-    """Check a URL. Raises ValueError with the end of a sentence that starts with its name."""
+    """Check a URL, or several for one cluster.
+
+    Raises ValueError with the end of a sentence that starts with its name.
+    """
+    if isinstance(text, list | tuple) and all(isinstance(each, str) for each in text):
+        text = ";".join(text)
     if not isinstance(text, str):
         raise ValueError(f"must be a str, not {type(text).__name__}")
-    scheme, separator, rest = text.strip().partition("://")
-    scheme = scheme.lower() if separator else ""
+    if len(text) > 20_000:
+        raise ValueError("is too long")
+    first, *others = map(_one, _BETWEEN_URLS.split(text.strip().rstrip(";")))
+    addresses = tuple(dict.fromkeys(each for url in (first, *others) for each in url.addresses))
+    if len({(url.driver, url.topology, url.service) for url in (first, *others)}) > 1:
+        raise ValueError("must have URLs of one kind only")
+    if len(addresses) > 1 and first.driver != "amqp" and first.topology == "single":
+        raise ValueError("can name several servers only as amqp, redis+sentinel or redis+cluster")
+    if len(addresses) > MAX_SERVERS:
+        raise ValueError(f"can name at most {MAX_SERVERS} servers")
+    return replace(first, addresses=addresses, masked=";".join(map(str, (first, *others))))
+
+
+def _one(text: str) -> Url:
+    scheme, separator, rest = text.partition("://")
+    scheme = _ALIASES.get(scheme.lower(), scheme.lower()) if separator else ""
     if scheme == "sqlite":
         return _sqlite(rest)
     if scheme == "unix":
         return _unix(rest)
-    if scheme in ("redis", "rediss"):
-        return _network("redis", scheme, rest)
-    if scheme in _AMQP_SCHEMES:
-        return _network("amqp", _AMQP_SCHEMES[scheme], rest)
+    if scheme in _SCHEMES:
+        return _network(scheme, rest)
     found = f", not {scheme}://" if re.fullmatch(r"[a-z+]{1,20}", scheme) else ""
     raise ValueError(
-        f"must start with redis://, rediss://, unix://, amqp://, amqps:// or sqlite:///{found}"
+        "must start with redis://, rediss://, redis+sentinel://, redis+cluster://, unix://, "
+        f"amqp://, amqps:// or sqlite:///{found}"
     )
 
 
@@ -71,7 +132,7 @@ def _sqlite(rest: str) -> Url:
             "must name a file, as sqlite:///relative/path.db or sqlite:////absolute/path.db"
         )
     path = Path(os.path.expanduser(rest[1:])).resolve()  # noqa: PTH111 (which raises for ~nobody)
-    return Url("sqlite", str(path), f"sqlite:///{path}")
+    return Url("sqlite", (str(path),), f"sqlite:///{path}")
 
 
 def _unix(rest: str) -> Url:
@@ -79,10 +140,11 @@ def _unix(rest: str) -> Url:
     if not location.startswith("/") or re.search("[/?#]", credentials) or "#" in location:
         raise ValueError("must name a socket, as unix:///path/to/redis.sock?db=0")
     masked = f"unix://{':***@' * bool(at)}{location.partition('?')[0]}"
-    return Url("redis", f"unix://{rest}", masked)
+    return Url("redis", (f"unix://{rest}",), masked)
 
 
-def _network(driver: Driver, scheme: str, rest: str) -> Url:
+def _network(name: str, rest: str) -> Url:
+    scheme = _SCHEMES[name]
     credentials, _, location = rest.rpartition("@")
     if re.search("[/?#]", credentials) or "#" in location:
         # Read by the rules, part of the password would become the host.
@@ -90,34 +152,48 @@ def _network(driver: Driver, scheme: str, rest: str) -> Url:
             "is ambiguous. In a user name, password or virtual host, "
             "write / as %2F, ? as %3F, # as %23 and @ as %40"
         )
-    parts, server = _split_location(scheme, location)
-    path = parts.path
-    if driver == "redis":
-        if not re.fullmatch(r"/?|/\d{1,9}/?", path):
-            raise ValueError("must end with a database number, as in redis://localhost:6379/0")
-        path = f"/{int(path.strip('/') or 0)}"
-    elif path in ("", "/"):
-        path = "//"
+    location, _, query = location.partition("?")
+    hosts, _, path = location.partition("/")
+    servers = [_server(name, host.strip(), alone="," not in hosts) for host in hosts.split(",")]
+    service, path = _redis_path(scheme, path) if scheme.driver == "redis" else ("", path or "/")
 
     user, _, password = (quote(unquote(part), safe="") for part in credentials.partition(":"))
-    query = f"?{parts.query}" if parts.query else ""
-
-    def spell(secret: str) -> str:
-        login = f"{user}:{secret}@" if password else f"{user}@" if user else ""
-        return f"{scheme}://{login}{server}{path}"
-
-    if driver == "redis" and user and not password:
+    if scheme.driver == "redis" and user and not password:
         raise ValueError("has a user but no password. Write redis://:password@host")
-    return Url(driver, spell(password) + query, spell("***"))
+
+    def login(secret: str) -> str:
+        return f"{user}:{secret}@" if password else f"{user}@" if user else ""
+
+    tail = f"{path}?{query}" if query else path
+    return Url(
+        scheme.driver,
+        tuple(f"{scheme.plain}://{login(password)}{server}/{tail}" for server in servers),
+        f"{name}://{login('***')}{','.join(map(str, servers))}/{service and f'{service}/'}{path}",
+        scheme.topology,
+        unquote(service),
+    )
 
 
-def _split_location(scheme: str, location: str) -> tuple[SplitResult, str]:
+def _server(scheme: str, text: str, alone: bool) -> Server:
     try:
-        parts = urlsplit(f"//{location}")
-        host, port = parts.hostname or "localhost", parts.port
+        parts = urlsplit(f"//{text}")
+        host, port = parts.hostname or ("localhost" if alone else ""), parts.port
     except ValueError:
         host = ""  # the library's message quotes the text, which may be a misplaced password
     if not _HOST.fullmatch(host) or port == 0:
         raise ValueError(f"has a bad host or port. Write {scheme}://user:password@host:port")
-    port = port or _DEFAULT_PORTS[scheme]
-    return parts, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return Server(host, port or _SCHEMES[scheme].port)
+
+
+def _redis_path(scheme: _Scheme, path: str) -> tuple[str, str]:
+    """Return the sentinels' name for the primary, if there are any, and the database."""
+    service = ""
+    if scheme.topology == "sentinel":
+        service, _, path = path.partition("/")
+        if not service or service.isdecimal():
+            raise ValueError("must name the primary, as in redis+sentinel://host1,host2/mymaster/0")
+    if not re.fullmatch(r"(\d{1,9}/?)?", path):
+        raise ValueError("must end with a database number, as in redis://localhost:6379/0")
+    if (database := int(path.strip("/") or 0)) and scheme.topology == "cluster":
+        raise ValueError("must have no database number, since a cluster has only one database")
+    return service, str(database)

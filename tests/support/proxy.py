@@ -1,4 +1,4 @@
-"""A TCP proxy in front of a test's own server, which can cut or swallow what passes."""
+"""A TCP proxy in front of a test's own server, which can cut, hold or swallow what passes."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,8 @@ class Proxy:
         """How many times a client has written something."""
         self.refusing = False
         self._links = set()
+        self._flowing = asyncio.Event()
+        self._flowing.set()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", self._port)
@@ -23,6 +25,7 @@ class Proxy:
 
     async def __aexit__(self, *exc_info):
         self._server.close()
+        self._flowing.set()
         links = list(self._links)
         self.cut()
         await asyncio.gather(*(link.task for link in links), return_exceptions=True)
@@ -42,6 +45,23 @@ class Proxy:
 
     def come_up(self):
         self.refusing = False
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Hold all traffic, and deliver it late, even if its sender has hung up meanwhile."""
+        self._flowing.clear()
+        try:
+            yield
+        finally:
+            self._flowing.set()
+
+    def half_close(self, *, client):
+        """Send one end of each connection an end-of-file, and leave the other direction open."""
+        for link in self._links:
+            if len(link.writers) == 2 and not (writer := link.writers[not client]).is_closing():
+                link.drops = (link.drops[0] or not client, link.drops[1] or client)
+                with contextlib.suppress(OSError):
+                    writer.write_eof()
 
     def swallow(self, *, requests=True, replies=True):
         """Silently drop the traffic of the connections that are open now."""
@@ -71,6 +91,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := await reader.read(2**20):
                 self.requests += direction == 0
+                await self._flowing.wait()
                 if not link.drops[direction] and not writer.is_closing():
                     writer.write(data)
         writer.close()

@@ -10,6 +10,8 @@ import subprocess
 import time
 from pathlib import Path
 
+import redis
+
 _NO_SPINNING = "+sbwt none +sbwtdcpu none +sbwtdio none"
 
 
@@ -33,6 +35,7 @@ def free_port():
 class Server:
     def __init__(self, folder):
         self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
         self.process = None
 
@@ -55,6 +58,9 @@ class Server:
             self.process = None
             while self._reply_to(b"") is not None:
                 time.sleep(0.01)
+
+    def signal(self, signum):
+        os.killpg(self.process.pid, signum)
 
     def restart(self):
         self.kill()
@@ -89,25 +95,36 @@ class Server:
 
 
 class RedisServer(Server):
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, tls=None):
         super().__init__(folder)
         self.program = shutil.which("redis-server")
         if self.program is None:
             raise MissingProgram("redis-server")
         self.options = options
         self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.tls_port = tls and free_port()
+        if tls:
+            self.options += ("--tls-port", self.tls_port, "--tls-auth-clients", "no")
+            self.options += ("--tls-cert-file", tls.cert, "--tls-key-file", tls.key)
+            self.options += ("--tls-ca-cert-file", tls.authority)
+
+    def command(self):
+        return [self.program, "--bind", "127.0.0.1", "--port", self.port, "--save", ""]
+
+    def call(self, *command):
+        with redis.Redis("127.0.0.1", self.port, protocol=2, decode_responses=True) as client:
+            return client.execute_command(*command)
 
     def start(self):
-        address = ["--bind", "127.0.0.1", "--port", self.port]
         self._launch(
-            [self.program, *address, "--save", "", *self.options],
+            [*self.command(), *self.options],
             b"PING\r\n",
             lambda reply: reply.startswith((b"+PONG", b"-NOAUTH")),
         )
 
 
 class RabbitServer(Server):
-    def __init__(self, folder, **config):
+    def __init__(self, folder, tls=None, **config):
         super().__init__(folder)
         # Debian's wrapper on the PATH switches user, and would use the system's node.
         path = os.pathsep.join(["/usr/lib/rabbitmq/bin", os.environ.get("PATH", "")])
@@ -115,8 +132,17 @@ class RabbitServer(Server):
         if self.program is None:
             raise MissingProgram("rabbitmq-server")
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
-        self._epmd = None
-        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{self.port}\n")
+        self._epmd, self._needs_epmd = None, True
+        self.name = f"aq{self.port}@localhost"
+        self.tls_port = tls and free_port()
+        self.configure(f"listeners.tcp.1 = 127.0.0.1:{self.port}")
+        if tls:
+            self.configure(
+                f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}",
+                f"ssl_options.certfile = {tls.cert}",
+                f"ssl_options.keyfile = {tls.key}",
+                f"ssl_options.cacertfile = {tls.authority}",
+            )
         terms = ", ".join(f"{{{name}, {value}}}" for name, value in config.items())
         (self.folder / "advanced.config").write_text(f"[{{rabbit, [{terms}]}}].\n")
         (self.folder / "enabled_plugins").write_text("[].\n")
@@ -126,7 +152,7 @@ class RabbitServer(Server):
             "HOME": str(self.folder),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(free_port()),
-            "RABBITMQ_NODENAME": f"aq{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONF_ENV_FILE": str(self.folder / "rabbitmq-env.conf"),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
@@ -139,8 +165,17 @@ class RabbitServer(Server):
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{loopback} -start_epmd false {_NO_SPINNING}",
         }
 
+    def share_epmd_of(self, other):
+        self.env["ERL_EPMD_PORT"], self._needs_epmd = other.env["ERL_EPMD_PORT"], False
+
+    def configure(self, *lines):
+        with (self.folder / "rabbitmq.conf").open("a") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
     def start(self):
-        if self._epmd is None:  # Erlang would start one that outlives the server
+        if (
+            self._epmd is None and self._needs_epmd
+        ):  # Erlang would start one that outlives the server
             self._epmd = subprocess.Popen(["epmd"], env=self.env, stderr=subprocess.DEVNULL)
         self._launch([self.program], b"AMQP\0\0\x09\x01", bool, self.env)
 

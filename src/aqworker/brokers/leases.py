@@ -10,9 +10,11 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
+
+from aqworker.timing import SideLoop
 
 logger = logging.getLogger("aqworker")
 
@@ -36,40 +38,33 @@ class LeaseTerms(NamedTuple):
         return self.duration * 3 / 8
 
 
-class LeaseThread:
-    """Calls `renew` at each interval. It returns True if the lease had been taken away."""
+Renew = Callable[[], Awaitable[bool]]
+
+
+class LeaseThread(SideLoop):
+    """Renews at each interval. A renewal returns True if the lease had been taken away."""
 
     def __init__(
-        self, terms: LeaseTerms, renew: Callable[[], bool], finish: Callable[[], None]
+        self, terms: LeaseTerms, renewer: Callable[[], AbstractAsyncContextManager[Renew]]
     ) -> None:
+        super().__init__("aqworker-lease", self._keep)
         self._terms = terms
-        self._renew = renew
-        self._finish = finish
-        self._loop = asyncio.get_running_loop()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="aqworker-lease", daemon=True)
+        self._renewer = renewer
+        self._owner = asyncio.get_running_loop()
         self.on_lost: set[Callable[[], None]] = set()
 
-    def start(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
-
-    async def stop(self) -> None:
-        self._stopping.set()
-        while self._thread.is_alive():  # noqa: ASYNC110 (the default executor may be shut down)
-            await asyncio.sleep(0.002)
-
-    def _run(self) -> None:
-        while not self._stopping.wait(self._terms.interval) and not self._loop.is_closed():
-            try:
-                lost = self._renew()
-            except Exception as error:  # the intake reports an outage; this only keeps trying
-                logger.debug("could not renew the lease: %s", error)
-                continue
-            if lost:
-                with contextlib.suppress(RuntimeError):
-                    self._loop.call_soon_threadsafe(self._report_loss)
-        self._finish()
+    async def _keep(self) -> None:
+        async with self._renewer() as renew:
+            while not self._owner.is_closed():
+                await asyncio.sleep(self._terms.interval)
+                try:
+                    lost = await renew()
+                except Exception as error:  # the intake reports an outage; this only keeps trying
+                    logger.debug("could not renew the lease: %s", error)
+                    continue
+                if lost:
+                    with contextlib.suppress(RuntimeError):
+                        self._owner.call_soon_threadsafe(self._report_loss)
 
     def _report_loss(self) -> None:
         logger.warning("this worker's lease had lapsed, so other workers may rerun its tasks")

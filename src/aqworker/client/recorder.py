@@ -38,8 +38,10 @@ class Recorder:
         entries = [self.entry(note.record, note.delay) for note in notes]
         if self._store is not None and entries:
             # A unique key comes free first, so whoever sees its job end can use it again.
-            unique = [note for note in notes if note.record.unique]
-            await self._store.write([*(self.pointer(n.record, n.delay) for n in unique), *entries])
+            pointers = [self.pointer(n.record, n.delay) for n in notes if n.record.unique]
+            if pointers and not self._store.writes_in_order:
+                await self._store.write(pointers)
+            await self._store.write([*pointers, *entries])
             # A job's revocation has to last only for as long as its messages wait.
             lapsing = defaultdict(list)
             for note in notes:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import ssl
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any, cast
 
@@ -52,6 +53,7 @@ class AmqpConnection:
         self._connection: aiormq.Connection | None = None
         self._socket = _Socket()
         self._connecting = asyncio.Lock()
+        self._addresses = deque(url.addresses)
 
     @contextlib.asynccontextmanager
     async def guard(self, *, patience: float = 1) -> AsyncIterator[None]:
@@ -70,6 +72,7 @@ class AmqpConnection:
                 if await self.is_blocked():
                     raise self.blocked_error() from None
                 await self.drop()
+                self._addresses.rotate(-1)
             raise self.explain(error) from None
 
     async def open_channel(self, *, confirms: bool = False) -> Channel:
@@ -140,7 +143,20 @@ class AmqpConnection:
         await self.drop()
 
     async def _connect(self) -> aiormq.Connection:
-        connection = aiormq.Connection(self.url.address, transport_factory=self._socket)
+        """Try each node in turn, from the last that worked. Each gets a share of the time."""
+        for _ in range(len(self._addresses) - 1):
+            try:
+                async with Deadline(self.timeout / min(3, len(self._addresses))):
+                    return await self._connect_to(self._addresses[0])
+            except (OSError, exceptions.AMQPError) as error:
+                self._socket.abort()
+                if isinstance(self.explain(error), ImproperlyConfigured):
+                    raise
+                self._addresses.rotate(-1)
+        return await self._connect_to(self._addresses[0])
+
+    async def _connect_to(self, address: str) -> aiormq.Connection:
+        connection = aiormq.Connection(address, transport_factory=self._socket)
         try:
             await connection.connect({"connection_name": "aqworker"})
         except exceptions.InvalidFrameError as error:

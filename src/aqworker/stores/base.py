@@ -33,6 +33,8 @@ class JoinTerms(NamedTuple):
 
 class Store(ABC):
     gates: Gates
+    writes_in_order = True
+    """Whether a reader who sees one entry of a `write` also sees those before it."""
 
     @abstractmethod
     async def connect(self) -> None:

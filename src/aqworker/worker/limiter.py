@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import functools
 import secrets
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -21,7 +20,7 @@ from aqworker.limit import Limit
 from aqworker.message import Message
 from aqworker.settings import Settings
 from aqworker.stores.gates import Gate, Gates, Ticket
-from aqworker.timing import wait_for_event
+from aqworker.timing import SideLoop, wait_for_event
 from aqworker.worker.outages import Outages
 from aqworker.worker.outcomes import Blocked, Early
 from aqworker.worker.runs import Run
@@ -54,6 +53,7 @@ class Limiter:
         self._lease = settings.worker_lease
         self._held: dict[Run, tuple[str, str]] = {}
         self._openings: Backlog[_Opening] = Backlog(guard(self._fill))
+        self._renewing = SideLoop("aqworker-permits", self._renew)
         self.in_use = asyncio.Event()
 
     async def admit(self, run: Run, limit: Limit) -> Blocked | Early | None:
@@ -105,18 +105,13 @@ class Limiter:
             if self._backend.store is not None:
                 await self._sweep()
             await wait_for_event(self.in_use, self._lease)
-        stopping = threading.Event()
-        threading.Thread(
-            target=self._renew, args=[stopping], name="aqworker-permits", daemon=True
-        ).start()
-        try:
-            while True:
-                await self._sweep()
-                await asyncio.sleep(self._lease / 8)
-        finally:
-            stopping.set()
+        self._renewing.start()
+        while True:
+            await self._sweep()
+            await asyncio.sleep(self._lease / 8)
 
     async def close(self) -> None:
+        await self._renewing.stop()
         with contextlib.suppress(TimeoutError):  # then the permits lapse instead
             await asyncio.wait_for(self._openings.flush(), self._settings.broker_connection_timeout)
         await self._openings.close()
@@ -150,17 +145,15 @@ class Limiter:
             [each for each, error in zip(waiters, errors, strict=True) if not error]
         )
 
-    def _renew(self, stopping: threading.Event) -> None:
+    async def _renew(self) -> NoReturn:
         """On a loop and a connection of its own, so a blocked worker keeps its permits."""
-
-        async def open_backend() -> Backend:
-            return Backend(self._settings)
-
-        with asyncio.Runner() as runner:
-            backend = runner.run(open_backend())
-            assert backend.store is not None
-            while not stopping.wait(self._lease / 8):
+        backend = Backend(self._settings)
+        assert backend.store is not None
+        try:
+            while True:
+                await asyncio.sleep(self._lease / 8)
                 if permits := list(self._held.values()):
                     with contextlib.suppress(AqworkerError):  # which the worker's own loop reports
-                        runner.run(backend.store.gates.renew(permits, self._lease))
-            runner.run(backend.close())
+                        await backend.store.gates.renew(permits, self._lease)
+        finally:
+            await backend.close()

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
+from aiormq.exceptions import ChannelNotFoundEntity
 
 from aqworker.brokers.amqp.topology import Topology
 from aqworker.brokers.base import BrokerOptions
@@ -30,8 +31,7 @@ class Broadcasts(Subscriptions):
 
     async def count(self, topic: str) -> int:
         async with self._connection.scratch_channel() as channel, self._connection.guard():
-            roster = await channel.queue_declare(self._topology.roster(topic), durable=True)
-            return roster.consumer_count or 0
+            return await self._topology.declare_roster(channel, topic)
 
     async def _serve(self) -> NoReturn:
         guard, exchange = self._connection.guard, self._topology.broadcast
@@ -56,11 +56,12 @@ class Broadcasts(Subscriptions):
         channel.closing.add_done_callback(lambda _: self._changed.set())
         await self._topology.declare_broadcast(channel)
         if queue := self._durable_name:
-            await channel.queue_declare(
-                queue,
-                durable=True,
-                arguments={"x-expires": _DURABLE_MS, "x-message-ttl": _DURABLE_MS} | self._bound,
-            )
+            lifetimes = {"x-expires": _DURABLE_MS, "x-message-ttl": _DURABLE_MS}
+            try:
+                await channel.queue_declare(queue, durable=True, arguments=lifetimes | self._bound)
+            except ChannelNotFoundEntity:  # it is on a node that is down
+                self._durable_name = self._topology.private_queue()
+                raise
         else:
             queue = self._topology.private_queue()
             await channel.queue_declare(
@@ -70,7 +71,7 @@ class Broadcasts(Subscriptions):
         return queue
 
     async def _be_counted(self, channel: Channel, topic: str) -> None:
-        await channel.queue_declare(self._topology.roster(topic), durable=True)
+        await self._topology.declare_roster(channel, topic)
         await channel.basic_consume(self._topology.roster(topic), self._on_message, no_ack=True)
 
     async def _on_message(self, message: DeliveredMessage) -> None:

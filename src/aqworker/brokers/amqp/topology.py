@@ -31,7 +31,7 @@ On RabbitMQ 3.10, a quorum queue that is declared again within about 0.1 s of it
 its old consumers, and they never receive anything.
 """
 
-_QUORUM = {
+_QUORUM: dict[str, Any] = {
     "x-queue-type": "quorum",
     # RabbitMQ 4 drops a message after 20 deliveries by default. Workers count crashes themselves.
     "x-delivery-limit": 2**31 - 1,
@@ -116,6 +116,11 @@ class Topology:
 
     async def declare_broadcast(self, channel: Channel) -> None:
         await _declare_exchange(channel, self.broadcast, "direct")
+
+    async def declare_roster(self, channel: Channel, topic: str) -> int:
+        """Return how many consume it. A classic queue would be down whenever its one node is."""
+        roster = await channel.queue_declare(self.roster(topic), durable=True, arguments=_QUORUM)
+        return roster.consumer_count or 0
 
     async def bind(self, channel: Channel, lane: Lane, binding: Binding) -> None:
         await _declare_exchange(channel, binding.exchange, binding.exchange_type)

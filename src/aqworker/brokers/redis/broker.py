@@ -25,6 +25,7 @@ from aqworker.brokers.base import (
 from aqworker.brokers.redis import layout
 from aqworker.brokers.redis.consumer import RedisConsumer
 from aqworker.brokers.redis.leases import RedisLeases
+from aqworker.brokers.redis.sharded import ShardedConsumer
 from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
 from aqworker.errors import AqworkerError, ImproperlyConfigured
@@ -40,7 +41,8 @@ class RedisBroker(Broker):
     def __init__(self, connection: RedisConnection, options: BrokerOptions) -> None:
         self._redis = connection
         self._options = options
-        self._layout = layout.Layout(options.namespace, connection.db)
+        self._layout = layout.Layout(options.namespace, connection.db, connection.sharded)
+        self.keeps_serials = not connection.sharded
         self._leases = RedisLeases(connection, options.lease)
 
     async def connect(self) -> None:
@@ -50,7 +52,7 @@ class RedisBroker(Broker):
         if self._options.allow_eviction:
             return
         try:
-            memory = await self._redis.call("INFO", "memory")
+            memory = b"".join(await self._redis.call_primaries("INFO", "memory"))
         except (ImproperlyConfigured, Refused) as error:  # an ACL may well withhold INFO
             logger.warning("could not check that maxmemory-policy is noeviction: %s", error)
             return
@@ -64,7 +66,7 @@ class RedisBroker(Broker):
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
         by_lane: dict[Lane, list[Word]] = defaultdict(list)
         for message in batch:
-            by_lane[message.lane] += layout.enqueue_args(message)
+            by_lane[message.lane] += self._layout.enqueue_args(message)
         self._register(lane.queue for lane in by_lane)
         if len(by_lane) == 1:
             return [await self._add(*by_lane.popitem())] * len(batch)
@@ -84,14 +86,19 @@ class RedisBroker(Broker):
         for message in batch:
             lane = self._layout.lane(message.lane)
             keys += (lane.stream, lane.delayed)
-            args += (lane.due_channel, *layout.enqueue_args(message))
+            args += (lane.due_channel, *self._layout.enqueue_args(message))
         if batch:
             self._register({message.lane.queue for message in batch})
-        return bool(await self._redis.run(layout.PUBLISH_ONCE, keys, args))
+        return bool(await self._redis.run(layout.PUBLISH_ONCE, keys, args, replicated=True))
 
     def consume(self, on_lost: Callable[[], None]) -> Consumer:
         expires = self._options.dead_letter_expires
-        return RedisConsumer(self._redis, self._layout, self._leases, expires, on_lost)
+        parts = (self._redis, self._layout, self._leases, expires, on_lost)
+        return (
+            ShardedConsumer(self.publish_all, *parts)
+            if self._redis.sharded
+            else RedisConsumer(*parts)
+        )
 
     async def bury(self, queue: str, letter: bytes) -> None:
         lifetime = milliseconds(self._options.dead_letter_expires)
@@ -168,7 +175,10 @@ class RedisBroker(Broker):
         keys = self._layout.lane(lane)
         try:
             await self._redis.run(
-                layout.PUBLISH, [keys.stream, keys.delayed], [keys.due_channel, *args]
+                layout.PUBLISH,
+                [keys.stream, keys.delayed],
+                [keys.due_channel, *args],
+                replicated=True,
             )
         except AqworkerError as error:
             return error

@@ -43,6 +43,7 @@ class RedisConsumer(Consumer):
     ) -> None:
         self._redis = connection
         self._keys = keys.lane
+        self._enqueue_args = keys.enqueue_args
         self._registry = keys.queues
         self._leases = leases
         self._lanes = Rota()
@@ -53,6 +54,7 @@ class RedisConsumer(Consumer):
         self._name = new_owner()
         self._given_out: dict[Lane, set[Hashable]] = {}  # for each lane that has a lease
         self._next_audit = 0.0
+        self._pause = min(1.0, leases.terms.interval)
         self._promoters: dict[Lane, asyncio.Task[None]] = {}
         leases.thread.on_lost.add(on_lost)
 
@@ -61,7 +63,7 @@ class RedisConsumer(Consumer):
         self._lanes, self._blocking = Rota(lanes), window > 0
         await stop(*(self._promoters.pop(lane) for lane in self._promoters.keys() - set(lanes)))
         for lane in set(lanes) - self._promoters.keys():
-            self._promoters[lane] = spawn(self._promote(self._keys(lane)))
+            self._promoters[lane] = spawn(self._promote(lane))
         await self._release_unseen()
 
     async def fetch(self, limit: int) -> list[Delivery]:
@@ -116,8 +118,9 @@ class RedisConsumer(Consumer):
             await self._redis.call("SADD", self._registry, lane.queue)
 
     async def _take(self, limit: int) -> list[Delivery]:
-        if not (lanes := list(self._lanes)):
-            return []
+        return await self._take_from(list(self._lanes), limit) if self._lanes else []
+
+    async def _take_from(self, lanes: list[Lane], limit: int) -> list[Delivery]:
         streams = [self._keys(lane).stream for lane in lanes]
         runs = await self._redis.run(layout.TAKE, streams, [self._name, limit])
         deliveries = []
@@ -128,7 +131,7 @@ class RedisConsumer(Consumer):
 
     async def _wait(self, limit: int) -> list[Delivery]:
         """Wait for new entries, but not for long: nothing announces returned ones."""
-        pause = min(1.0, self._leases.terms.interval)
+        pause = self._pause
         if not (self._blocking and self._lanes):
             await asyncio.sleep(pause)
             return []
@@ -197,7 +200,7 @@ class RedisConsumer(Consumer):
                         keys += (target.stream, target.delayed)
                     place = keys.index(target.stream, 2) + 1
                     args += ("replace", entry_id, place, target.due_channel)
-                    args += layout.enqueue_args(successor)
+                    args += self._enqueue_args(successor)
         successors = (action.successor for _, action in batch if isinstance(action, Replace))
         if elsewhere := {successor.lane.queue for successor in successors} - {lane.queue}:
             with contextlib.suppress(Refused):
@@ -206,9 +209,12 @@ class RedisConsumer(Consumer):
         self._given_out[lane].difference_update([delivery.receipt for delivery, _ in batch])
         return done
 
-    async def _promote(self, keys: layout.LaneKeys) -> None:
+    def _on_promoted(self, lane: Lane) -> None:
+        """The blocking read notices by itself."""
+
+    async def _promote(self, lane: Lane) -> None:
         """Move delayed messages to the stream as they fall due."""
-        alarm = Alarm()
+        keys, alarm = self._keys(lane), Alarm()
         unsubscribe = self._redis.subscriptions.add(keys.due_channel, alarm)
         try:
             while True:
@@ -217,6 +223,7 @@ class RedisConsumer(Consumer):
                     wait_ms = await self._redis.run(layout.PROMOTE, [keys.stream, keys.delayed], [])
                 except AqworkerError:  # which `fetch` meets too, and reports
                     wait_ms = 1000
+                self._on_promoted(lane)
                 wait = min(wait_ms / 1000, _PROMOTE_INTERVAL) if wait_ms >= 0 else _PROMOTE_INTERVAL
                 await wait_for_event(alarm, wait)
         finally:

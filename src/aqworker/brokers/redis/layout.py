@@ -48,7 +48,8 @@ class LaneKeys(NamedTuple):
 class Layout:
     """All keys of a logical queue share a hash tag, so that one script may touch them."""
 
-    def __init__(self, namespace: str, db: int) -> None:
+    def __init__(self, namespace: str, db: int, sharded: bool) -> None:
+        self._at_once = b"ring" if sharded else b""
         self._namespace = namespace
         self._db = db
         self.queues = f"{namespace}:queues"
@@ -65,6 +66,14 @@ class Layout:
 
     def channel(self, topic: str) -> str:
         return f"{self._namespace}:{self._db}:{topic}"  # pub/sub knows no database numbers
+
+    def enqueue_args(self, message: Outgoing) -> tuple[int, bytes, bytes]:
+        """Return the delay, prefix and body that `enqueue` in common.lua takes."""
+        if not message.delay:
+            return 0, self._at_once, message.body
+        # Members that are due in the same millisecond sort by prefix, so it starts with the time.
+        prefix = b"%016x%08x" % (time.time_ns(), secrets.randbits(32))
+        return milliseconds(message.delay), prefix, message.body
 
     def _lane(self, lane: Lane) -> LaneKeys:
         name = f"{{{slug(lane.queue)}}}:{lane.track}"
@@ -83,12 +92,3 @@ def body_of(fields: Sequence[bytes]) -> bytes:
     if len(fields) == 2 and fields[0] == b"m":
         return fields[1]
     return msgspec.json.encode([field.decode("latin-1") for field in fields])
-
-
-def enqueue_args(message: Outgoing) -> tuple[int, bytes, bytes]:
-    """Return the delay, prefix and body that `enqueue` in common.lua takes."""
-    if not message.delay:
-        return 0, b"", message.body
-    # Members that are due in the same millisecond sort by prefix, so it starts with the time.
-    prefix = b"%016x%08x" % (time.time_ns(), secrets.randbits(32))
-    return milliseconds(message.delay), prefix, message.body

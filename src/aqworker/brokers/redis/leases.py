@@ -1,11 +1,12 @@
 """A worker's leases in Redis: on the lanes that it consumes, and on its place in a roster."""
 
+import asyncio
 import contextlib
+import functools
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from redis.exceptions import NoScriptError
-
-from aqworker.brokers.leases import LeaseTerms, LeaseThread
+from aqworker.brokers.leases import LeaseTerms, LeaseThread, Renew
 from aqworker.brokers.redis import layout
 from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
 from aqworker.errors import AqworkerError
@@ -25,8 +26,7 @@ class RedisLeases:
     def __init__(self, connection: RedisConnection, duration: float) -> None:
         self._redis = connection
         self.terms = LeaseTerms(duration)
-        self._client = connection.new_blocking_client(timeout=2 * self.terms.interval)
-        self.thread = LeaseThread(self.terms, self._renew, self._client.close)
+        self.thread = LeaseThread(self.terms, self._renewer)
         self._held: frozenset[_Renewal] = frozenset()
 
     async def acquire(self, keys: layout.LaneKeys, owner: str) -> None:
@@ -56,15 +56,17 @@ class RedisLeases:
         self._held |= {renewal}  # replaced, not changed: the thread may be reading it
         self.thread.start()
 
-    def _renew(self) -> bool:
-        held = list(self._held)
-        pipeline = self._client.pipeline(transaction=False)
-        for script, keys, args in held:
-            pipeline.evalsha(script.sha, len(keys), *keys, *args)
+    @contextlib.asynccontextmanager
+    async def _renewer(self) -> AsyncIterator[Renew]:
+        redis = self._redis.twin(timeout=2 * self.terms.interval)
         try:
-            missing = pipeline.execute()
-        except NoScriptError:
-            for script in {renewal.script for renewal in held}:
-                self._client.script_load(script.source)
-            return self._renew()
-        return any(gone and lease in self._held for lease, gone in zip(held, missing, strict=True))
+            yield functools.partial(self._renew, redis)
+        finally:
+            await redis.close()
+
+    async def _renew(self, redis: RedisConnection) -> bool:
+        held = list(self._held)
+        missing = await asyncio.gather(*(redis.run(*each) for each in held), return_exceptions=True)
+        return any(
+            gone == 1 and lease in self._held for lease, gone in zip(held, missing, strict=True)
+        )

@@ -2,10 +2,11 @@
 
 import contextlib
 import time
+from collections.abc import AsyncIterator
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from aqworker.brokers.leases import LeaseTerms, LeaseThread
+from aqworker.brokers.leases import LeaseTerms, LeaseThread, Renew
 from aqworker.connections.sqlite import SqliteConnection
 from aqworker.errors import AqworkerError
 
@@ -23,7 +24,7 @@ class SqliteLeases:
         self._sqlite = connection
         self.terms = LeaseTerms(duration)
         self._file = connection.new_file()
-        self.thread = LeaseThread(self.terms, self._renew, self._file.close)
+        self.thread = LeaseThread(self.terms, self._renewer)
         self._held: frozenset[Lease] = frozenset()
         self._renewed = self._steady_since = 0.0
 
@@ -56,7 +57,12 @@ class SqliteLeases:
         )
         return missing
 
-    def _renew(self) -> bool:
+    @contextlib.asynccontextmanager
+    async def _renewer(self) -> AsyncIterator[Renew]:
+        with contextlib.closing(self._file):
+            yield self._renew
+
+    async def _renew(self) -> bool:
         with self._file.writing() as db:
             missing = [self._extend(db, lease) for lease in self._held]
             now = time.time()  # the clock that leases run on, which a suspended host jumps

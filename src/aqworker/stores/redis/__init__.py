@@ -1,6 +1,7 @@
 """The Redis store: one string per job, and a channel on which its changes are pushed."""
 
 import asyncio
+import functools
 from collections.abc import Mapping, Sequence
 
 from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
@@ -15,10 +16,15 @@ _JOIN = Script(__package__, "lua/join.lua")
 
 
 class RedisStore(Store):
-    def __init__(self, connection: RedisConnection, namespace: str) -> None:
+    def __init__(self, connection: RedisConnection, namespace: str, apart: bool) -> None:
+        """A store that is `apart` from the queues can fail over alone, and forget a record whose
+        message has been acknowledged. So its writes wait for replicas as a publish does.
+        """
         self._redis = connection
+        self._run = functools.partial(connection.run, replicated=apart)
+        self.writes_in_order = not connection.sharded
         self._prefix = f"{namespace}:job:"
-        self.gates = RedisGates(connection, namespace)
+        self.gates = RedisGates(connection, namespace, apart)
         self._joins = f"{namespace}:join:"
         self._revoked = f"{namespace}:revoked"
         self._channel_prefix = f"{connection.db}:"  # pub/sub knows no database numbers
@@ -27,16 +33,19 @@ class RedisStore(Store):
         await self._redis.call("PING")
 
     async def claim(self, entry: Entry) -> int | None:
-        step: int | None = await self._redis.run(
+        step: int | None = await self._run(
             _CLAIM, [self._prefix + entry.id], [_value(entry), milliseconds(entry.ttl)]
         )
         return step
 
     async def write(self, entries: Sequence[Entry]) -> None:
+        if self._redis.sharded and len(entries) > 1:
+            await asyncio.gather(*(self.write([entry]) for entry in entries))
+            return
         args: list[Word] = [self._channel_prefix]
         for entry in entries:
             args += (_value(entry), milliseconds(entry.ttl))
-        await self._redis.run(_WRITE, [self._prefix + entry.id for entry in entries], args)
+        await self._run(_WRITE, [self._prefix + entry.id for entry in entries], args)
 
     async def read(self, id: str) -> bytes | None:
         value: bytes | None = await self._redis.call("GET", self._prefix + id)
@@ -69,7 +78,7 @@ class RedisStore(Store):
     ) -> tuple[bool, int]:
         lifetimes = map(milliseconds, (terms.open_ttl, terms.closed_ttl))
         args: list[Word] = [member, result, terms.expected, terms.max_bytes, *lifetimes]
-        closed, size = await self._redis.run(_JOIN, [self._joins + key], args)
+        closed, size = await self._run(_JOIN, [self._joins + key], args)
         return bool(closed), size
 
     async def joined(self, key: str) -> dict[str, bytes]:
@@ -81,7 +90,7 @@ class RedisStore(Store):
         args: list[Word] = [rule]
         for key, lifetime in lifetimes.items():
             args += (key, milliseconds(lifetime))
-        await self._redis.run(_REVOKE, [self._revoked], args)
+        await self._run(_REVOKE, [self._revoked], args)
 
     async def _now_ms(self) -> int:
         seconds, microseconds = await self._redis.call("TIME")

@@ -15,7 +15,8 @@ _SCRIPTS = {
 
 
 class RedisGates(Gates):
-    def __init__(self, connection: RedisConnection, namespace: str) -> None:
+    def __init__(self, connection: RedisConnection, namespace: str, apart: bool) -> None:
+        self._apart = apart
         self._redis = connection
         self._prefix = f"{namespace}:gates:{{all}}:"
 
@@ -67,9 +68,8 @@ class RedisGates(Gates):
         await asyncio.gather(*(self._redis.call("HDEL", pace, "line") for pace in paces))
 
     async def _run(self, script: str, *args: Word) -> Any:
-        return await self._redis.run(
-            _SCRIPTS[script], [f"{self._prefix}due"], [self._prefix, *args]
-        )
+        keys, replicated = [f"{self._prefix}due"], self._apart and script == "park"
+        return await self._redis.run(_SCRIPTS[script], keys, [self._prefix, *args], replicated)
 
 
 def _name(ticket: Ticket) -> str:

@@ -116,9 +116,15 @@ local function bury(dead, lifetime, letter)
   redis.call('PEXPIREAT', dead, string.match(id, '%d+'))
 end
 
+local rung = {}
+
+-- A message with no delay needs no prefix. There, 'ring' asks for an announcement: see sharded.py.
 local function enqueue(stream, delayed, due_channel, delay, prefix, body)
   if delay == '0' then
     redis.call('XADD', stream, '*', 'm', body)
+    if prefix == 'ring' and not rung[stream] then
+      rung[stream] = redis.call('PUBLISH', due_channel, '')
+    end
     return
   end
   local member = prefix .. body

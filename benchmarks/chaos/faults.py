@@ -1,0 +1,101 @@
+"""The things that go wrong. Each lasts until its coroutine returns."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from benchmarks.chaos import tasks
+from benchmarks.chaos.fleet import Fleet
+from benchmarks.chaos.ledger import Ledger
+
+
+@dataclass
+class Stage:
+    fleet: Fleet
+    ledger: Ledger
+    rng: Random
+    lease: float
+    servers: list
+    proxies: list
+    file: Path | None
+
+    def a_while(self):
+        """Sometimes shorter than a lease, and sometimes longer."""
+        return asyncio.sleep(self.lease * self.rng.uniform(0.3, 1.7))
+
+    async def strike(self, beacon, signum):
+        pid = (await self.ledger.until_started(beacon.call())).pid
+        self.fleet.doom(pid)
+        _send(pid, signum)
+        if signum == signal.SIGSTOP:
+            try:
+                await self.a_while()
+            finally:
+                _send(pid, signal.SIGCONT)
+
+
+def _send(pid, signum):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signum)
+
+
+def _signalling(beacon, signum):
+    return lambda stage: stage.strike(beacon, signum)
+
+
+async def kill_server(stage):
+    server = stage.servers[0]
+    stage.servers.append(stage.servers.pop(0))
+    await asyncio.to_thread(server.kill)
+    await stage.a_while()
+    await asyncio.to_thread(server.start)
+
+
+async def cut(stage):
+    for _ in range(3):
+        for proxy in stage.proxies:
+            proxy.cut()
+        await asyncio.sleep(stage.rng.uniform(0.05, 0.5))
+
+
+async def stall(stage):
+    with stage.rng.choice(stage.proxies).stalled():
+        await stage.a_while()
+
+
+async def swallow_replies(stage):
+    stage.rng.choice(stage.proxies).swallow(requests=False)
+
+
+async def half_close(stage):
+    stage.rng.choice(stage.proxies).half_close(client=stage.rng.random() < 0.5)
+
+
+async def lock_file(stage):
+    with stage.file.with_name(f"{stage.file.name}-lock").open("ab") as lock:
+        await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+        await stage.a_while()
+
+
+OF_PROCESSES = {
+    f"{verb} {victim}": _signalling(beacon, signum)
+    for victim, beacon in (("worker", tasks.beacon), ("child", tasks.beacon_in_pool))
+    for verb, signum in (
+        ("kill", signal.SIGKILL),
+        ("pause", signal.SIGSTOP),
+        ("terminate", signal.SIGTERM),
+    )
+}
+OF_NETWORKS = {
+    "kill server": kill_server,
+    "cut": cut,
+    "stall": stall,
+    "swallow replies": swallow_replies,
+    "half-close": half_close,
+}
+OF_FILES = {"lock file": lock_file}

@@ -1,0 +1,151 @@
+"""What the producers were promised, and whether it was kept."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from aqworker import (
+    EnqueueFailed,
+    ResultUnavailable,
+    TaskFailed,
+    TaskRevoked,
+    group,
+)
+from benchmarks.chaos import tasks
+
+_CHECKS_AT_ONCE = 500
+
+
+class Promise(NamedTuple):
+    id: str
+    expected: object
+
+
+class Start(NamedTuple):
+    id: str
+    attempt: int
+    pid: int
+    at: float
+
+
+@dataclass
+class Findings:
+    accepted: int
+    """Tasks, with each step of a workflow counted."""
+    refused: int
+    lost: list[str]
+    wrong: list[str]
+    given_up: list[str]
+    """Failed, with a dead letter, because processes kept dying under them."""
+    duplicated: int
+    slowest_rerun: float
+
+    @property
+    def sound(self):
+        return not self.lost and not self.wrong
+
+
+def _work(number, rng):
+    """Return some work, what it must come to, and how many tasks it is."""
+    (kind,) = rng.choices(range(6), weights=(60, 12, 12, 8, 5, 3))
+    match kind:
+        case 0:
+            return tasks.triple.call(number), 3 * number, 1
+        case 1:
+            return tasks.crunch.call(number), tasks.digest(number), 1
+        case 2:
+            return tasks.triple.options(countdown=rng.uniform(0.1, 3)).call(number), 3 * number, 1
+        case 3:
+            return tasks.third_time_lucky.call(number), -number, 1
+        case 4:
+            chain = tasks.triple.call(number).then(tasks.triple).then(tasks.crunch)
+            return chain, tasks.digest(9 * number), 3
+    members = group(tasks.triple.call(number + offset) for offset in range(4))
+    return members.then(tasks.total), 30 * number + 60, 5
+
+
+class Ledger:
+    def __init__(self, journal, rng):
+        self.accepted = self.refused = 0
+        self._journal = journal
+        self._rng = rng
+        self._promises = []
+        self._numbers = iter(range(10**9))
+        journal.touch()
+
+    async def enqueue(self, work, expected, size=1):
+        """Return the job, or None if the broker made no promise."""
+        try:
+            job = await work.enqueue()
+        except EnqueueFailed:
+            self.refused += size
+            return None
+        self.accepted += size
+        self._promises.append(Promise(job.id, expected))
+        return job
+
+    async def produce_until(self, count, at_once=50):
+        """Keep enqueueing, through any outage, until this many tasks have been accepted."""
+        while (left := count - self.accepted) > 0:
+            work = [_work(next(self._numbers), self._rng) for _ in range(min(left, at_once))]
+            jobs = await asyncio.gather(*(self.enqueue(*each) for each in work))
+            await asyncio.sleep(0.025 if any(jobs) else 0.2)
+
+    async def until_started(self, call, timeout=120):
+        """Get a task going, and return its start."""
+        with self._journal.open() as journal:
+            journal.seek(0, 2)
+            async with asyncio.timeout(timeout):
+                while (job := await self.enqueue(call, None)) is None:
+                    await asyncio.sleep(0.05)
+                while not (found := [line for line in journal if line.startswith(job.id)]):
+                    await asyncio.sleep(0.02)
+        return _start(found[0])
+
+    async def check(self, app, patience):
+        """Wait until every job has ended, or none has for `patience` seconds."""
+        waiting, outcomes, last_news = self._promises, {}, time.monotonic()
+        while waiting and time.monotonic() < last_news + patience:
+            for start in range(0, len(waiting), _CHECKS_AT_ONCE):
+                share = waiting[start : start + _CHECKS_AT_ONCE]
+                await asyncio.gather(*(_look(app, promise, outcomes) for promise in share))
+            if len(left := [each for each in waiting if each.id not in outcomes]) < len(waiting):
+                last_news = time.monotonic()
+            waiting = left
+            await asyncio.sleep(0.2)
+
+        starts = defaultdict(list)
+        for start in map(_start, self._journal.read_text().splitlines()):
+            starts[start.id, start.attempt].append(start.at)
+        crashed = Counter(each.reason for each in await app.dead_letters.list(limit=None))[
+            "crashed"
+        ]
+        wrong, given_up = [], []
+        for id, expected in self._promises:
+            outcome = outcomes.get(id, expected)
+            if isinstance(outcome, TaskFailed) and outcome.type == "WorkerLost" and crashed:
+                given_up.append(id)
+            elif outcome != expected or (id in outcomes and (id, 1) not in starts):
+                wrong.append(f"{id}: {outcome!r}, not {expected!r}")
+        gaps = [later - earlier for times in starts.values() for earlier, later in pairwise(times)]
+        lost = [each.id for each in waiting]
+        return Findings(
+            self.accepted, self.refused, lost, wrong, given_up, len(gaps), max(gaps, default=0)
+        )
+
+
+async def _look(app, promise, outcomes):
+    with contextlib.suppress(TimeoutError, ResultUnavailable):
+        try:
+            outcomes[promise.id] = await app.job(promise.id).result(0)
+        except (TaskFailed, TaskRevoked) as error:
+            outcomes[promise.id] = error
+
+
+def _start(line):
+    id, attempt, pid, at = line.split()
+    return Start(id, int(attempt), int(pid), float(at))

@@ -1,0 +1,16 @@
+"""Redis connections: one that all callers share, private ones for blocking reads, and pub/sub."""
+
+from aqworker.connections.redis.cluster import ClusterConnection
+from aqworker.connections.redis.connection import RedisConnection, Script, milliseconds
+from aqworker.connections.redis.line import Refused, Word
+from aqworker.connections.redis.sentinel import SentinelConnection
+from aqworker.urls import Url
+
+__all__ = ["RedisConnection", "Refused", "Script", "Word", "connect", "milliseconds"]
+
+_KINDS = {"single": RedisConnection, "sentinel": SentinelConnection, "cluster": ClusterConnection}
+
+
+def connect(url: Url, timeout: float, replicas: int = 0) -> RedisConnection:
+    """`replicas` must have a command that is sent as `replicated` before it counts as done."""
+    return _KINDS[url.topology](url, timeout, replicas)
