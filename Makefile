@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-clusters lint bench chaos soak
 
 demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/python -m compileall -q src tests/support benchmarks/chaos
 	$(BIN)/pytest --numprocesses 3
+
+test-clusters: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 2 tests/topologies
+	$(BIN)/pytest --numprocesses 2 --redis-cluster tests/brokers/test_contract.py tests/stores \
+		tests/test_workflows.py tests/test_limits.py tests/test_schedules.py tests/events
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -21,6 +26,12 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.fan_in
 	$(BIN)/python -m benchmarks.events
 	$(BIN)/python -m benchmarks.drain
+
+chaos: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.chaos
+
+soak: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.soak
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("aqworker needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

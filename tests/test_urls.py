@@ -43,6 +43,11 @@ def test_a_url_is_read_as_meant(text, address):
         ("sqlite://q.db", "sqlite:///relative"),
         ("sqlite:///:memory:", "must name a file"),
         ("unix://hunter2", "must name a socket"),
+        ("redis://:hunter2@a,b", "several servers only as"),
+        ("amqp://u:hunter2@a;redis://b", "one kind only"),
+        ("amqp://u:hunter2@a,,b", "bad host or port"),
+        ("redis+sentinel://:hunter2@a,b/0", "must name the primary"),
+        ("redis+cluster://:hunter2@a/1", "only one database"),
     ],
 )
 def test_a_bad_url_is_refused_without_being_echoed(text, cause):
@@ -50,3 +55,21 @@ def test_a_bad_url_is_refused_without_being_echoed(text, cause):
         parse_url(text)
     assert "hunter2" not in str(caught.value)
     assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "amqp://u:p@a, b:5673/shop",
+        "amqp://u:p@a/shop; pyamqp://u:p@b:5673/shop;",
+        ["amqp://u:p@a/shop", "amqp://u:p@b:5673/shop"],
+    ],
+)
+def test_several_servers_can_be_named_in_several_ways(text):
+    assert parse_url(text).addresses == ("amqp://u:p@a:5672/shop", "amqp://u:p@b:5673/shop")
+
+
+def test_a_sentinel_url_names_its_primary_and_hides_both_passwords():
+    url = parse_url("Sentinel://:hunter2@a,[::1]:1/main/2?sentinel_password=hunter2")
+    assert (url.servers, url.service) == ([("a", 26379), ("::1", 1)], "main")
+    assert str(url) == "redis+sentinel://:***@a:26379,[::1]:1/main/2"

@@ -71,6 +71,10 @@ async def run(plan, folder, rabbit=None, on_progress=lambda text: None):
         stage = faults.Stage(
             fleet, ledger, Random(plan.seed), plan.lease, servers, list(proxies.values()), file
         )
+        if rabbit in servers:
+            # RabbitMQ 3.10 loses a queue that is half a second old when its only node is killed.
+            # This delay creates the last of the queues that the run needs, and outlasts that.
+            await ledger.until_started(tasks.beacon.options(countdown=3.2).call())
         recoveries = await _torment(plan, stage, on_progress)
         on_progress("checking")
         findings = await ledger.check(tasks.app, plan.patience)
@@ -93,7 +97,7 @@ async def _torment(plan, stage, on_progress):
         deck = deck or shuffler.sample(kinds, len(kinds))
         on_progress(f"fault {number + 1}: {(name := deck.pop())}, {ledger.accepted:,} tasks")
         await ledger.produce_until(round((number + 0.3) * share))
-        async with asyncio.TaskGroup() as beside:
+        async with asyncio.timeout(180), asyncio.TaskGroup() as beside:
             beside.create_task(ledger.produce_until(round((number + 1) * share)))
             await known[name](stage)
             over = time.time()

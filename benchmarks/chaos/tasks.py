@@ -48,7 +48,7 @@ async def third_time_lucky(number: int) -> int:
     return -number
 
 
-@app.task(queue="sums")
+@app.task(queue="reports")
 async def total(numbers: list[int]) -> int:
     sign_in()
     return sum(place * number for place, number in enumerate(numbers, start=1))

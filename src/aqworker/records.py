@@ -3,10 +3,10 @@
 import time
 import traceback
 from enum import StrEnum
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
-from msgspec import Raw
+from msgspec import Meta, Raw
 
 from aqworker.message import Message, Versioned, decoder, encode
 
@@ -138,7 +138,7 @@ class Epitaph(Versioned, kw_only=True, omit_defaults=True):
     reason: DeathReason
     failure: Failure
     attempt: int = 1
-    died: float
+    died: Annotated[float, Meta(ge=0, le=2**36)]
     hidden: bool = False
 
 

@@ -7,6 +7,7 @@ import redis
 from aqworker import App, EnqueueFailed, ImproperlyConfigured
 from aqworker.errors import BrokerUnavailable
 from tests.support.drivers import bodies, consuming, publish, take
+from tests.support.proxy import Proxy
 from tests.support.waiting import results, until, until_letters, until_stats
 
 pytestmark = pytest.mark.on("redis")
@@ -179,3 +180,66 @@ async def test_a_worker_runs_under_an_acl_without_the_dangerous_commands(own_red
     async with app, app.worker():
         assert await (await double.enqueue(1)).result(10) == 2
     assert "could not check that maxmemory-policy" in caplog.text
+
+
+async def until_replicated(primary, replica):
+    await until(lambda: replica.call("INFO", "replication")["master_link_status"] == "up")
+    primary.call("SET", "streaming", 1)
+    await until(lambda: replica.call("GET", "streaming"))
+
+
+async def test_an_enqueue_can_wait_for_a_replica(own_redis, kind):
+    primary = own_redis("--repl-diskless-sync-delay", 0)
+    app, double = app_on(primary.url, redis_min_replicas=1, broker_connection_timeout=1)
+    async with app:
+        with pytest.raises(EnqueueFailed, match="only 0 did") as caught:
+            await double.enqueue(1)
+        assert caught.value.outcome_unknown
+        replica = own_redis("--replicaof", "127.0.0.1", primary.port)
+        await until_replicated(primary, replica)
+        await double.enqueue(2)
+        assert replica.call("XLEN", "aq:{default}:inline") == 2
+
+
+async def test_a_demoted_primary_is_left_for_whatever_its_address_leads_to(own_redis, kind):
+    old = own_redis("--repl-diskless-sync-delay", 0)
+    new = own_redis("--replicaof", "127.0.0.1", old.port, "--repl-diskless-sync-delay", 0)
+    await until_replicated(old, new)
+    async with Proxy(old.url) as address:
+        app, double = app_on(address.url, worker_lease=1)
+        direct, _ = app_on(new.url)
+        async with app, direct, app.worker():
+            assert await (await double.enqueue(1)).result(10) == 2
+            new.call("REPLICAOF", "NO", "ONE")
+            address.upstream = new.port  # as a name in DNS would change, with the sockets left open
+            old.call("REPLICAOF", "127.0.0.1", new.port)
+            assert await (await direct.send(double.name, [2])).result(20) == 4
+            await until(direct.control.ping)
+
+
+async def test_no_command_walks_the_keyspace(own_redis, kind):
+    server = own_redis()
+    app, double = app_on(server.url)
+    async with app, app.worker():
+        await (await double.enqueue(1)).result(10)
+        await double.options(countdown=60).enqueue(1)
+        await app.control.inspect().scheduled()
+        await asyncio.gather(app.queues.stats(), app.dead_letters.list(), app.control.purge())
+    used = server.call("INFO", "commandstats").keys()
+    assert "cmdstat_xadd" in used
+    assert not used & {"cmdstat_keys", "cmdstat_scan", "cmdstat_randomkey"}
+
+
+async def test_a_password_that_is_changed_stops_the_worker_with_one_message(own_redis, kind):
+    server = own_redis()
+    app, _ = app_on(server.url)
+
+    async def work():
+        async with app.worker() as worker:
+            with redis.Redis.from_url(server.url) as admin:
+                admin.config_set("requirepass", "other")
+                admin.client_kill_filter(skipme=True)
+            await worker.wait()
+
+    with pytest.raises(ImproperlyConfigured, match=r"(?i)authentic"):
+        await asyncio.wait_for(work(), 30)

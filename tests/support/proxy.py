@@ -9,9 +9,9 @@ from tests.support.servers import free_port
 
 class Proxy:
     def __init__(self, url):
-        self._upstream = int(re.search(r"127\.0\.0\.1:(\d+)", url)[1])
+        self.upstream = int(re.search(r"127\.0\.0\.1:(\d+)", url)[1])
         self._port = free_port()
-        self.url = url.replace(f":{self._upstream}", f":{self._port}")
+        self.url = url.replace(f":{self.upstream}", f":{self._port}")
         self.requests = 0
         """How many times a client has written something."""
         self.refusing = False
@@ -75,7 +75,7 @@ class Proxy:
             with contextlib.suppress(OSError):
                 if not self.refusing:
                     far_reader, far_writer = await asyncio.open_connection(
-                        "127.0.0.1", self._upstream
+                        "127.0.0.1", self.upstream
                     )
                     link.writers.append(far_writer)
                     await asyncio.gather(

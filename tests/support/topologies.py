@@ -141,7 +141,11 @@ class RedisCluster(Group):
 
 class RabbitCluster(Group):
     def __init__(self, folder, tls=None):
-        self.nodes = first, *others = [RabbitServer(folder / str(n), tls=tls) for n in range(3)]
+        # By default, delayed tasks that were on their way to a dead leader wait for minutes.
+        prompt = {"dead_letter_worker_publisher_confirm_timeout": 2000}
+        self.nodes = first, *others = [
+            RabbitServer(folder / str(n), tls=tls, **prompt) for n in range(3)
+        ]
         cookie = secrets.token_hex()
         for node in self.nodes:
             (node.folder / ".erlang.cookie").touch(0o600)

@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from uuid import uuid4
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -28,7 +28,7 @@ def same(a, b):
 STANDARD = [
     *(None, True, 0, -(2**63), 2**63 + 1, -(10**40), 1.0, -0.0, 1e300, math.nan, -math.inf),
     *("", "ü\0\n😀", b"\x00\xff", bytearray(b"ab"), 1 + 2j, Fraction(1, 3)),
-    *(Decimal("1.50"), Decimal("NaN"), uuid4(), Path("/a/b"), ipaddress.ip_address("::1")),
+    *(Decimal("1.50"), Decimal("NaN"), UUID(int=2**100), Path("/a/b"), ipaddress.ip_address("::1")),
     *(date(2030, 1, 2), time(1, 2, 3, 4), timedelta(days=-1, microseconds=1)),
     datetime(2030, 1, 2, 3, 4, 5, 6),
     datetime(2030, 1, 2, tzinfo=UTC),

@@ -1,11 +1,16 @@
 """Workers, connections and stores that fail."""
 
 import asyncio
+import contextlib
+import fcntl
+import os
 import signal
+import time
 
+import psutil
 import pytest
 
-from aqworker import TaskFailed
+from aqworker import BrokerUnavailable, Queue, Retry, TaskFailed, current_job
 from tests.support.proxy import Proxy
 from tests.support.waiting import lines, results, until, until_letters, until_state, until_stats
 
@@ -26,7 +31,7 @@ async def test_a_task_that_blocks_the_loop_past_many_leases_runs_once_and_is_nam
     assert "cannot reach" not in blocked.log
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("sqlite", "redis")
 async def test_a_paused_worker_cannot_retry_a_task_that_was_taken_over(
     sample, start_worker, log, gate, tmp_path
 ):
@@ -34,7 +39,10 @@ async def test_a_paused_worker_cannot_retry_a_task_that_was_taken_over(
     sleeper = await start_worker("-c", 1, worker_lease=0.8)
     job = await sample.fail_if_first.enqueue(log, gate, later_gate)
     await until(lambda: lines(log))
-    sleeper.signal(signal.SIGSTOP)
+    with (tmp_path / "queue.db-lock").open("ab") as lock:  # so that it is not paused in a write
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        sleeper.signal(signal.SIGSTOP)
+        await until(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_STOPPED)
 
     async with sample.app.worker(worker_concurrency=1, worker_lease=4):
         await until(lambda: len(lines(log)) == 2)
@@ -147,7 +155,7 @@ async def test_nothing_is_acknowledged_while_the_store_is_down_and_the_intake_sl
     assert sorted(runs) == list(range(100))
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp+store")
 async def test_a_task_that_kills_its_worker_is_given_up_and_takes_no_other_with_it(
     sample, start_worker, log, gate, tmp_path
 ):
@@ -209,3 +217,113 @@ async def test_tasks_that_were_in_two_killed_workers_all_start_again_together(
             worker.kill()
     gate.touch()
     assert await results(jobs) == [1] * 40
+
+
+@pytest.mark.on("amqp+store")
+async def test_a_worker_that_was_cut_off_cannot_retry_or_overwrite_what_another_finished(
+    proxy, make_app, rabbit_server, caplog
+):
+    gate, runs = asyncio.Event(), []
+
+    async def contested() -> str:
+        runs.append(current_job().attempt)
+        if len(runs) == 1:
+            await gate.wait()
+            raise OSError("stale")
+        return "fresh"
+
+    cut_off, other = make_app(), make_app(broker_url=rabbit_server.url)
+    cut_off.task(contested, name="contested", retry=Retry(backoff=0))
+    task = other.task(contested, name="contested", retry=Retry(backoff=0))
+    async with cut_off.worker():
+        job = await task.enqueue()
+        await until(lambda: runs)
+        proxy.go_down()
+        async with other.worker():
+            assert await job.result(20) == "fresh"
+        proxy.come_up()
+        gate.set()
+        await until(lambda: "will be retried" in caplog.text)  # or so it thought
+    await until_stats(other, ready=0, dead=0)
+    assert (await job.result(0), runs) == ("fresh", [1, 1])
+
+
+@pytest.mark.on("redis", "amqp")
+async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
+    proxy, make_app, kind
+):
+    app, runs = make_app(task_ignore_result=True), []
+
+    @app.task
+    async def note(number: int) -> None:
+        runs.append(number)
+
+    count = 10_000 if kind == "redis" else 3000
+    await app.enqueue_many(note.options(countdown=0.1).call(n) for n in range(count))
+    async with app.worker(), app.worker(), app.worker(), app.worker():
+        for share in (0.1, 0.3, 0.5, 0.7):
+            await until(lambda: len(runs) > share * count, 60)  # noqa: B023
+            proxy.cut()
+        await until(lambda: len(set(runs)) == count, 60)
+    assert kind == "amqp" or len(runs) == count
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_term_to_the_whole_process_group_spends_nothing(sample, start_worker, log, gate):
+    worker = await start_worker("-c", 1, task_max_crashes=1)
+    calls = [sample.hold.call(log, gate), sample.hold_in_pool.call(log, gate)] * 2
+    jobs = await sample.app.enqueue_many(calls)
+    await until(lambda: len(lines(log)) == 2)
+    os.killpg(worker.pid, signal.SIGTERM)
+    await until_stats(sample.app, ready=2)
+    gate.touch()
+    assert await worker.exit_status() == 0
+    async with sample.app.worker(worker_concurrency=1):
+        assert await results(jobs) == [1] * 4
+    assert len(lines(log)) == 4
+
+
+async def test_a_retry_keeps_its_queue_priority_expiry_and_stamps(make_app):
+    app = make_app(task_queues=[Queue("mail", priorities=3)])
+    seen = []
+
+    @app.task(retry=Retry(2, backoff=0.01))
+    async def send() -> None:
+        job = current_job()
+        seen.append((job.queue, job._message.priority, job._message.expires, dict(job.stamps)))
+        assert job.attempt == 2
+
+    options = {"queue": "mail", "priority": 2, "expires": 600, "stamps": {"to": "me"}}
+    async with app.worker():
+        await (await send.options(**options).enqueue()).result(20)
+    assert seen == [("mail", 2, pytest.approx(time.time() + 600, abs=60), {"to": "me"})] * 2
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages(proxy, app):
+    gate = asyncio.Event()
+
+    @app.task
+    async def hold() -> str:
+        await gate.wait()
+        return "done"
+
+    async def answers():
+        with contextlib.suppress(BrokerUnavailable):
+            return await app.control.ping()
+
+    async with app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
+        job = await hold.enqueue()
+        waiting = asyncio.create_task(job.result(30))
+        await until_state(job, "STARTED")
+        for _ in range(3):
+            await until(lambda: proxy.connections > 1)
+            proxy.cut()
+        since = time.time()
+        gate.set()
+        assert await waiting == "done"
+        await until(answers)
+        async with asyncio.timeout(20):
+            while (await anext(events))["timestamp"] < since:
+                pass

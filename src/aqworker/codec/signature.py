@@ -91,7 +91,7 @@ class TaskCodec:
         return encode_value(f"{self._task}: the return value", value, max_size, self._classes)
 
     def decode_result(self, result: Raw) -> Any:
-        return _unpack(f"{self._task}: the return value", _decode(result), self._classes)
+        return _read_value(f"{self._task}: the return value", result, self._classes)
 
     def _bind_shape(self, positional: int, /, *keywords: str) -> list[_Parameter]:
         """Return the parameter that takes each argument of such a call, in the call's order."""
@@ -140,7 +140,7 @@ def encode_value(
 
 def read_plain(data: Raw) -> Any:
     """Decode without a signature, so that instances of users' classes come as their fields."""
-    return _unpack("the value", _decode(data), None)
+    return _read_value("the value", data, None)
 
 
 def too_large(label: str, max_size: int) -> PayloadTooLarge:
@@ -184,6 +184,14 @@ def _pack(packer: Packer, label: str, value: object, max_size: int) -> object:
         raise too_large(label, max_size) from None
     except Unfit as error:
         raise InvalidArgument(f"{label} {error}") from None
+
+
+def _read_value(label: str, data: Raw, classes: hints.Classes | None) -> Any:
+    try:
+        decoded = _decode(data)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{label} is malformed: {error}") from None
+    return _unpack(label, decoded, classes)
 
 
 def _unpack(label: str, data: object, classes: hints.Classes | None) -> Any:

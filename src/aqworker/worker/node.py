@@ -16,7 +16,7 @@ def node_name(pattern: str | None) -> str:
     host = socket.gethostname()
     short, _, domain = host.partition(".")
     expanded = _expand((pattern or "").strip(), {"%h": host, "%n": short, "%d": domain}, 0)
-    name, _, place = expanded.rpartition("@")
+    name, _, place = map(str.strip, expanded.rpartition("@"))
     node = f"{name or 'aqworker'}@{place or host}"
     return read("the node's name", names.name, node, ImproperlyConfigured)
 

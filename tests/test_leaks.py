@@ -1,0 +1,85 @@
+"""What must level off, in the worker and on the server."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import weakref
+
+import psutil
+import pytest
+
+from aqworker import BrokerUnavailable, EnqueueFailed
+from tests.support.waiting import until, until_stats
+
+
+class Ballast:
+    pass
+
+
+@pytest.mark.on("redis")
+async def test_failures_keep_none_of_their_locals(app, caplog):
+    caplog.set_level(logging.CRITICAL, "aqworker")
+    alive = weakref.WeakSet()
+
+    @app.task
+    async def fail() -> None:
+        alive.add(ballast := Ballast())
+        raise ValueError(ballast)
+
+    async with app.worker():
+        await app.enqueue_many([fail.call()] * 1000)
+        await until_stats(app, dead=1000, unacked=0)
+        gc.collect()
+        assert len(alive) == 0
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_reconnections_leave_no_socket_or_task_behind(proxy, app, double, kind):
+    async def works():
+        with contextlib.suppress(EnqueueFailed, BrokerUnavailable):
+            return await (await double.enqueue(1)).result(20) and await app.control.ping()
+
+    def usage():
+        return len(asyncio.all_tasks()), psutil.Process().num_fds()
+
+    async with app.worker(worker_lease=0.8):
+        await until(works)
+        tasks, sockets = usage()
+        for _ in range(25 if kind == "redis" else 12):
+            proxy.cut()
+            await until(works)
+        await until(lambda: usage()[0] <= tasks + 8 and usage()[1] <= sockets + 8)
+
+
+@pytest.mark.on("redis", "amqp")
+async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
+    make_app, conf, kind, request
+):
+    app = make_app(task_ignore_result=True)
+    task = app.task(asyncio.sleep, name="sleep")
+    for _ in range(10):
+        async with app, app.worker():
+            await task.enqueue(0)
+            asking = asyncio.create_task(app.control.inspect("nobody@home", timeout=60).stats())
+            await until_stats(app, ready=0, unacked=0)
+            asking.cancel()
+
+    if kind == "redis":
+        server = request.getfixturevalue("redis_server")
+        await until(lambda: not server.call("PUBSUB", "CHANNELS", f"*{conf['namespace']}*"))
+        assert set(server.call("KEYS", f"{conf['namespace']}:*")) <= {f"{conf['namespace']}:queues"}
+    else:
+        listed = request.getfixturevalue("rabbit_server").ctl("list_queues", "name", "consumers")
+        ours = [line.split() for line in listed.splitlines() if conf["namespace"] in line]
+        assert {consumers for _, consumers in ours} == {"0"}
+        assert not [name for name, _ in ours if "listener" in name]
+
+
+async def test_delayed_tasks_wait_outside_the_worker(app, double, admin, kind):
+    count = 500 if kind == "amqp" else 5000
+    async with app.worker():
+        await app.enqueue_many(double.options(countdown="1 day").call(n) for n in range(count))
+        assert await (await double.options(countdown=0.1).enqueue(1)).result(20) == 2
+        assert await admin.ask("reserved") == []
+        await until_stats(app, ready=0, unacked=0, delayed=count)

@@ -1,0 +1,51 @@
+import asyncio
+
+import pytest
+from redis.crc import key_slot
+
+from aqworker import App, ImproperlyConfigured
+from tests.support.topologies import RedisCluster
+from tests.support.waiting import until
+
+QUEUES = ("default", "cpu", "reports", "beacons")
+
+
+async def test_queues_spread_over_three_primaries_and_outlive_one(
+    tmp_path, tls, workload, assert_whole
+):
+    with RedisCluster(tmp_path, replicas=True, tls=tls) as cluster:
+        assert len({cluster.owner(queue) for queue in QUEUES}) == 3
+        ledger = await workload(broker_url=cluster.url, redis_min_replicas=1)
+        producing = asyncio.create_task(ledger.produce_until(4000))
+        await until(lambda: ledger.accepted > 1000)
+        victim = cluster.owner("")  # which also carries the broadcasts
+        victim.kill()
+        await until(lambda: cluster.owner("") is not victim, 40)
+        await asyncio.to_thread(victim.start)  # the new primary needs a replica again
+        await producing
+        await assert_whole(ledger)
+
+
+async def test_a_busy_queue_moves_to_another_primary(tmp_path, workload, assert_whole):
+    with RedisCluster(tmp_path) as cluster:
+        ledger = await workload(broker_url=cluster.url)
+        producing = asyncio.create_task(ledger.produce_until(3000))
+        await until(lambda: ledger.accepted > 500)
+        slot, source = key_slot(b"default"), cluster.owner("default")
+        target = next(node for node in cluster.nodes if node is not source)
+        target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
+        source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID"))
+        while keys := source.call("CLUSTER", "GETKEYSINSLOT", slot, 1):
+            source.call("MIGRATE", "127.0.0.1", target.port, keys[0], 0, 5000)
+            await asyncio.sleep(0.05)  # so that commands meet each stage of the move
+        for node in (target, source):
+            node.call("CLUSTER", "SETSLOT", slot, "NODE", target.call("CLUSTER", "MYID"))
+        await producing
+        await assert_whole(ledger)
+        assert target.call("EXISTS", "aq:{default}:inline:leases")
+
+
+async def test_a_plain_url_to_a_node_names_the_right_one(redis_cluster):
+    with pytest.raises(ImproperlyConfigured, match=r"Write redis\+cluster://"):
+        async with App(broker=redis_cluster.nodes[0].url).worker():
+            pass
