@@ -141,7 +141,7 @@ class RedisCluster(Group):
 
 class RabbitCluster(Group):
     def __init__(self, folder, tls=None):
-        # By default, delayed tasks that were on their way to a dead leader wait for minutes.
+        # By default, a delayed task that is refused during an election waits for three minutes.
         prompt = {"dead_letter_worker_publisher_confirm_timeout": 2000}
         self.nodes = first, *others = [
             RabbitServer(folder / str(n), tls=tls, **prompt) for n in range(3)
@@ -158,6 +158,12 @@ class RabbitCluster(Group):
             )
         scheme, query = ("amqps", f"?cafile={tls.authority}") if tls else ("amqp", "")
         self.urls = [f"{scheme}://guest:guest@127.0.0.1:{_port(n)}//{query}" for n in self.nodes]
+
+    @property
+    def holds_delays_for_a_dead_node(self):
+        """On 3.10, a delay queue can go on trying the leader that it first knew of."""
+        live = next(node for node in self.nodes if node.process)
+        return live.ctl("version").startswith("3.")
 
     def leader(self, queue):
         live = next(node for node in self.nodes if node.process)

@@ -18,4 +18,9 @@ async def test_nothing_is_lost_when_the_queues_leader_is_killed(
         await asyncio.to_thread(leader.kill)
         await producing
         assert await asyncio.to_thread(cluster.leader, "aq.default.inline") is not leader
+        for number in range(20):
+            assert await (await tasks.triple.enqueue(number)).result(40) == 3 * number
+
+        if cluster.holds_delays_for_a_dead_node:
+            await asyncio.to_thread(leader.start)
         await assert_whole(ledger)

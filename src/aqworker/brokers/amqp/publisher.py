@@ -1,7 +1,9 @@
 """Confirmed publishing, on a connection of its own, so that an alarm does not hold up acks."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from aiormq import Channel
 from aiormq.exceptions import DeliveryError, PublishError
@@ -20,16 +22,23 @@ class _Unroutable(BrokerUnavailable):
     """A queue or exchange was deleted after it was declared."""
 
 
+class _Refused(BrokerUnavailable):
+    """A queue is full, or has no leader."""
+
+
 class Publisher:
     def __init__(self, connection: AmqpConnection, topology: Topology) -> None:
         self._connection = connection
         self._topology = topology
         self._channel: Channel | None = None
+        self._users: Counter[Channel] = Counter()
         self._preparing = asyncio.Lock()
         self._declared: set[str] = set()
         self._rungs = 0
 
     async def open(self) -> Channel:
+        if await self._connection.is_blocked():
+            raise self._connection.blocked_error()
         if self._channel is None or self._channel.is_closed:
             async with self._preparing, self._connection.guard():
                 if self._channel is None or self._channel.is_closed:
@@ -37,8 +46,6 @@ class Publisher:
                     channel = await self._connection.open_channel(confirms=True)
                     await self._topology.declare_broadcast(channel)
                     self._channel = channel
-        if await self._connection.is_blocked():
-            raise self._connection.blocked_error()
         return self._channel
 
     async def send(
@@ -62,23 +69,39 @@ class Publisher:
         return errors
 
     async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
-        channel = await self.open()
         exchange = self._topology.broadcast
-        publishes = [
-            channel.basic_publish(body, exchange=exchange, routing_key=topic, wait=False)
-            for topic, body in messages
-        ]
-        for error in await self._confirm(publishes, patient=False):
-            if error is not None:
+        async with self._borrowed() as channel:
+            publishes = [
+                channel.basic_publish(body, exchange=exchange, routing_key=topic, wait=False)
+                for topic, body in messages
+            ]
+            for error in filter(None, await self._confirm(publishes, patient=False)):
                 raise error
+
+    @contextlib.asynccontextmanager
+    async def _borrowed(self) -> AsyncIterator[Channel]:
+        """A channel that has been replaced is closed by the last who waits for its confirms."""
+        channel = await self.open()
+        self._users[channel] += 1
+        try:
+            yield channel
+        finally:
+            self._users -= Counter([channel])
+            if channel is not self._channel and channel not in self._users:
+                await self._connection.close_channel(channel)
 
     async def _send_once(
         self, parcels: Sequence[Parcel], patient: bool
     ) -> list[AqworkerError | None]:
-        channel = await self.open()
-        refusals = {to: await self._prepare(to) for to in {parcel.to for parcel in parcels}}
-        publishes = [self._publish(channel, each) for each in parcels if not refusals[each.to]]
-        confirms = iter(await self._confirm(publishes, patient))
+        async with self._borrowed() as channel:
+            refusals = {to: await self._prepare(to) for to in {parcel.to for parcel in parcels}}
+            publishes = [self._publish(channel, each) for each in parcels if not refusals[each.to]]
+            errors = await self._confirm(publishes, patient)
+            # On 3.10, a channel that first meets a queue during an election keeps to the dead
+            # leader, and so is refused for ever.
+            if channel is self._channel and any(type(error) is _Refused for error in errors):
+                self._channel = None
+        confirms = iter(errors)
         return [refusals[parcel.to] or next(confirms) for parcel in parcels]
 
     async def _prepare(self, to: Destination) -> ImproperlyConfigured | None:
@@ -144,7 +167,7 @@ class Publisher:
         if isinstance(error, PublishError):
             return _Unroutable(f"{url} has no queue for the message")
         if isinstance(error, DeliveryError):
-            return BrokerUnavailable(f"{url} refused the message: its queue is full or is down")
+            return _Refused(f"{url} refused the message: its queue is full or is down")
         return BrokerUnavailable(
             str(failure or self._connection.explain(error)), outcome_unknown=True
         )
