@@ -8,11 +8,11 @@ demo: .venv/runtime.stamp
 
 test: lint
 	$(BIN)/python -m compileall -q src tests/support benchmarks/chaos
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 5
 
 test-clusters: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2 tests/topologies
-	$(BIN)/pytest --numprocesses 2 --redis-cluster tests/brokers/test_contract.py tests/stores \
+	$(BIN)/pytest --numprocesses 4 --redis-cluster tests/brokers/test_contract.py tests/stores \
 		tests/test_workflows.py tests/test_limits.py tests/test_schedules.py tests/events
 
 lint: .venv/dev.stamp

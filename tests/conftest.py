@@ -39,6 +39,7 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "conf" in item.fixturenames
             and item.callspec.params["kind"] == "redis"
+            and not item.get_closest_marker("one_server")
             and not {"proxy", "raw_redis", "own_redis"}.intersection(item.fixturenames)
         ]
 
@@ -47,6 +48,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "on(*kinds): run on these of sqlite, redis, amqp and amqp+store"
     )
+    config.addinivalue_line("markers", "one_server: tests what a Redis Cluster does another way")
 
 
 def pytest_generate_tests(metafunc):

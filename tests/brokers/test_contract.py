@@ -382,6 +382,7 @@ async def test_a_queues_first_lanes_are_emptied_first(broker):
 
 
 @pytest.mark.on("sqlite", "redis")
+@pytest.mark.one_server
 async def test_a_serial_number_is_published_once(broker, make_backend):
     batch = [Outgoing(LANE, b"now"), Outgoing(Lane("jobs", "pool"), b"later", 60)]
     assert await broker.serial("tick") is None
