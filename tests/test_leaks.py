@@ -76,6 +76,28 @@ async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
         assert not [name for name, _ in ours if "listener" in name]
 
 
+async def test_abandoned_inspects_leave_nothing_in_a_process_that_lives_on(app):
+    asked, gate = [], asyncio.Event()
+
+    @app.inspect_command
+    async def stall(worker) -> None:
+        asked.append(worker)
+        await gate.wait()
+
+    async with app.worker():
+        await app.control.ping()
+        asking = [
+            asyncio.create_task(app.control.inspect(timeout=60).ask("stall")) for _ in range(100)
+        ]
+        await until(lambda: len(asked) == 100)
+        for each in asking:
+            each.cancel()
+        await asyncio.wait(asking)
+        gate.set()
+        assert await app.control.ping(timeout=20)
+        assert not app._client.session().caller._inboxes
+
+
 async def test_delayed_tasks_wait_outside_the_worker(app, double, admin, kind):
     count = 500 if kind == "amqp" else 5000
     async with app.worker():

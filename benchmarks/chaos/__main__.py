@@ -19,7 +19,7 @@ def describe(plan, report):
     return (
         f"{plan.broker}, seed {plan.seed}, {plan.faults} faults: {found.accepted:,} accepted, "
         f"{found.refused:,} refused, {len(found.lost)} lost, {len(found.wrong)} wrong, "
-        f"{len(found.given_up)} given up, {found.duplicated:,} duplicated. "
+        f"{found.duplicated:,} duplicated. "
         f"Recovery: median {statistics.median(times):.1f} s, longest {max(times):.1f} s. "
         f"Slowest rerun: {found.slowest_rerun:.1f} s"
     )

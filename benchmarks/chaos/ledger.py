@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -39,8 +39,7 @@ class Findings:
     refused: int
     lost: list[str]
     wrong: list[str]
-    given_up: list[str]
-    """Failed, with a dead letter, because processes kept dying under them."""
+    """Wrong results and failures, dead letters, and queues that did not drain."""
     duplicated: int
     slowest_rerun: float
 
@@ -118,24 +117,24 @@ class Ledger:
             waiting = left
             await asyncio.sleep(0.2)
 
+        # A task that has ended may yet be run again, and that has to be counted too.
+        while (undrained := await _undrained(app)) and time.monotonic() < last_news + patience:
+            await asyncio.sleep(0.2)
         starts = defaultdict(list)
         for start in map(_start, self._journal.read_text().splitlines()):
             starts[start.id, start.attempt].append(start.at)
-        crashed = Counter(each.reason for each in await app.dead_letters.list(limit=None))[
-            "crashed"
-        ]
-        wrong, given_up = [], []
+        wrong = [*undrained, *map(repr, await app.dead_letters.list())]
         for id, expected in self._promises:
-            outcome = outcomes.get(id, expected)
-            if isinstance(outcome, TaskFailed) and outcome.type == "WorkerLost" and crashed:
-                given_up.append(id)
-            elif outcome != expected or (id in outcomes and (id, 1) not in starts):
-                wrong.append(f"{id}: {outcome!r}, not {expected!r}")
+            if id in outcomes and (outcomes[id] != expected or (id, 1) not in starts):
+                wrong.append(f"{id}: {outcomes[id]!r}, not {expected!r}")
         gaps = [later - earlier for times in starts.values() for earlier, later in pairwise(times)]
         lost = [each.id for each in waiting]
-        return Findings(
-            self.accepted, self.refused, lost, wrong, given_up, len(gaps), max(gaps, default=0)
-        )
+        return Findings(self.accepted, self.refused, lost, wrong, len(gaps), max(gaps, default=0))
+
+
+async def _undrained(app):
+    stats = (await app.queues.stats()).items()
+    return [f"{name}: {each}" for name, each in stats if each.ready or each.unacked or each.delayed]
 
 
 async def _look(app, promise, outcomes):

@@ -169,7 +169,7 @@ class Settings:
     worker_shutdown_timeout: float | None = _setting(None, units.seconds)
     """How long a warm shutdown waits for running tasks before it requeues them."""
     worker_successful_max: int = _setting(10_000, units.count)
-    """How many recent successes a worker remembers, so as not to run a redelivery of one."""
+    """How many successes with no stored result a worker remembers, so as not to repeat one."""
     worker_pool: str = _setting("processes", _reference)
     """For plain functions: `processes`, `threads`, `solo`, an entry point or `module:Class`."""
     worker_pool_restarts: bool = _setting(False, _boolean)

@@ -105,9 +105,18 @@ def parse_url(text: object) -> Url:
         raise ValueError("must have URLs of one kind only")
     if len(addresses) > 1 and first.driver != "amqp" and first.topology == "single":
         raise ValueError("can name several servers only as amqp, redis+sentinel or redis+cluster")
+    if len({_but_for_the_server(each, first.driver) for each in addresses}) > 1:
+        raise ValueError("must have URLs that differ only in their hosts and ports")
     if len(addresses) > MAX_SERVERS:
         raise ValueError(f"can name at most {MAX_SERVERS} servers")
     return replace(first, addresses=addresses, masked=";".join(map(str, (first, *others))))
+
+
+def _but_for_the_server(address: str, driver: Driver) -> tuple[str, ...]:
+    """RabbitMQ's nodes may each have a login and options of their own."""
+    parts = urlsplit(address)
+    login = parts.netloc.rpartition("@")[0]
+    return parts.scheme, parts.path, *((login, parts.query) if driver == "redis" else ())
 
 
 def _one(text: str) -> Url:
@@ -154,6 +163,10 @@ def _network(name: str, rest: str) -> Url:
         )
     location, _, query = location.partition("?")
     hosts, _, path = location.partition("/")
+    if ";" in location:
+        raise ValueError("must have a whole URL after each ;. In a virtual host, write ; as %3B")
+    if scheme.topology == "cluster" and re.search("(^|&)db=", query):
+        raise ValueError("must have no db=, since a cluster has only one database")
     servers = [_server(name, host.strip(), alone="," not in hosts) for host in hosts.split(",")]
     service, path = _redis_path(scheme, path) if scheme.driver == "redis" else ("", path or "/")
 

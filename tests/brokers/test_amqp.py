@@ -8,7 +8,7 @@ from pamqp.commands import Basic
 from aqworker import App, EnqueueFailed, ImproperlyConfigured, InvalidArgument
 from tests.support.drivers import bodies, consuming, publish, take
 from tests.support.servers import RabbitServer
-from tests.support.waiting import until, until_letters, until_stats
+from tests.support.waiting import until, until_letters, until_resumed, until_stats
 
 pytestmark = pytest.mark.on("amqp")
 
@@ -143,7 +143,7 @@ async def test_a_restart_and_the_consumer_timeout_rerun_nothing(
             await gate.wait()
             return name
 
-        async with app, app.worker():
+        async with app, app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
             running = await slow.enqueue("running")
             with caplog.at_level(logging.WARNING):
                 await until(lambda: "consumer_timeout" in caplog.text)
@@ -153,4 +153,5 @@ async def test_a_restart_and_the_consumer_timeout_rerun_nothing(
             gate.set()
             assert [await running.result(60), await delayed.result(60)] == ["running", "delayed"]
             await until_stats(app, ready=0, dead=0)
+            await until_resumed(app, events)
         assert runs == ["running", "delayed"]

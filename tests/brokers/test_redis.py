@@ -1,14 +1,15 @@
 import asyncio
 import json
+import logging
 
 import pytest
 import redis
 
-from aqworker import App, EnqueueFailed, ImproperlyConfigured
+from aqworker import App, EnqueueFailed, ImproperlyConfigured, group
 from aqworker.errors import BrokerUnavailable
 from tests.support.drivers import bodies, consuming, publish, take
 from tests.support.proxy import Proxy
-from tests.support.waiting import results, until, until_letters, until_stats
+from tests.support.waiting import results, until, until_letters, until_resumed, until_stats
 
 pytestmark = pytest.mark.on("redis")
 
@@ -142,7 +143,7 @@ async def test_everything_resumes_after_three_quick_restarts(own_redis, kind):
         await gate.wait()
         return "done"
 
-    async with app, app.worker():
+    async with app, app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
         waiting = asyncio.create_task((await slow.enqueue()).result(30))
         delayed = await double.options(countdown=0.5).enqueue(2)
         await until(lambda: runs)
@@ -150,6 +151,38 @@ async def test_everything_resumes_after_three_quick_restarts(own_redis, kind):
             await asyncio.to_thread(server.restart)
         gate.set()
         assert (await waiting, await delayed.result(30), runs) == ("done", 4, [1])
+        await until_resumed(app, events)
+
+
+async def test_work_that_the_server_has_forgotten_is_done_again(own_redis, kind):
+    server = own_redis()
+    app, double = app_on(server.url)
+
+    @app.task
+    async def total(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    job = await group(double.call(1), double.call(2)).then(total).enqueue()
+    server.call("SAVE")
+    async with app, app.worker():
+        assert await job.result(20) == 6
+        await until_stats(app, unacked=0)
+        await asyncio.to_thread(server.restart)  # as a replica that was behind would come up
+        assert await job.result(20) == 6
+
+
+async def test_no_password_is_logged_even_when_it_is_wrong(own_redis, kind, caplog):
+    server = own_redis("--requirepass", "hunter2")
+    app, double = app_on(server.url.replace("//", "//:hunter2@"))
+    with caplog.at_level(logging.DEBUG):
+        async with app, app.worker(worker_lease=0.8):
+            assert await (await double.enqueue(2)).result(20) == 4
+            await asyncio.to_thread(server.restart)
+            await until(lambda: "connected again" in caplog.text)
+        with pytest.raises(ImproperlyConfigured) as caught:
+            async with App(broker=server.url.replace("//", "//:hunter23@")):
+                pass
+    assert "hunter2" not in caplog.text + str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,8 @@ class RabbitServer(Server):
                 f"ssl_options.keyfile = {tls.key}",
                 f"ssl_options.cacertfile = {tls.authority}",
             )
+        # By default, delayed tasks that fall due in a restart or an election wait three minutes.
+        config = {"dead_letter_worker_publisher_confirm_timeout": 2000} | config
         terms = ", ".join(f"{{{name}, {value}}}" for name, value in config.items())
         (self.folder / "advanced.config").write_text(f"[{{rabbit, [{terms}]}}].\n")
         (self.folder / "enabled_plugins").write_text("[].\n")

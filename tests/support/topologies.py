@@ -141,11 +141,7 @@ class RedisCluster(Group):
 
 class RabbitCluster(Group):
     def __init__(self, folder, tls=None):
-        # By default, a delayed task that is refused during an election waits for three minutes.
-        prompt = {"dead_letter_worker_publisher_confirm_timeout": 2000}
-        self.nodes = first, *others = [
-            RabbitServer(folder / str(n), tls=tls, **prompt) for n in range(3)
-        ]
+        self.nodes = first, *others = [RabbitServer(folder / str(n), tls=tls) for n in range(3)]
         cookie = secrets.token_hex()
         for node in self.nodes:
             (node.folder / ".erlang.cookie").touch(0o600)

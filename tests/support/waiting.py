@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
 import inspect
 import time
+
+from aqworker import BrokerUnavailable
 
 
 async def until(condition, timeout=20):
@@ -39,6 +42,20 @@ async def until_letters(app, count=1):
         return letters if len(letters) >= count else None
 
     return await until(there)
+
+
+async def until_resumed(app, events):
+    """Wait until a worker answers a ping, and the subscription has a new event."""
+
+    async def answers():
+        with contextlib.suppress(BrokerUnavailable):
+            return await app.control.ping()
+
+    since = time.time()
+    await until(answers)
+    async with asyncio.timeout(20):
+        while (await anext(events))["timestamp"] < since:
+            pass
 
 
 async def results(jobs, timeout=30):

@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import time
 
 import pytest
 
@@ -63,3 +64,15 @@ async def test_what_is_wrong_with_a_sentinel_url_is_named(tmp_path):
                 async with App(broker=url):
                     pass
             assert "hunter2" not in str(caught.value)
+
+
+async def test_an_idle_sender_does_not_write_to_a_primary_that_has_been_deposed(tmp_path):
+    with Sentinels(tmp_path, replicas=1) as group:
+        old, new = group.nodes
+        async with App(broker=group.url) as app:
+            await app.send("first")
+            sent = time.monotonic()
+            group.sentinels[0].call("SENTINEL", "FAILOVER", "main")
+            await until(lambda: group.primary is new and time.monotonic() > sent + 1)
+            await app.send("second")
+            assert [node.call("XLEN", "aq:{default}:inline") for node in (old, new)] == [1, 2]

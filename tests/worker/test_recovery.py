@@ -1,7 +1,6 @@
 """Workers, connections and stores that fail."""
 
 import asyncio
-import contextlib
 import fcntl
 import os
 import signal
@@ -10,9 +9,17 @@ import time
 import psutil
 import pytest
 
-from aqworker import BrokerUnavailable, Queue, Retry, TaskFailed, current_job
+from aqworker import Queue, Retry, TaskFailed, current_job
 from tests.support.proxy import Proxy
-from tests.support.waiting import lines, results, until, until_letters, until_state, until_stats
+from tests.support.waiting import (
+    lines,
+    results,
+    until,
+    until_letters,
+    until_resumed,
+    until_state,
+    until_stats,
+)
 
 
 async def test_a_task_that_blocks_the_loop_past_many_leases_runs_once_and_is_named(
@@ -205,7 +212,7 @@ async def test_a_redelivered_task_whose_result_is_stored_does_not_run_again(
     assert len(runs) == 2
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp+store")
 async def test_tasks_that_were_in_two_killed_workers_all_start_again_together(
     sample, start_worker, log, gate
 ):
@@ -248,6 +255,39 @@ async def test_a_worker_that_was_cut_off_cannot_retry_or_overwrite_what_another_
     assert (await job.result(0), runs) == ("fresh", [1, 1])
 
 
+@pytest.mark.on("sqlite")
+async def test_four_workers_share_ten_thousand_due_tasks_and_double_none(make_app):
+    app, runs = make_app(task_ignore_result=True), []
+
+    @app.task
+    async def note(number: int) -> None:
+        runs.append(number)
+
+    await app.enqueue_many(note.options(countdown=0.1).call(n) for n in range(10_000))
+    async with app.worker(), app.worker(), app.worker(), app.worker():
+        await until_stats(app, ready=0, unacked=0, delayed=0)
+    assert sorted(runs) == list(range(10_000))
+
+
+@pytest.mark.on("redis")
+@pytest.mark.parametrize("skew", [-300, 300])
+async def test_a_lease_does_not_depend_on_a_workers_clock(
+    sample, start_worker, log, gate, monkeypatch, skew
+):
+    holder = await start_worker("-c", 1, "--prefetch-multiplier", 1, worker_lease=1.5)
+    job = await sample.hold.enqueue(log, gate)
+    await until(lambda: lines(log))
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + skew)
+    async with sample.app.worker(worker_concurrency=1, worker_lease=0.8):
+        await (await sample.echo.options(countdown=1).enqueue(1)).result(20)
+        assert len(lines(log)) == 1
+        holder.kill()
+        await until(lambda: len(lines(log)) == 2)
+        gate.touch()
+        assert await job.result(20) == 1
+
+
 @pytest.mark.on("redis", "amqp")
 async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
     proxy, make_app, kind
@@ -268,7 +308,7 @@ async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
     assert kind == "amqp" or len(runs) == count
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp+store")
 async def test_term_to_the_whole_process_group_spends_nothing(sample, start_worker, log, gate):
     worker = await start_worker("-c", 1, task_max_crashes=1)
     calls = [sample.hold.call(log, gate), sample.hold_in_pool.call(log, gate)] * 2
@@ -309,10 +349,6 @@ async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages
         await gate.wait()
         return "done"
 
-    async def answers():
-        with contextlib.suppress(BrokerUnavailable):
-            return await app.control.ping()
-
     async with app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
         job = await hold.enqueue()
         waiting = asyncio.create_task(job.result(30))
@@ -320,10 +356,6 @@ async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages
         for _ in range(3):
             await until(lambda: proxy.connections > 1)
             proxy.cut()
-        since = time.time()
         gate.set()
         assert await waiting == "done"
-        await until(answers)
-        async with asyncio.timeout(20):
-            while (await anext(events))["timestamp"] < since:
-                pass
+        await until_resumed(app, events)

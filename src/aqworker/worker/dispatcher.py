@@ -77,11 +77,10 @@ class Dispatcher:
             return self._settler.submit(reservation, None, verdicts.undecodable(delivery, error))
         if message.task in self._catalogue.hidden:  # which a sender by name cannot know
             message.hidden = True
-        if not self._settler.ledger.enter(reservation, message):
+        stored = message.tracked and self._store is not None
+        if not self._settler.ledger.enter(reservation, message, stored):
             return None
-        if self._revoker.must_ask_store or (
-            (delivery.crashes or message.flows) and self._store is not None
-        ):
+        if self._revoker.must_ask_store or (stored and (delivery.crashes or message.flows)):
             return self._doubtful.add((reservation, message))
         return self._route(reservation, message)
 

@@ -78,7 +78,7 @@ class Intake:
 class Reservation:
     """A delivery in the worker's hands. Each gets exactly one verdict."""
 
-    __slots__ = ("counted", "delivery", "holder", "intake", "key")
+    __slots__ = ("counted", "delivery", "holder", "intake", "key", "stored")
 
     def __init__(self, delivery: Delivery, intake: Intake) -> None:
         self.delivery = delivery
@@ -87,6 +87,7 @@ class Reservation:
         self.counted = True
         self.key: Hashable = None
         """What the ledger knows it by, once it has been entered there."""
+        self.stored = False
 
     @property
     def acknowledged(self) -> bool:

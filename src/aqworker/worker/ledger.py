@@ -28,8 +28,13 @@ class Ledger:
         self._unapplied: OrderedDict[Hashable, tuple[Verdict, int]] = OrderedDict()
         self._unapplied_bytes = 0
 
-    def enter(self, reservation: Reservation, message: Message) -> bool:
-        """Note an arrival, and return False if it is an echo, which the ledger then sees to."""
+    def enter(self, reservation: Reservation, message: Message, stored: bool) -> bool:
+        """Note an arrival, and return False if it is an echo, which the ledger then sees to.
+
+        A success that is `stored` is not remembered here. The store is asked instead, because a
+        server that fails over can bring a message back and forget its result.
+        """
+        reservation.stored = stored
         key = (message.id, message.token, message.sent, message.turn)
         # A workflow's step can also be published twice, by a worker that repeats the one before.
         may_be_echo = reservation.delivery.crashes or message.flows
@@ -57,7 +62,7 @@ class Ledger:
             return
         self._in_hand.remove(key)
         kind = type(verdict.action)
-        if kind is Ack:
+        if kind is Ack and not reservation.stored:
             self._succeeded[key] = None
             if len(self._succeeded) > self._capacity:
                 self._succeeded.popitem(last=False)

@@ -23,7 +23,7 @@ from aqworker.brokers.base import (
     Roster,
 )
 from aqworker.brokers.redis import layout
-from aqworker.brokers.redis.consumer import RedisConsumer
+from aqworker.brokers.redis.consumer import RedisConsumer, Source
 from aqworker.brokers.redis.leases import RedisLeases
 from aqworker.brokers.redis.sharded import ShardedConsumer
 from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
@@ -92,13 +92,10 @@ class RedisBroker(Broker):
         return bool(await self._redis.run(layout.PUBLISH_ONCE, keys, args, replicated=True))
 
     def consume(self, on_lost: Callable[[], None]) -> Consumer:
-        expires = self._options.dead_letter_expires
-        parts = (self._redis, self._layout, self._leases, expires, on_lost)
-        return (
-            ShardedConsumer(self.publish_all, *parts)
-            if self._redis.sharded
-            else RedisConsumer(*parts)
-        )
+        source = Source(self._redis, self._layout, self._leases, self._options.dead_letter_expires)
+        if self._redis.sharded:
+            return ShardedConsumer(source, on_lost, self.publish_all)
+        return RedisConsumer(source, on_lost)
 
     async def bury(self, queue: str, letter: bytes) -> None:
         lifetime = milliseconds(self._options.dead_letter_expires)

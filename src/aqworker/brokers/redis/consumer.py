@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from aqworker.brokers.base import (
     RELEASE,
@@ -32,15 +32,18 @@ _MAX_WAIT = 50  # a blocking read cannot stop at a number of bytes
 _PROMOTE_INTERVAL = 5.0
 
 
+class Source(NamedTuple):
+    """What a broker's consumers share."""
+
+    connection: RedisConnection
+    keys: layout.Layout
+    leases: RedisLeases
+    dead_letter_expires: float
+
+
 class RedisConsumer(Consumer):
-    def __init__(
-        self,
-        connection: RedisConnection,
-        keys: layout.Layout,
-        leases: RedisLeases,
-        dead_letter_expires: float,
-        on_lost: Callable[[], None],
-    ) -> None:
+    def __init__(self, source: Source, on_lost: Callable[[], None]) -> None:
+        connection, keys, leases, dead_letter_expires = source
         self._redis = connection
         self._keys = keys.lane
         self._enqueue_args = keys.enqueue_args

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
 from aqworker.brokers.base import ACK, RELEASE, Action, Delivery, Lane, Outgoing, Replace
-from aqworker.brokers.redis.consumer import RedisConsumer
+from aqworker.brokers.redis.consumer import RedisConsumer, Source
 from aqworker.timing import wait_for_event
+
+Publish = Callable[[list[Outgoing]], Awaitable[None]]
 
 
 class ShardedConsumer(RedisConsumer):
@@ -18,8 +19,8 @@ class ShardedConsumer(RedisConsumer):
     then in case an announcement was missed.
     """
 
-    def __init__(self, publish: Callable[[list[Outgoing]], Awaitable[None]], *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, source: Source, on_lost: Callable[[], None], publish: Publish) -> None:
+        super().__init__(source, on_lost)
         self._publish = publish
         self._promising: set[str] = set()
         self._announced = asyncio.Event()
@@ -46,7 +47,7 @@ class ShardedConsumer(RedisConsumer):
             self._next_sweep = time.monotonic() + self._pause
         for lanes in self._lanes.by_queue():
             if (queue := lanes[0].queue) in self._promising:
-                self._promising.remove(queue)  # so a primary that is down holds up no other
+                self._promising.remove(queue)
                 if deliveries := await self._take_from(lanes, limit):
                     self._promising.add(queue)
                     return deliveries

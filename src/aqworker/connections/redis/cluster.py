@@ -35,6 +35,12 @@ class _Slots(NamedTuple):
         return self.primaries[bisect.bisect_right(self.starts, slot) - 1]
 
 
+class _Route(NamedTuple):
+    server: Server
+    asking: bool = False
+    """Whether the server has to be told that another has pointed to it."""
+
+
 class ClusterConnection(RedisConnection):
     sharded = True
 
@@ -66,7 +72,9 @@ class ClusterConnection(RedisConnection):
         """A redirected command has not run, so it is the one thing that is sent again."""
         replies: list[Any] = [None] * len(commands)
         slots, deadline = await self._nodes.current(), time.monotonic() + self._timeout / 2
-        routes = {at: (slots.owner(_slot(command)), False) for at, command in enumerate(commands)}
+        for departed in self._lines.keys() - slots.primaries:
+            await self._lines.pop(departed).close()
+        routes = {at: _Route(slots.owner(_slot(command))) for at, command in enumerate(commands)}
         while True:
             for at, reply in await self._send(commands, routes):
                 replies[at] = reply
@@ -77,18 +85,17 @@ class ClusterConnection(RedisConnection):
                 await asyncio.sleep(_MIGRATION_PAUSE)
             routes = {at: self._redirect(replies[at], routes[at]) for at in again}
 
-    def _redirect(self, refusal: Refused, route: tuple[Server, bool]) -> tuple[Server, bool]:
+    def _redirect(self, refusal: Refused, route: _Route) -> _Route:
         if refusal.code == "TRYAGAIN":
             return route
         if refusal.code == "MOVED":
             self._nodes.doubt()
         host, _, port = refusal.text.split()[1].rpartition(":")
-        return Server(host or route[0].host, int(port)), refusal.code == "ASK"
+        return _Route(Server(host or route.server.host, int(port)), refusal.code == "ASK")
 
     async def _send(
-        self, commands: list[Command], routes: Mapping[int, tuple[Server, bool]]
+        self, commands: list[Command], routes: Mapping[int, _Route]
     ) -> list[tuple[int, Any]]:
-        """A route is a server, and whether that has to be told that it was asked for."""
         shares: dict[Server, list[tuple[int | None, Command]]] = defaultdict(list)
         for at, (server, asking) in routes.items():
             shares[server] += [*([(None, ("ASKING",))] if asking else []), (at, commands[at])]

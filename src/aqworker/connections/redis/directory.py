@@ -14,7 +14,8 @@ from aqworker.urls import Server, Url
 
 T = TypeVar("T")
 
-_REFRESH_INTERVAL = 1.0
+_REFRESH_INTERVAL = 0.5
+_LONGEST_TRUST = 1.0
 _STRAGGLER_GRACE = 0.1
 
 
@@ -35,6 +36,7 @@ class Directory(ABC, Generic[T]):
         self._lines: dict[Server, Line] = {}
         self._layout: T | None = None
         self._asked_at = -math.inf
+        self._answered = True
         self._asking: asyncio.Task[None] | None = None
 
     async def current(self) -> T:
@@ -42,7 +44,8 @@ class Directory(ABC, Generic[T]):
         if age > _REFRESH_INTERVAL and (self._asking is None or self._asking.done()):
             self._asking = spawn(self._refresh())
             self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())
-        if self._asking is not None and age > _REFRESH_INTERVAL + self._timeout:
+        # Informants that were all silent would hold up every command.
+        if self._asking is not None and age > _LONGEST_TRUST and self._answered:
             await asyncio.shield(self._asking)
         assert self._layout is not None
         return self._layout
@@ -77,7 +80,9 @@ class Directory(ABC, Generic[T]):
         elif self._layout is None:
             ended.sort(key=lambda each: not isinstance(each.exception(), ImproperlyConfigured))
             ended[0].result()
-        self._asked_at = time.monotonic()
+        self._asked_at, self._answered = time.monotonic(), bool(claims)
+        for departed in self._lines.keys() - self._informants:
+            await self._lines.pop(departed).close()
 
     def _line_to(self, server: Server) -> Line:
         if server not in self._lines:
