@@ -25,7 +25,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.ping
 	$(BIN)/python -m benchmarks.fan_in
 	$(BIN)/python -m benchmarks.events
-	$(BIN)/python -m benchmarks.drain
+	$(BIN)/python -m benchmarks.race
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.chaos

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import secrets
 import statistics
 import sys
 import tempfile
@@ -14,7 +13,8 @@ from pathlib import Path
 import psutil
 
 from aqworker import App
-from benchmarks.drain import AQWORKER, drain
+from benchmarks.race.contenders import AQWORKER
+from benchmarks.race.turns import Turn
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import RabbitServer, RedisServer, free_port
 from tests.support.waiting import until
@@ -22,7 +22,6 @@ from tests.support.waiting import until
 TASKS = 50_000
 ROUNDS = 3
 STRIDE = 10_000
-WITH_EVENTS = AQWORKER._replace(worker=f"{AQWORKER.worker} -E")
 
 
 @contextlib.contextmanager
@@ -37,17 +36,15 @@ def dashboard(url, namespace, folder):
 
 
 def drain_rates(url, folder):
-    def watched():
-        name = f"bench{secrets.token_hex(4)}"
-        with dashboard(url, name, folder):
-            return drain(AQWORKER, url, False, TASKS, folder, name)
+    def drain(options="", watched=False):
+        with Turn(AQWORKER.with_options(options), url, TASKS) as turn:
+            turn.send(0, TASKS)
+            if watched:
+                turn.enter_context(dashboard(url, turn.name, folder))
+            return turn.drain()["rate"]
 
-    ways = {
-        "off": lambda: drain(AQWORKER, url, False, TASKS, folder),
-        "on": lambda: drain(WITH_EVENTS, url, False, TASKS, folder),
-        "watched by a dashboard": watched,
-    }
-    rounds = [{way: run().per_second for way, run in ways.items()} for _ in range(ROUNDS)]
+    ways = {"off": ("", False), "on": ("-E", False), "watched by a dashboard": ("", True)}
+    rounds = [{way: drain(*how) for way, how in ways.items()} for _ in range(ROUNDS)]
     return {way: statistics.median(each[way] for each in rounds) for way in ways}
 
 

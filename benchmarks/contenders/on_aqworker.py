@@ -1,6 +1,6 @@
-"""aqworker with its default settings. Run this file to fill the queue."""
+"""aqworker, with its default settings."""
 
-import asyncio
+import contextlib
 
 import tally
 
@@ -9,14 +9,30 @@ from aqworker import App
 app = App(broker=tally.URL, namespace=tally.NAME)
 
 
-@app.task(ignore_result=not tally.KEEP_RESULTS)
-async def noop(number: int) -> None:
-    tally.tick(number)
+async def noop(number: int) -> int:
+    return tally.tick(number)
 
 
-async def fill():
-    await app.enqueue_many(noop.call(number) for number in range(tally.TOTAL))
+async def nap(number: int) -> int:
+    return await tally.nap(number)
+
+
+def pooled(number: int) -> int:
+    return tally.tick(number)
+
+
+def burn(number: int) -> int:
+    return tally.burn(number)
+
+
+task = app.task(globals()[tally.WORK], ignore_result=not tally.KEEP_RESULTS)
+
+
+@contextlib.asynccontextmanager
+async def connect():
+    async with app:
+        yield task.enqueue
 
 
 if __name__ == "__main__":
-    asyncio.run(fill())
+    tally.main_async(connect)

@@ -1,13 +1,15 @@
-"""taskiq with the fastest settings found for it. Run this file to fill the queue."""
+"""taskiq, on Redis Streams or RabbitMQ."""
 
-import asyncio
+import contextlib
 
 import tally
 
 if tally.URL.startswith("redis"):
     from taskiq_redis import RedisAsyncResultBackend, RedisStreamBroker
 
-    broker = RedisStreamBroker(tally.URL, queue_name=tally.NAME, consumer_id="0")
+    broker = RedisStreamBroker(
+        tally.URL, queue_name=tally.NAME, consumer_id="0", max_connection_pool_size=200
+    )
     if tally.KEEP_RESULTS:
         results = RedisAsyncResultBackend(
             tally.URL, result_ex_time=86_400, max_connection_pool_size=200
@@ -24,16 +26,16 @@ else:
 
 
 @broker.task(task_name="noop")
-async def noop(number: int) -> None:
-    tally.tick(number)
+async def noop(number: int) -> int:
+    return tally.tick(number)
 
 
-async def fill():
+@contextlib.asynccontextmanager
+async def connect():
     await broker.startup()
-    for start in range(0, tally.TOTAL, 50):
-        await asyncio.gather(*map(noop.kiq, range(start, min(start + 50, tally.TOTAL))))
+    yield noop.kiq
     await broker.shutdown()
 
 
 if __name__ == "__main__":
-    asyncio.run(fill())
+    tally.main_async(connect)

@@ -1,25 +1,85 @@
-"""What every contender's task does: tick off its number, and report when all have run."""
+"""What all contenders share: the settings of a trial, the tasks' work, and the ways of sending.
 
+Every task writes the time into its own place in a shared file, so the harness sees that each one
+ran, whichever process ran it. Run a contender as `python on_x.py send FIRST END CALLERS [PAUSE]`.
+"""
+
+import asyncio
+import mmap
 import os
+import sys
+import threading
 import time
 from pathlib import Path
 
-TOTAL = int(os.environ["BENCH_TASKS"])
 URL = os.environ["BENCH_URL"]
-KEEP_RESULTS = os.environ["BENCH_RESULTS"] == "1"
 NAME = os.environ["BENCH_NAME"]
+KEEP_RESULTS = os.environ["BENCH_RESULTS"] == "1"
+WORK = os.environ["BENCH_WORK"]
 
-_seen = set()
-_started = None
+
+def _shared(name):
+    with (Path(os.environ["BENCH_FOLDER"]) / name).open("r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+
+
+_ran, _sent = _shared("ran"), _shared("sent")
 
 
 def tick(number):
-    global _started
-    if _started is None:
-        _started = time.perf_counter(), time.process_time()
-    _seen.add(number)
-    if len(_seen) == TOTAL:
-        wall, cpu = time.perf_counter() - _started[0], time.process_time() - _started[1]
-        report = Path(os.environ["BENCH_REPORT"])
-        report.with_suffix(".part").write_text(f"{wall} {cpu}")
-        report.with_suffix(".part").rename(report)
+    _ran[number] = time.monotonic()
+    return number
+
+
+def burn(number):
+    end = time.thread_time() + 0.05
+    while time.thread_time() < end:
+        sum(range(1000))
+    return tick(number)
+
+
+async def nap(number):
+    await asyncio.sleep(1)
+    return tick(number)
+
+
+def _order():
+    first, end, callers = map(int, sys.argv[2:5])
+    return iter(range(first, end)), callers, float((sys.argv[5:] or [0])[0])
+
+
+def main_async(connect, work=None):
+    """`connect` is an async context manager that gives the coroutine function which sends."""
+    import uvloop
+
+    async def send_all():
+        numbers, callers, pause = _order()
+
+        async def caller():
+            for number in numbers:
+                _sent[number] = time.monotonic()
+                await send(number)
+                if pause:
+                    await asyncio.sleep(pause)
+
+        async with connect() as send:
+            await asyncio.gather(*(caller() for _ in range(callers)))
+
+    uvloop.run(send_all() if sys.argv[1] == "send" else work())
+
+
+def main_sync(send):
+    numbers, callers, pause = _order()
+
+    def caller():
+        for number in numbers:
+            _sent[number] = time.monotonic()
+            send(number)
+            if pause:
+                time.sleep(pause)
+
+    threads = [threading.Thread(target=caller) for _ in range(callers)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

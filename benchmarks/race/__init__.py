@@ -1,0 +1,1 @@
+"""aqworker beside its peers."""

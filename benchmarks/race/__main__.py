@@ -1,0 +1,77 @@
+"""python -m benchmarks.race: every contender in turn, on private servers."""
+
+import argparse
+import contextlib
+import os
+import platform
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from benchmarks.race import report
+from benchmarks.race.lines import LINES, TRIALS
+from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+
+
+def race(trials, rounds, progress):
+    """Return the median of each figure, by trial and contender."""
+    bar = progress.add_task(
+        "", total=rounds * sum(len(each.contenders) for each in trials.values())
+    )
+    figures = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for name, trial in trials.items():
+        kind = RedisServer if trial.broker == "redis" else RabbitServer
+        with tempfile.TemporaryDirectory() as folder, kind(folder) as server:
+            for contender in trial.contenders * rounds:
+                progress.update(bar, description=f"{name}: {contender.name:9}", refresh=True)
+                for figure, value in trial.run(contender, server.url).items():
+                    figures[name][contender.name][figure].append(value)
+                if kind is RedisServer:
+                    server.call("FLUSHALL")
+                progress.advance(bar)
+    return {
+        trial: {
+            name: {figure: statistics.median(values) for figure, values in own.items()}
+            for name, own in field.items()
+        }
+        for trial, field in figures.items()
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--chart", type=Path, help="write an SVG here")
+    options = parser.parse_args()
+    console = Console(width=None if sys.stdout.isatty() else 190, highlight=False)
+    trials = {name: TRIALS[name] for name in options.trials}
+    field = {each.name: each for trial in trials.values() for each in trial.contenders}
+    with console.status("installing the peers"):
+        versions = [contender.install() for contender in field.values()]
+    with Progress(console=console, auto_refresh=False) as progress:  # which would take CPU
+        medians = race(trials, options.rounds, progress)
+
+    standings = []
+    for line in LINES:
+        with contextlib.suppress(KeyError):  # its trial was left out
+            standings.append(report.standing(line, medians))
+    console.print(report.in_full(standings, list(field)), report.against_targets(standings))
+    console.print(
+        f"{options.rounds} rounds on {os.cpu_count()} {platform.machine()} cores, with Python "
+        f"{platform.python_version()}: {', '.join(versions)}."
+    )
+    if options.chart:
+        options.chart.write_text(report.chart(standings))
+    sys.exit(not all(each.met for each in standings))
+
+
+try:
+    main()
+except MissingProgram as missing:
+    sys.exit(str(missing))

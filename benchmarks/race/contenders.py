@@ -1,0 +1,70 @@
+"""Who takes part, and how each starts one worker. Their code is in benchmarks/contenders."""
+
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = Path(__file__).parents[1] / "contenders"
+_ENVIRONMENTS = FOLDER.with_name(".peers")
+
+
+class Contender(NamedTuple):
+    name: str
+    packages: str = ""
+    """What to install into an environment of its own. Without any, it runs in this one."""
+    worker: str = "python on_{name}.py work"
+    scale: int = 1
+    """How many times the usual number of tasks it gets, so that its turn is long enough to time."""
+
+    @property
+    def programs(self):
+        return _ENVIRONMENTS / self.name / "bin" if self.packages else Path(sys.executable).parent
+
+    def with_options(self, options):
+        return self._replace(worker=f"{self.worker} {options}")
+
+    def install(self):
+        """Return its name and version."""
+        if not self.packages:
+            return self.name
+        packages, stamp = self.packages.split(), self.programs.with_name("packages.txt")
+        if not stamp.exists() or stamp.read_text() != self.packages:
+            venv.create(self.programs.parent, with_pip=True)
+            subprocess.run([self.programs / "pip", "install", "--quiet", *packages], check=True)
+            stamp.write_text(self.packages)
+        query = f"from importlib.metadata import version; print(version({packages[0]!r}))"
+        version = subprocess.check_output([self.programs / "python", "-c", query], text=True)
+        return f"{self.name} {version.strip()}"
+
+
+AQWORKER = Contender("aqworker", worker="aqworker -A on_aqworker run", scale=10)
+BARE = Contender("bare", scale=10)
+_CELERY = (
+    "celery -A on_celery worker -l error --without-mingle --without-gossip --without-heartbeat"
+)
+CELERY = Contender("celery", "celery redis hiredis", f"{_CELERY} -P solo")
+PREFORK = CELERY._replace(worker=f"{_CELERY} -P prefork -c 2")
+DRAMATIQ = Contender(
+    "dramatiq", "dramatiq redis hiredis pika", "dramatiq on_dramatiq --processes 1 --threads 1"
+)
+TASKIQ = Contender(
+    "taskiq",
+    "taskiq taskiq-redis taskiq-aio-pika hiredis uvloop",
+    "taskiq worker on_taskiq:broker --workers 1 --max-async-tasks 100 --max-prefetch 100"
+    " --log-level ERROR",
+)
+ON_RABBITMQ = (CELERY, DRAMATIQ, TASKIQ)
+ON_REDIS = (
+    *ON_RABBITMQ,
+    Contender("arq", "arq hiredis uvloop"),
+    Contender("saq", "saq redis hiredis uvloop typing_extensions"),
+    Contender("streaq", "streaq uvloop"),
+    Contender("docket", "pydocket hiredis uvloop"),
+)
+
+
+def variables(url):
+    """The settings that a peer takes only from its environment."""
+    return {"dramatiq_queue_prefetch": "1000" if url.startswith("redis") else "200"}

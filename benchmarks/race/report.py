@@ -1,0 +1,96 @@
+"""The medians, as tables and as a chart."""
+
+from typing import NamedTuple
+
+from rich.table import Table
+
+from benchmarks.race.lines import Line
+
+
+class Standing(NamedTuple):
+    line: Line
+    figures: dict
+    """By contender."""
+    cpu: dict
+
+    @property
+    def rival(self):
+        if isinstance(self.line.rival, int):
+            return "ideal", self.line.rival
+        peers = [name for name in self.figures if name not in ("aqworker", "bare")]
+        best = max if self.line.unit == "/s" else min
+        name = self.line.rival or best(peers, key=self.figures.get)
+        return name, self.figures[name]
+
+    @property
+    def ratio(self):
+        ratio = self.figures["aqworker"] / self.rival[1]
+        return ratio if self.line.unit == "/s" else 1 / ratio
+
+    @property
+    def met(self):
+        return self.ratio >= self.line.target
+
+
+def standing(line, medians):
+    """`medians` holds the figures by trial and contender."""
+    ours = medians[line.our_trial or line.trial]["aqworker"]
+    field = medians[line.trial] | {"aqworker": ours}
+    figures = {name: each[line.figure] for name, each in field.items()}
+    cpu = {name: each.get("cpu") for name, each in field.items() if line.figure == "rate"}
+    return Standing(line, figures, cpu)
+
+
+def _number(value):
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def in_full(standings, names):
+    table = Table("", *names, title="Medians, and in brackets the workers' CPU per task in µs")
+    for line, figures, cpu in standings:
+        cells = [
+            _number(figures.get(name)) + (f" ({cpu[name]:.0f})" if cpu.get(name) else "")
+            for name in names
+        ]
+        table.add_row(f"{line.label}, {line.unit}", *cells)
+    return table
+
+
+def against_targets(standings):
+    table = Table("", "aqworker", "against", "times as good", "target")
+    for each in standings:
+        (name, theirs), unit = each.rival, each.line.unit
+        table.add_row(
+            each.line.label,
+            f"{_number(each.figures['aqworker'])} {unit}",
+            f"{name}, {_number(theirs)} {unit}",
+            f"{each.ratio:.2f}",
+            f"{each.line.target:g}: {'met' if each.met else 'MISSED'}",
+        )
+    return table
+
+
+def chart(standings):
+    """Return an SVG with a panel of bars for each of the first three lines."""
+    shapes = []
+    for column, (line, figures, _) in enumerate(standings[:3]):
+        left = 16 + 310 * column
+        shapes.append(f'<text x="{left}" y="26" font-weight="bold">{line.label}, tasks/s</text>')
+        for row, name in enumerate(sorted(figures, key=figures.get, reverse=True)):
+            top, width = 42 + 24 * row, 160 * figures[name] / max(figures.values())
+            colour = {"aqworker": "#2563eb", "bare": "#e2e8f0"}.get(name, "#94a3b8")
+            shapes += [
+                f'<text x="{left}" y="{top + 13}">{"bare loop" if name == "bare" else name}</text>',
+                f'<rect x="{left + 70}" y="{top}" width="{width:.1f}" height="17"'
+                f' fill="{colour}"/>',
+                f'<text x="{left + 76 + width:.1f}" y="{top + 13}">{figures[name]:,.0f}</text>',
+            ]
+    return "\n".join(
+        [
+            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 945 268"'
+            ' font-family="sans-serif" font-size="12" fill="#0f172a">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )

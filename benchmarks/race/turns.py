@@ -1,0 +1,167 @@
+"""One contender's turn at one trial. Each trial returns its figures by name."""
+
+import contextlib
+import mmap
+import os
+import secrets
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.race import contenders
+
+TASKS = 10_000
+_FROM_ONE_CALLER = 3000
+_PROBES = 1000
+_UNSET = bytes(8)
+
+
+class Turn(contextlib.ExitStack):
+    def __init__(self, contender, url, tasks, *, results=False, work="noop"):
+        super().__init__()
+        self.contender, self.tasks = contender, tasks
+        self.name = f"bench{secrets.token_hex(4)}"
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self._ran, self._sent = self._share("ran"), self._share("sent")
+        self._workers = []
+        self._env = os.environ | contenders.variables(url)
+        self._env |= {
+            "BENCH_URL": url,
+            "BENCH_NAME": self.name,
+            "BENCH_FOLDER": str(self.folder),
+            "BENCH_RESULTS": str(int(results)),
+            "BENCH_WORK": work,
+        }
+
+    @property
+    def ran(self):
+        return memoryview(self._ran[:]).cast("d")
+
+    @property
+    def sent(self):
+        return memoryview(self._sent[:]).cast("d")
+
+    def send(self, first, end, callers=100, pause=0):
+        """Return the rate, from when every caller has connected and sent one."""
+        self._start(f"python on_{{name}}.py send {first} {end} {callers} {pause}").wait()
+        times = sorted(self.sent[first:end])
+        self._require(times[0], "did not send every task")
+        times = times[2 * callers :]
+        return (len(times) - 1) / (times[-1] - times[0]) if times else None
+
+    def start_worker(self):
+        self._workers.append(self._start(self.contender.worker))
+
+    def wait(self, end):
+        """Wait until the tasks below this number have all run."""
+        gap, deadline = 0, time.monotonic() + 30
+        while (found := self._ran.find(_UNSET, gap, 8 * end)) >= 0:
+            if found > gap:
+                gap, deadline = found, time.monotonic() + 30
+            self._require(time.monotonic() < deadline, "did not run every task")
+            time.sleep(0.005 if end == 1 else 0.05)
+
+    def drain(self, workers=1):
+        for _ in range(workers):
+            self.start_worker()
+        self.wait(1)
+        cpu_before, since = self.cpu(), time.monotonic()
+        self.wait(self.tasks)
+        cpu, ran = self.cpu() - cpu_before, self.ran
+        timed = sum(at > since for at in ran) or 1
+        return {"rate": (self.tasks - 1) / (max(ran) - min(ran)), "cpu": cpu / timed * 1e6}
+
+    def cpu(self):
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def megabytes(self):
+        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+
+    def _processes(self):
+        roots = [psutil.Process(worker.pid) for worker in self._workers if worker.poll() is None]
+        return [each for root in roots for each in (root, *root.children(recursive=True))]
+
+    def _share(self, name):
+        with (self.folder / name).open("w+b") as file:
+            file.truncate(8 * self.tasks)
+            return self.enter_context(mmap.mmap(file.fileno(), 0))
+
+    def _start(self, command):
+        program, *arguments = command.format(name=self.contender.name).split()
+        with (self.folder / "log").open("ab") as log:
+            process = subprocess.Popen(
+                [self.contender.programs / program, *arguments],
+                cwd=contenders.FOLDER,
+                env=self._env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.callback(_kill, process)
+        return process
+
+    def _require(self, condition, complaint):
+        if not condition:
+            log = (self.folder / "log").read_text()[-3000:]
+            raise SystemExit(f"{self.contender.name} {complaint}:\n{log}")
+
+
+def _kill(process):
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def throughput(contender, url, results=False, tasks=TASKS):
+    """Enqueue from one caller and then from a hundred, and only then start a worker."""
+    with Turn(contender, url, tasks * contender.scale, results=results) as turn:
+        one, hundred = turn.send(0, _FROM_ONE_CALLER, 1), turn.send(_FROM_ONE_CALLER, turn.tasks)
+        return {"one": one, "hundred": hundred, **turn.drain()}
+
+
+def idle(contender, url, results=False):
+    """Start a worker for one task, and then send it others, 2 ms apart."""
+    with Turn(contender, url, _PROBES, results=results) as turn:
+        turn.send(0, 1)
+        launched = time.monotonic()
+        turn.start_worker()
+        turn.wait(1)
+        turn.send(1, _PROBES, callers=1, pause=0.002)
+        turn.wait(_PROBES)
+        waits = [1000 * (ran - sent) for ran, sent in zip(turn.ran, turn.sent, strict=True)]
+        percentiles = statistics.quantiles(waits[10:], n=100)  # the first also had to connect
+        return {
+            "first": 1000 * (turn.ran[0] - launched),
+            "memory": turn.megabytes(),
+            "p50": percentiles[49],
+            "p99": percentiles[98],
+        }
+
+
+def pooled(contender, url):
+    with Turn(contender, url, 4000 * contender.scale, work="pooled") as turn:
+        turn.send(0, turn.tasks)
+        return turn.drain()
+
+
+def burning(contender, url, tasks=120):
+    if contender is contenders.BARE:
+        contender = contender._replace(worker=f"python on_bare.py burn {tasks}")
+    with Turn(contender, url, tasks, results=True, work="burn") as turn:
+        if contender.name != "bare":
+            turn.send(0, tasks)
+        turn.start_worker()
+        turn.wait(tasks)
+        return {"rate": (tasks - 2) / (max(turn.ran) - statistics.mean(sorted(turn.ran)[:2]))}
+
+
+def napping(contender, url, tasks=40_000):
+    with Turn(contender, url, tasks, results=True, work="nap") as turn:
+        turn.send(0, tasks)
+        turn.drain()
+        return {"rate": tasks / (max(turn.ran) - min(turn.ran) + 1)}
