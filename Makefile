@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-clusters lint bench chaos soak
+.PHONY: demo test test-clusters lint bench bench-growth chaos soak
 
 demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
@@ -22,10 +22,14 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 bench: .venv/dev.stamp
-	$(BIN)/python -m benchmarks.ping
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m benchmarks.race
+
+bench-growth: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.fan_in
 	$(BIN)/python -m benchmarks.events
-	$(BIN)/python -m benchmarks.race
+	$(BIN)/python -m benchmarks.ping
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.chaos

@@ -7,7 +7,7 @@ import docket
 import tally
 
 KEPT = timedelta(days=1 if tally.KEEP_RESULTS else 0)
-queue = docket.Docket(tally.NAME, tally.URL, execution_ttl=KEPT)
+queue = docket.Docket(tally.NAME, f"{tally.URL}?max_connections=1000", execution_ttl=KEPT)
 
 
 async def noop(number: int) -> int | None:

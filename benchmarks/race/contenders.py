@@ -31,7 +31,7 @@ class Contender(NamedTuple):
             return self.name
         packages, stamp = self.packages.split(), self.programs.with_name("packages.txt")
         if not stamp.exists() or stamp.read_text() != self.packages:
-            venv.create(self.programs.parent, with_pip=True)
+            venv.create(self.programs.parent, with_pip=True, symlinks=True)
             subprocess.run([self.programs / "pip", "install", "--quiet", *packages], check=True)
             stamp.write_text(self.packages)
         query = f"from importlib.metadata import version; print(version({packages[0]!r}))"

@@ -180,7 +180,7 @@ class App:
         target = Target(self._client, self._find_codec, name, lanes.INLINE)
         arguments = encode_untyped(name, args, kwargs, self.conf.max_message_size)
         if task := self._tasks.get(name):
-            typed_args, typed_kwargs = task.codec.decode_arguments(*arguments)
+            typed_args, typed_kwargs = task.codec.decode_arguments(arguments.args, arguments.kwargs)
             call = task.call(*typed_args, **typed_kwargs)
         else:
             call = Call(target, arguments, NO_OPTIONS)

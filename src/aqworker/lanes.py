@@ -1,5 +1,7 @@
 """The tracks into which every logical queue is split. A queue's lane on a track is physical."""
 
+import functools
+
 from aqworker.brokers.base import Lane
 
 INLINE = "inline"
@@ -14,6 +16,7 @@ SUSPECT = "suspect"
 TRACKS = (INLINE, POOL, SUSPECT)
 
 
+@functools.lru_cache(maxsize=4096)
 def lane(queue: str, track: str, priority: int = 0) -> Lane:
     """Each priority above 0 is a further lane, on every track but that of the suspects."""
     return Lane(queue, f"{track}-{priority}" if priority and track != SUSPECT else track)

@@ -1,7 +1,7 @@
 """The envelope in which a task travels. docs/formats.md describes it for other programs."""
 
 import contextlib
-import secrets
+import os
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -127,4 +127,4 @@ decode = decoder(Message, VERSION, "an aqworker message")
 
 
 def new_id() -> str:
-    return secrets.token_hex(16)
+    return os.urandom(16).hex()

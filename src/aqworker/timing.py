@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import random
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any, TypeVar
@@ -90,6 +90,11 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Start a task that serves many callers, and so inherits the context variables of none."""
     return asyncio.get_running_loop().create_task(coroutine, context=contextvars.Context())
+
+
+async def together(work: Sequence[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but a lone coroutine costs no task."""
+    return await asyncio.gather(*work) if len(work) > 1 else [await each for each in work]
 
 
 async def stop(*tasks: asyncio.Task[Any] | None) -> None:

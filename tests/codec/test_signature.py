@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING
 
 import pytest
+from msgspec.structs import astuple
 
 from aqworker import InvalidArgument
 from aqworker.codec import TaskCodec
@@ -32,7 +33,7 @@ class Size:
 
 def trip(*args, **kwargs):
     codec = TaskCodec("resize", resize)
-    return codec.decode_arguments(*codec.encode_arguments(args, kwargs, 2**20))
+    return codec.decode_arguments(*astuple(codec.encode_arguments(args, kwargs, 2**20)))
 
 
 def test_every_kind_of_parameter_is_passed_as_it_was_given():

@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
+from msgspec.structs import astuple
 
 from aqworker import InvalidArgument, PayloadTooLarge
 from aqworker.codec import TaskCodec, encode_untyped, read_plain
@@ -122,7 +123,7 @@ def codec_for(hint):
 
 def trip(value, hint=...):
     codec = codec_for(hint)
-    (arrived,), _ = codec.decode_arguments(*codec.encode_arguments([value], {}, LIMIT))
+    (arrived,), _ = codec.decode_arguments(*astuple(codec.encode_arguments([value], {}, LIMIT)))
     returned = codec.decode_result(codec.encode_result(value, LIMIT))
     assert same(arrived, returned)
     return arrived
@@ -334,7 +335,7 @@ def test_a_message_can_build_only_what_the_annotations_mention(json):
 def test_a_sender_by_name_may_use_a_class_of_the_same_name_from_another_module():
     stand_in = dataclass(type("Cat", (), {"__annotations__": {"name": str}, "__module__": "web"}))
     arguments = encode_untyped("task", [stand_in("a")], {}, LIMIT)
-    assert codec_for(Cat).decode_arguments(*arguments) == ([Cat("a")], {})
+    assert codec_for(Cat).decode_arguments(*astuple(arguments)) == ([Cat("a")], {})
 
 
 def test_a_reader_without_the_annotations_gets_fields():

@@ -67,8 +67,9 @@ async def test_an_entry_expires_and_frees_its_id(store):
     assert await store.read("job") == b"new"
 
 
-async def test_a_follower_hears_of_writes_to_its_own_id(store, make_backend):
+async def test_a_follower_hears_of_changes_to_its_own_id(store, make_backend):
     mine, other = Ear(), Ear()
+    await store.write([entry(b"pending")])
     store.follow("job", mine)
     store.follow("other", other)
     await until(lambda: mine.listening and other.listening)

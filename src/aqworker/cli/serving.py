@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -39,6 +40,7 @@ def serve(worker: Worker, launch: Launch, autoreload: bool, beat: bool) -> Endin
     # Not asyncio.run, which would wait for ever on a coroutine that ignores its cancellation.
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
+    gc.freeze()  # what has been imported is here to stay, so collections need not look at it
     server = _Server(worker, launch)
     serving = loop.create_task(server.run(autoreload, beat))
     while not serving.done():

@@ -103,12 +103,13 @@ class Producer:
             promised = [self._recorder.entry(_pending(draft.message)) for draft in plan.promised]
             await self._store.write_in_batches([*plan.entries, *promised, *more])
 
-    async def send(self, drafts: Sequence[Draft]) -> None:
+    def send(self, drafts: Sequence[Draft]) -> Awaitable[None]:
         """Return once the broker has every draft. If one is invalid, none is sent."""
-        if self._middleware is None:
-            return await self._send(drafts)
+        return self._send(drafts) if self._middleware is None else self._send_within(drafts)
+
+    async def _send_within(self, drafts: Sequence[Draft]) -> None:
         with self._around(drafts):
-            return await self._send(drafts)
+            await self._send(drafts)
 
     @contextlib.contextmanager
     def _around(self, drafts: Sequence[Draft]) -> Iterator[None]:
@@ -196,14 +197,18 @@ class Producer:
         pending = [parcel.pending for parcel in parcels if parcel.pending is not None]
         if self._store is None or self._claims is None or not pending:
             return await self._broker.publish(batch)
-        if self._shares_connection:
-            unrecorded, errors = await asyncio.gather(
-                self._write_quietly(pending), self._publish_each(batch)
-            )
-        else:
+        recording = self._store.write(pending)
+        if not self._shares_connection:
             with unsent():
-                await self._store.write(pending)
-            unrecorded, errors = None, await self._publish_each(batch)
+                await recording
+        unrecorded = None
+        try:
+            errors = await self._publish_each(batch)
+            await recording
+        except AqworkerError as error:
+            unrecorded = error
+        finally:
+            recording.cancel()
         if not unrecorded and any(errors):
             failed = [
                 parcel.pending for parcel, error in zip(parcels, errors, strict=True) if error
@@ -234,14 +239,6 @@ class Producer:
             return await self._broker.publish(batch)
         except AqworkerError as error:
             return [error] * len(batch)
-
-    async def _write_quietly(self, entries: list[Entry]) -> AqworkerError | None:
-        assert self._store is not None
-        try:
-            await self._store.write(entries)
-        except AqworkerError as error:
-            return error
-        return None
 
 
 def _pending(message: Message) -> Record:

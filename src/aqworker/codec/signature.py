@@ -14,12 +14,13 @@ from aqworker.errors import InvalidArgument, PayloadTooLarge
 from aqworker.message import NO_ARGS, NO_KWARGS, encode
 
 _NULL = Raw(b"null")
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 _decode = msgspec.json.Decoder().decode
 _decode_args = msgspec.json.Decoder(list[Any]).decode
 _decode_kwargs = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-class Arguments(NamedTuple):
+class Arguments(msgspec.Struct, frozen=True, gc=False):
     """A call's arguments, encoded."""
 
     args: Raw = NO_ARGS
@@ -81,6 +82,8 @@ class TaskCodec:
         parameters = self._bind(len(positional), *named)
         if not parameters:
             return positional, named
+        if not named:
+            return list(map(self._read, parameters, positional)), named
         values = list(map(self._read, parameters, [*positional, *named.values()]))
         split = len(positional)
         return values[:split], dict(zip(named, values[split:], strict=True))
@@ -110,7 +113,7 @@ class TaskCodec:
         return [found[place] for place in range(len(found))]
 
     def _read(self, parameter: _Parameter, data: object) -> object:
-        value = _unpack(parameter.label, data, self._classes)
+        value = data if type(data) in _PLAIN else _unpack(parameter.label, data, self._classes)
         if parameter.fits(value):
             return value
         try:
@@ -158,7 +161,8 @@ def _encode(
     max_size: int,
 ) -> Arguments:
     packed = []
-    for parameter, value in zip(parameters, [*args, *kwargs.values()], strict=True):
+    for at, value in enumerate([*args, *kwargs.values()] if kwargs else args):
+        parameter = parameters[at]
         # Packing comes first, because it bounds the size and depth of what the check walks.
         packed.append(_pack(packer, parameter.label, value, max_size))
         if not parameter.fits(value):
@@ -168,7 +172,7 @@ def _encode(
             )
     split = len(args)
     encoded = Arguments(
-        Raw(encode(packed[:split])) if args else NO_ARGS,
+        Raw(encode(packed[:split] if kwargs else packed)) if args else NO_ARGS,
         Raw(encode(dict(zip(kwargs, packed[split:], strict=True)))) if kwargs else NO_KWARGS,
     )
     if len(encoded.args) + len(encoded.kwargs) > max_size:

@@ -20,6 +20,8 @@ from aqworker.urls import Url
 if logging.getLogger("aiormq").level == logging.NOTSET:
     logging.getLogger("aiormq").setLevel(logging.CRITICAL)
 
+_FRAMES = 1000
+"""With the library's ten, deliveries come three at a time, and so are run and acknowledged so."""
 _MISCONFIGURED = (
     exceptions.AuthenticationError,
     exceptions.ProbableAuthenticationError,
@@ -82,7 +84,8 @@ class AmqpConnection:
                 await self.drop()
                 self._connection = await self._connect()
             connection = self._connection
-        return cast(Channel, await connection.channel(publisher_confirms=confirms))
+        opening = connection.channel(publisher_confirms=confirms, frame_buffer_size=_FRAMES)
+        return cast(Channel, await opening)
 
     @contextlib.asynccontextmanager
     async def scratch_channel(self) -> AsyncIterator[Channel]:

@@ -1,8 +1,9 @@
 """What every store does. tests/stores/test_contract.py holds each driver to it."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -45,8 +46,10 @@ class Store(ABC):
         """Start a new job under an id, unless an unfinished one has it: then return its step."""
 
     @abstractmethod
-    async def write(self, entries: Sequence[Entry]) -> None:
+    def write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
         """Store entries and tell their followers. Safe to repeat.
+
+        It is under way when this returns, so a request that follows can travel with it.
 
         An entry is ignored if the one in place is final or has another token. One that is not
         final is also ignored if the one in place has a higher step.
@@ -62,7 +65,7 @@ class Store(ABC):
 
     @abstractmethod
     def follow(self, id: str, listener: Listener) -> Unsubscribe:
-        """Hear of writes to an id. A message is the new body, or is empty and means "read it"."""
+        """Hear of changes to an id's entry. A message is the new body, or empty for "read it"."""
 
     @abstractmethod
     async def revoke(self, lifetimes: Mapping[str, float]) -> None:

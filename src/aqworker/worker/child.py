@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -25,6 +26,8 @@ from aqworker.records import Progress, clip
 from aqworker.worker import outcomes, protocol
 from aqworker.worker.logs import all_loggers, stamp_with_job
 from aqworker.worker.reporter import INTERVAL
+
+_CLOSED_STDOUT = contextlib.suppress(OSError, ValueError)  # which is no fault of the task
 
 
 def serve(parent: Parent) -> None:
@@ -92,12 +95,11 @@ class _Child:
         _forward_logs(self._send_note, setup.log_levels)
 
     def serve(self, requests: Iterator[bytes]) -> None:
+        gc.freeze()
         self._parent.send(b"")
         for body in requests:
             outcome = contextvars.copy_context().run(self._run, protocol.decode_request(body))
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # a closed stdout is no fault of the task
+            with _CLOSED_STDOUT:
                 sys.stdout.flush()
             if os.getpid() != self._pid:  # a fork that the task made has returned from it
                 os._exit(0)

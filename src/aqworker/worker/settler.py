@@ -14,6 +14,7 @@ from aqworker.brokers.base import ACK, Ack, Action, Broker, Bury, Delivery, Outg
 from aqworker.client.recorder import Recorder
 from aqworker.client.workflows import Workflows
 from aqworker.message import Message
+from aqworker.timing import together
 from aqworker.worker.intake import Holder, Reservation
 from aqworker.worker.ledger import Ledger
 from aqworker.worker.observers import Observer
@@ -124,7 +125,7 @@ class Settler:
         for item in ours:
             if item[1].follow_up is None:
                 self._forward(item)
-        await asyncio.gather(*(self._follow_up(*item) for item in ours if item[1].follow_up))
+        await together([self._follow_up(*item) for item in ours if item[1].follow_up])
 
     async def _follow_up(self, reservation: Reservation, verdict: Verdict) -> None:
         assert verdict.follow_up is not None

@@ -64,9 +64,9 @@ class RedisBroker(Broker):
             )
 
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
-        by_lane: dict[Lane, list[Word]] = defaultdict(list)
+        by_lane: dict[Lane, list[Outgoing]] = defaultdict(list)
         for message in batch:
-            by_lane[message.lane] += self._layout.enqueue_args(message)
+            by_lane[message.lane].append(message)
         self._register(lane.queue for lane in by_lane)
         if len(by_lane) == 1:
             return [await self._add(*by_lane.popitem())] * len(batch)
@@ -168,15 +168,18 @@ class RedisBroker(Broker):
     async def close(self) -> None:
         await self._leases.close()
 
-    async def _add(self, lane: Lane, args: list[Word]) -> AqworkerError | None:
+    async def _add(self, lane: Lane, messages: list[Outgoing]) -> AqworkerError | None:
         keys = self._layout.lane(lane)
+        bodies = [message.body for message in messages if not message.delay]
         try:
-            await self._redis.run(
-                layout.PUBLISH,
-                [keys.stream, keys.delayed],
-                [keys.due_channel, *args],
-                replicated=True,
-            )
+            if len(bodies) == len(messages) and not self._redis.sharded:
+                await self._redis.run(layout.APPEND, [keys.stream], bodies, replicated=True)
+            else:
+                args: list[Word] = [keys.due_channel]
+                for message in messages:
+                    args += self._layout.enqueue_args(message)
+                places = [keys.stream, keys.delayed]
+                await self._redis.run(layout.PUBLISH, places, args, replicated=True)
         except AqworkerError as error:
             return error
         return None

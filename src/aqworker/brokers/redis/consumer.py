@@ -25,7 +25,7 @@ from aqworker.brokers.rota import Rota
 from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
 from aqworker.connections.subscriptions import Alarm
 from aqworker.errors import AqworkerError
-from aqworker.timing import spawn, stop, wait_for_event
+from aqworker.timing import spawn, stop, together, wait_for_event
 
 _MAX_TAKE = 1000
 _MAX_WAIT = 50  # a blocking read cannot stop at a number of bytes
@@ -50,7 +50,6 @@ class RedisConsumer(Consumer):
         self._registry = keys.queues
         self._leases = leases
         self._lanes = Rota()
-        self._line = connection.new_line()
         self._blocking = False
         self._dead_letter_ms = milliseconds(dead_letter_expires)
         self._on_lost = on_lost
@@ -58,6 +57,7 @@ class RedisConsumer(Consumer):
         self._given_out: dict[Lane, set[Hashable]] = {}  # for each lane that has a lease
         self._next_audit = 0.0
         self._pause = min(1.0, leases.terms.interval)
+        self._line = connection.new_line(blocks_for=self._pause)
         self._promoters: dict[Lane, asyncio.Task[None]] = {}
         leases.thread.on_lost.add(on_lost)
 
@@ -97,7 +97,7 @@ class RedisConsumer(Consumer):
                 acks[delivery.lane].append(delivery.receipt)
             else:
                 moves[delivery.lane].append(index)
-        await asyncio.gather(*(self._ack(lane, ids) for lane, ids in acks.items()))
+        await together([self._ack(lane, ids) for lane, ids in acks.items()])
         done = [True] * len(batch)
         for lane, indexes in moves.items():
             moved = await self._move(lane, [batch[index] for index in indexes])
@@ -147,11 +147,15 @@ class RedisConsumer(Consumer):
             milliseconds(pause),
         )
         command += ("STREAMS", *lanes, *[">"] * len(lanes))
-        (reply,) = await self._line.exchange([command], blocks_for=pause)
-        if isinstance(reply, Refused) and reply.code in ("NOGROUP", "UNBLOCKED"):
-            return []  # the stream was deleted, and the next take creates it again
-        if isinstance(reply, Exception):
-            raise reply
+        try:
+            reply = await self._line.call(tuple(command))
+        except Refused as refusal:
+            if refusal.code in ("NOGROUP", "UNBLOCKED"):
+                return []  # the stream was deleted, and the next take creates it again
+            raise
+        except asyncio.CancelledError:
+            self._line.drop()  # or the read would go on, and take what nobody is waiting for
+            raise
         deliveries: list[Delivery] = []
         for stream, entries in reply or ():
             # COUNT is per stream, so lanes that filled at the same instant may exceed the limit.

@@ -19,11 +19,14 @@ def _script(name: str) -> Script:
     return Script(__package__, "lua/common.lua", f"lua/{name}.lua")
 
 
+# These two run the most, and need nothing of common.lua.
+APPEND = Script(__package__, "lua/append.lua")
+ACK = Script(__package__, "lua/ack.lua")
+
 PUBLISH = _script("publish")
 PUBLISH_ONCE = _script("publish_once")
 PROMOTE = _script("promote")
 TAKE = _script("take")
-ACK = _script("ack")
 SETTLE = _script("settle")
 HELD = _script("held")
 RENEW = _script("renew")

@@ -1,9 +1,11 @@
 """Redis connections: one that all callers share, private ones for blocking reads, and pub/sub."""
 
 from aqworker.connections.redis.cluster import ClusterConnection
-from aqworker.connections.redis.connection import RedisConnection, Script, milliseconds
-from aqworker.connections.redis.line import Refused, Word
+from aqworker.connections.redis.connection import RedisConnection, milliseconds
+from aqworker.connections.redis.line import Refused
+from aqworker.connections.redis.scripts import Script
 from aqworker.connections.redis.sentinel import SentinelConnection
+from aqworker.connections.redis.wire import Word
 from aqworker.urls import Url
 
 __all__ = ["RedisConnection", "Refused", "Script", "Word", "connect", "milliseconds"]

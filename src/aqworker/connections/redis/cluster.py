@@ -5,24 +5,26 @@ lets one question count a topic's listeners.
 """
 
 import asyncio
+import binascii
 import bisect
 import random
 import re
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Awaitable
 from typing import Any, NamedTuple
-
-from redis.crc import key_slot
 
 from aqworker.connections.redis.connection import RedisConnection
 from aqworker.connections.redis.directory import Claim, Directory
-from aqworker.connections.redis.line import Command, Fixed, Guide, Line, Place, Refused, Word
+from aqworker.connections.redis.line import Fixed, Guide, Line, Place, Refused
+from aqworker.connections.redis.scripts import Script
+from aqworker.connections.redis.wire import Command, Word
 from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
+from aqworker.timing import spawn
 from aqworker.urls import Server
 
 _KEYLESS = frozenset({"PING", "TIME", "PUBLISH", "PUBSUB"})
 _REDIRECTIONS = ("MOVED", "ASK", "TRYAGAIN")
+_SLOTS = 16_384
 _MAX_INFORMANTS = 5
 _MIGRATION_PAUSE = 0.02
 
@@ -35,105 +37,80 @@ class _Slots(NamedTuple):
         return self.primaries[bisect.bisect_right(self.starts, slot) - 1]
 
 
-class _Route(NamedTuple):
-    server: Server
-    asking: bool = False
-    """Whether the server has to be told that another has pointed to it."""
-
-
 class ClusterConnection(RedisConnection):
     sharded = True
 
     async def call_primaries(self, *command: Word) -> list[Any]:
-        async def call(server: Server) -> Any:
-            line = Line(self.url, self._options, Fixed(server), self._timeout)
-            try:
-                (reply,) = await line.exchange([command])
-            finally:
-                await line.close()
-            if isinstance(reply, Exception):
-                raise reply
-            return reply
-
-        return [await call(server) for server in set((await self._nodes.current()).primaries)]
+        primaries = set((await self._nodes.current()).primaries)
+        return [await self._line_to(server).call(command) for server in primaries]
 
     async def close(self) -> None:
         await super().close()
         await self._nodes.close()
-        for line in self._lines.values():
+        for line in list(self._lines.values()):
             await line.close()
 
     def _make_guide(self) -> Guide:
         self._lines: dict[Server, Line] = {}
-        self._nodes = _Nodes(self.url, self._options, self._timeout)
+        self._nodes = _Nodes(self._options, self._options.login, self._timeout)
         return self._nodes
 
-    async def _exchange(self, commands: list[Command]) -> list[Any]:
+    def _send(self, command: Command, replicas: int) -> asyncio.Future[Any]:
+        return spawn(self._route(command, replicas))
+
+    async def _route(self, command: Command, replicas: int) -> Any:
         """A redirected command has not run, so it is the one thing that is sent again."""
-        replies: list[Any] = [None] * len(commands)
-        slots, deadline = await self._nodes.current(), time.monotonic() + self._timeout / 2
-        for departed in self._lines.keys() - slots.primaries:
-            await self._lines.pop(departed).close()
-        routes = {at: _Route(slots.owner(_slot(command))) for at, command in enumerate(commands)}
+        server, asking = (await self._nodes.current()).owner(_slot(command)), False
+        deadline = time.monotonic() + self._timeout / 2
         while True:
-            for at, reply in await self._send(commands, routes):
-                replies[at] = reply
-            again = [at for at in routes if getattr(replies[at], "code", None) in _REDIRECTIONS]
-            if not again or time.monotonic() > deadline:
-                return replies
-            if any(replies[at].code == "TRYAGAIN" for at in again):
-                await asyncio.sleep(_MIGRATION_PAUSE)
-            routes = {at: self._redirect(replies[at], routes[at]) for at in again}
+            try:
+                return await self._send_to(server, command, replicas, asking)
+            except Refused as refusal:
+                if refusal.code not in _REDIRECTIONS or time.monotonic() > deadline:
+                    raise
+                if refusal.code == "TRYAGAIN":
+                    await asyncio.sleep(_MIGRATION_PAUSE)
+                    continue
+                host, _, port = refusal.text.split()[1].rpartition(":")
+                server, asking = Server(host or server.host, int(port)), refusal.code == "ASK"
+                if not asking:
+                    self._nodes.doubt()
+            except AqworkerError:
+                self._nodes.doubt()
+                raise
 
-    def _redirect(self, refusal: Refused, route: _Route) -> _Route:
-        if refusal.code == "TRYAGAIN":
-            return route
-        if refusal.code == "MOVED":
-            self._nodes.doubt()
-        host, _, port = refusal.text.split()[1].rpartition(":")
-        return _Route(Server(host or route.server.host, int(port)), refusal.code == "ASK")
+    def _send_to(
+        self, server: Server, command: Command, replicas: int, asking: bool
+    ) -> Awaitable[Any]:
+        line = self._line_to(server)
+        if asking:  # it holds for one command, so a script cannot be asked for a second time
+            line.call(("ASKING",)).add_done_callback(asyncio.Future.exception)
+            command = Script.spell_out(command) if command[0] == b"EVALSHA" else command
+        return line.call_replicated(command, replicas) if replicas else line.call(command)
 
-    async def _send(
-        self, commands: list[Command], routes: Mapping[int, _Route]
-    ) -> list[tuple[int, Any]]:
-        shares: dict[Server, list[tuple[int | None, Command]]] = defaultdict(list)
-        for at, (server, asking) in routes.items():
-            shares[server] += [*([(None, ("ASKING",))] if asking else []), (at, commands[at])]
-        answers = await asyncio.gather(
-            *(
-                self._send_to(server, [each for _, each in share])
-                for server, share in shares.items()
-            )
-        )
-        return [
-            (at, reply)
-            for share, replies in zip(shares.values(), answers, strict=True)
-            for (at, _), reply in zip(share, replies, strict=True)
-            if at is not None
-        ]
-
-    async def _send_to(self, server: Server, commands: list[Command]) -> list[Any]:
+    def _line_to(self, server: Server) -> Line:
         if server not in self._lines:
-            guide = Fixed(server)
+            self._lines = {at: line for at, line in self._lines.items() if line.in_use}
             self._lines[server] = Line(
-                self.url, self._options, guide, self._timeout, self._replicas
+                self._options, self._options.login, Fixed(server), self._timeout
             )
-        try:
-            return await self._lines[server].exchange(commands)
-        except AqworkerError as error:  # the other primaries' commands have fates of their own
-            self._nodes.doubt()
-            return [error] * len(commands)
+        return self._lines[server]
 
 
 class _Nodes(Directory[_Slots]):
+    def place(self) -> Place | None:
+        return None if (slots := self.known()) is None else Place(slots.owner(0))
+
     async def locate(self) -> Place:
         return Place((await self.current()).owner(0))
 
     async def _ask(self, line: Line, server: Server) -> Claim[_Slots]:
-        ranges, info = await line.exchange([("CLUSTER", "SLOTS"), ("CLUSTER", "INFO")])
+        ranges, info = await asyncio.gather(
+            line.call(("CLUSTER", "SLOTS")), line.call(("CLUSTER", "INFO")), return_exceptions=True
+        )
         if isinstance(ranges, Refused) and "cluster support disabled" in ranges.text:
             raise ImproperlyConfigured(f"cannot use {self._url}: {server} is not in a cluster")
-        if isinstance(ranges, Exception):
+        if isinstance(ranges, BaseException):
             raise ranges
         if not ranges:
             raise BrokerUnavailable(f"cannot use {self._url}: no node has any slot yet")
@@ -158,4 +135,6 @@ class _Nodes(Directory[_Slots]):
 def _slot(command: Command) -> int:
     if command[0] in _KEYLESS:
         return 0
-    return key_slot(str(command[3 if command[0] in ("EVALSHA", "EVAL") else 1]).encode())
+    key = str(command[3 if command[0] == b"EVALSHA" else 1])
+    tag, closed, _ = key.partition("{")[2].partition("}")
+    return binascii.crc_hqx((tag if tag and closed else key).encode(), 0) % _SLOTS

@@ -1,39 +1,22 @@
 """The connection to a single server, on which the others build."""
 
 import asyncio
-import hashlib
 import math
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any, NoReturn, Self
 
-from aqworker.batching import Batcher
-from aqworker.connections.redis.line import (
-    Command,
-    Fixed,
-    Guide,
-    Line,
-    Refused,
-    Replicated,
-    Word,
-    options_of,
-)
+from aqworker.connections.redis.line import Fixed, Guide, Line
+from aqworker.connections.redis.options import Options
+from aqworker.connections.redis.scripts import Script
+from aqworker.connections.redis.wire import Command, Word
 from aqworker.connections.subscriptions import Subscriptions
-from aqworker.timing import spawn, stop, wait_for_event
+from aqworker.errors import AqworkerError
+from aqworker.timing import spawn, wait_for_event
 from aqworker.urls import Url
 
 
 def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)  # rounded up, so that nothing happens early
-
-
-class Script:
-    """A Lua script, made of the given files of a package."""
-
-    def __init__(self, package: str, *files: str) -> None:
-        folder = resources.files(package)
-        self.source = b"\n".join((folder / name).read_bytes() for name in files)
-        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
 
 
 class RedisConnection:
@@ -46,34 +29,26 @@ class RedisConnection:
         self.url = url
         self._timeout = timeout
         self._replicas = replicas
-        self._options = options_of(url)
-        self.db = int(self._options.get("db", 0))
+        self._options = Options(url)
+        self.db = self._options.login.db
         self._guide = self._make_guide()
         self._line = self.new_line()
-        self._batcher: Batcher[Command, Any] = Batcher(self._exchange)
         self.subscriptions = _PubSub(self.new_line())
 
     def call(self, *command: Word) -> asyncio.Future[Any]:
-        return self._batcher.submit(command)
+        return self._send(command, replicas=0)
 
-    async def run(
+    def run(
         self, script: Script, keys: Sequence[str], args: Sequence[Word], replicated: bool = False
-    ) -> Any:
-        kind = Replicated if replicated else tuple
-        try:
-            return await self._batcher.submit(
-                kind(("EVALSHA", script.sha, len(keys), *keys, *args))
-            )
-        except Refused as error:
-            if error.code != "NOSCRIPT":
-                raise
-        return await self._batcher.submit(kind(("EVAL", script.source, len(keys), *keys, *args)))
+    ) -> asyncio.Future[Any]:
+        command = (b"EVALSHA", script.sha, len(keys), *keys, *args)
+        return self._send(command, self._replicas if replicated else 0)
 
     async def call_primaries(self, *command: Word) -> list[Any]:
         return [await self.call(*command)]
 
-    def new_line(self) -> Line:
-        return Line(self.url, self._options, self._guide, self._timeout, self._replicas)
+    def new_line(self, blocks_for: float = 0) -> Line:
+        return Line(self._options, self._options.login, self._guide, self._timeout, blocks_for)
 
     def twin(self, timeout: float) -> Self:
         """Return another connection to the same servers, for the event loop that calls this."""
@@ -81,14 +56,15 @@ class RedisConnection:
 
     async def close(self) -> None:
         await self.subscriptions.close()
-        await self._batcher.close()
         await self._line.close()
 
     def _make_guide(self) -> Guide:
         return Fixed()
 
-    async def _exchange(self, commands: list[Command]) -> list[Any]:
-        return await self._line.exchange(commands)
+    def _send(self, command: Command, replicas: int) -> asyncio.Future[Any]:
+        if replicas:
+            return spawn(self._line.call_replicated(command, replicas))
+        return self._line.call(command)
 
 
 class _PubSub(Subscriptions):
@@ -97,26 +73,30 @@ class _PubSub(Subscriptions):
     def __init__(self, line: Line) -> None:
         super().__init__()
         self._line = line
+        self._gap: AqworkerError | None = None
+        line.on_message, line.on_lost = self._deliver, self._on_gap
+
+    async def close(self) -> None:
+        await super().close()
+        await self._line.close()
 
     async def _serve(self) -> NoReturn:
-        writer = None
+        self._gap = None
         try:
-            await self._line.exchange([("PING",)])
-            writer = spawn(self._write())
             while True:
-                match await self._line.receive(within=self._PING_INTERVAL):
-                    case [b"message", topic, body]:
-                        self._deliver(topic.decode(), body)
-                    case [b"subscribe", topic, _]:
-                        self._confirm(topic.decode())
+                added, removed = self._take_changes()
+                commands: list[Command] = [("SUBSCRIBE", topic) for topic in added]
+                commands += [("UNSUBSCRIBE", topic) for topic in removed]
+                await asyncio.gather(*map(self._line.call, commands or [("PING",)]))
+                if self._gap is None:
+                    for topic in added:
+                        self._confirm(topic)
+                    await wait_for_event(self._changed, self._PING_INTERVAL)
+                if self._gap is not None:  # the line may be up again, but not its subscriptions
+                    raise self._gap
         finally:
-            await stop(writer)
-            await self._line.close()
+            self._line.drop()
 
-    async def _write(self) -> None:
-        """If this fails, the reader notices: the replies to the pings stop."""
-        while True:
-            await wait_for_event(self._changed, self._PING_INTERVAL)
-            added, removed = self._take_changes()
-            changes = [("SUBSCRIBE", *added), ("UNSUBSCRIBE", *removed)]
-            await self._line.send([command for command in changes if command[1:]] or [("PING",)])
+    def _on_gap(self, error: AqworkerError) -> None:
+        self._gap = error
+        self._changed.set()

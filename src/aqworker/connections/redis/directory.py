@@ -4,13 +4,13 @@ import asyncio
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from aqworker.connections.redis.line import Fixed, Line
-from aqworker.errors import AqworkerError, ImproperlyConfigured
+from aqworker.connections.redis.options import Login, Options
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
 from aqworker.timing import spawn, stop
-from aqworker.urls import Server, Url
+from aqworker.urls import Server
 
 T = TypeVar("T")
 
@@ -28,38 +28,52 @@ class Claim(NamedTuple, Generic[T]):
 class Directory(ABC, Generic[T]):
     """While it is in use it keeps asking, since a deposed primary may go on taking writes."""
 
-    def __init__(self, url: Url, options: Mapping[str, Any], timeout: float) -> None:
-        self._url = url
+    def __init__(self, options: Options, login: Login, timeout: float) -> None:
+        self._url = options.url
         self._options = options
+        self._login = login
         self._timeout = timeout
-        self._informants = list(url.servers)
+        self._informants = list(options.url.servers)
+        self._closed = False
         self._lines: dict[Server, Line] = {}
         self._layout: T | None = None
         self._asked_at = -math.inf
         self._answered = True
         self._asking: asyncio.Task[None] | None = None
 
-    async def current(self) -> T:
+    def known(self) -> T | None:
+        """Return the layout, unless it is too old to trust."""
         age = time.monotonic() - self._asked_at
-        if age > _REFRESH_INTERVAL and (self._asking is None or self._asking.done()):
+        if age > _REFRESH_INTERVAL and not self._closed and not self._is_asking:
             self._asking = spawn(self._refresh())
             self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())
-        # Informants that were all silent would hold up every command.
-        if self._asking is not None and age > _LONGEST_TRUST and self._answered:
-            await asyncio.shield(self._asking)
-        assert self._layout is not None
+        # To wait for informants that were all silent would hold up every command.
+        return None if age > _LONGEST_TRUST and self._answered else self._layout
+
+    async def current(self) -> T:
+        if self.known() is None and self._asking is not None:
+            await asyncio.wait([asking := self._asking])
+            if not self._closed:
+                asking.result()
+        if self._closed or self._layout is None:
+            raise BrokerUnavailable("the connection was closed")
         return self._layout
 
     def doubt(self, demoted: bool = False) -> None:
         self._asked_at = -math.inf
 
     async def close(self) -> None:
+        self._closed = True
         await stop(self._asking)
-        for line in self._lines.values():
+        for line in list(self._lines.values()):
             await line.close()
 
     @abstractmethod
     async def _ask(self, line: Line, server: Server) -> Claim[T]: ...
+
+    @property
+    def _is_asking(self) -> bool:
+        return self._asking is not None and not self._asking.done()
 
     async def _refresh(self) -> None:
         """If nobody answers, the last layout stands: its primaries may well be up."""
@@ -86,5 +100,5 @@ class Directory(ABC, Generic[T]):
 
     def _line_to(self, server: Server) -> Line:
         if server not in self._lines:
-            self._lines[server] = Line(self._url, self._options, Fixed(server), self._timeout / 2)
+            self._lines[server] = Line(self._options, self._login, Fixed(server), self._timeout / 2)
         return self._lines[server]

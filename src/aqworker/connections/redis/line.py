@@ -1,52 +1,31 @@
-"""One socket to one Redis server."""
+"""The way to one Redis server, which connects when it is used and again after it drops."""
 
 import asyncio
-import contextlib
 import math
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import redis.asyncio
-from redis import exceptions
-from redis.asyncio.connection import parse_url
-
+from aqworker.batching import Batcher
+from aqworker.connections.redis.options import Login, Options
+from aqworker.connections.redis.scripts import Script
+from aqworker.connections.redis.wire import Command, OnMessage, Request, Wire
 from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured, ServerRefused
-from aqworker.timing import Deadline
+from aqworker.timing import Deadline, spawn, stop
 from aqworker.urls import Server, Url
 
-Word = bytes | str | int
-Command = Sequence[Word]
-
-# Replies are parsed here, so a URL's options may not change their shape. Deadlines are ours,
-# because the library's would expire while the loop is blocked.
-_OUR_OPTIONS = {
-    "protocol": 2,
-    "decode_responses": False,
-    "encoding": "utf-8",
-    "socket_timeout": None,
-    "socket_connect_timeout": None,
-}
-_FAILURES = (exceptions.RedisError, OSError)
-_MISCONFIGURED = (
-    exceptions.AuthenticationError,
-    exceptions.AuthenticationWrongNumberOfArgsError,
-    exceptions.NoPermissionError,
-    ssl.SSLCertVerificationError,
-)
-
-
-class Replicated(tuple[Word, ...]):
-    """A command that is done only when enough replicas have its writes."""
+_WORTH_A_WRITE = 50
+"""A command of more words than this keeps the server busy for longer than a write takes."""
+_CLOSED = "the connection was closed"
+_MISCONFIGURED = ("NOAUTH", "WRONGPASS", "NOPERM", "DENIED", "ERR AUTH", "ERR DB index")
 
 
 class Refused(ServerRefused):
     """Redis answered with an error."""
 
-    def __init__(self, url: Url, reply: exceptions.ResponseError) -> None:
+    def __init__(self, url: Url, reply: str) -> None:
         super().__init__(f"{url} refused a command: {reply}")
-        self.code = reply.status_code
-        self.text = str(reply)
+        self.code, _, self.text = reply.partition(" ")
 
 
 class Place(NamedTuple):
@@ -59,146 +38,13 @@ class Place(NamedTuple):
 
 
 class Guide(Protocol):
+    def place(self) -> Place | None:
+        """Return None if it takes `locate` to tell."""
+
     async def locate(self) -> Place: ...
 
     def doubt(self, demoted: bool) -> None:
         """The server could not be reached, or is a replica."""
-
-
-def options_of(url: Url) -> dict[str, Any]:
-    try:
-        return dict(parse_url(url.address))
-    except ValueError as error:
-        raise ImproperlyConfigured(f"{url} has a bad option: {error}") from None
-
-
-class Line:
-    """For one user at a time. It connects when it is used."""
-
-    def __init__(
-        self, url: Url, options: Mapping[str, Any], guide: Guide, timeout: float, replicas: int = 0
-    ) -> None:
-        self._url = url
-        self._guide = guide
-        self._timeout = timeout
-        self._replicas = replicas
-        self._place: Place | None = None
-        try:
-            pool = redis.asyncio.ConnectionPool(**{**options, **_OUR_OPTIONS})
-            self._socket: Any = pool.make_connection()  # type: ignore[no-untyped-call]
-        except Exception as error:  # the library passes a query's values on unchecked
-            raise ImproperlyConfigured(f"{url} has a bad option: {error}") from None
-
-    async def exchange(self, commands: Sequence[Command], blocks_for: float = 0) -> list[Any]:
-        """Send commands together. An error reply comes back as an exception in the list."""
-        if self._replicas and any(type(command) is Replicated for command in commands):
-            return await self._exchange_and_wait(commands)
-        return await self._exchange(commands, blocks_for)
-
-    async def send(self, commands: Sequence[Command]) -> None:
-        """Write on an open line without waiting for replies."""
-        try:
-            if not self._socket.is_connected or await self._guide.locate() != self._place:
-                raise exceptions.ConnectionError("the connection was closed")
-            async with Deadline(self._timeout):
-                await self._write(commands)
-        except _FAILURES as error:
-            await self.close()
-            raise self._explain(error, sent=True) from None
-
-    async def receive(self, within: float) -> Any:
-        try:
-            async with Deadline(self._timeout + within):
-                return await self._socket.read_response(timeout=math.inf)
-        except _FAILURES as error:
-            raise self._explain(error, sent=True) from None
-
-    async def close(self) -> None:
-        await self._socket.disconnect(nowait=True)
-
-    async def _exchange(self, commands: Sequence[Command], blocks_for: float) -> list[Any]:
-        sent = False
-        try:
-            async with Deadline(self._timeout + blocks_for):
-                await self._connect()
-                sent = True
-                await self._write(commands)
-                return [await self._read_reply() for _ in commands]
-        except AqworkerError:
-            raise
-        except _FAILURES as error:
-            await self.close()
-            self._guide.doubt(demoted=False)
-            raise self._explain(error, sent) from None
-        except asyncio.CancelledError:
-            await self.close()  # or the next user would read these replies
-            raise
-
-    async def _exchange_and_wait(self, commands: Sequence[Command]) -> list[Any]:
-        """WAIT covers only its own connection's writes, so it travels with them."""
-        wait = ("WAIT", self._replicas, math.ceil(self._timeout * 500))
-        *replies, copies = await self._exchange([*commands, wait], 0)
-        if isinstance(copies, int) and copies >= self._replicas:
-            return replies
-        self._guide.doubt(demoted=False)
-        outcome = f"only {copies} did" if isinstance(copies, int) else str(copies)
-        short = ServerRefused(
-            f"{self._replicas} of the replicas of {self._url} must confirm a write, and {outcome}",
-            outcome_unknown=True,
-        )
-        return [
-            short if type(command) is Replicated and not isinstance(reply, Exception) else reply
-            for command, reply in zip(commands, replies, strict=True)
-        ]
-
-    async def _connect(self) -> None:
-        place = await self._guide.locate()
-        # A server that went away while the line was idle has left an end-of-file to read.
-        with contextlib.suppress(exceptions.ConnectionError):
-            if (
-                place == self._place
-                and self._socket.is_connected
-                and not await self._socket.can_read()
-            ):
-                return
-        await self.close()
-        if place.server is not None:
-            self._socket.host, self._socket.port = place.server
-        self._place = place
-        await self._socket.connect()
-
-    async def _write(self, commands: Sequence[Command]) -> None:
-        await self._socket.send_packed_command(self._socket.pack_commands(commands), False)
-
-    async def _read_reply(self) -> Any:
-        try:
-            return await self._socket.read_response()
-        except exceptions.NoPermissionError as error:
-            return self._explain(error, sent=False)
-        except exceptions.ResponseError as error:
-            if "against a read only replica" in str(error):  # which a script's error may wrap
-                self._guide.doubt(demoted=True)
-            if error.status_code in ("MOVED", "CROSSSLOT") and self._url.topology != "cluster":
-                return ImproperlyConfigured(
-                    f"{self._url} is a node of a Redis Cluster. Write redis+cluster://"
-                )
-            return Refused(self._url, error)
-
-    def _explain(self, error: Exception, sent: bool) -> AqworkerError:
-        causes = (error, error.__cause__, error.__context__)
-        if any(isinstance(cause, _MISCONFIGURED) for cause in causes):
-            return ImproperlyConfigured(f"cannot use {self._url}: {error}")
-        if (
-            any(isinstance(cause, FileNotFoundError) for cause in causes)
-            and "rediss" in self._url.masked
-        ):
-            return ImproperlyConfigured(
-                f"cannot use {self._url}: a file of its ssl_ options is missing"
-            )
-        if isinstance(error, exceptions.ResponseError) and "DB index" in str(error):
-            return ImproperlyConfigured(f"cannot use {self._url}: {error}")
-        reason = str(error).rstrip(".") or f"no answer within {self._timeout:g} s"
-        return BrokerUnavailable(f"cannot reach {self._url}: {reason}", outcome_unknown=sent)
 
 
 class Fixed:
@@ -207,9 +53,186 @@ class Fixed:
     def __init__(self, server: Server | None = None) -> None:
         self._place = Place(server)
 
+    def place(self) -> Place:
+        return self._place
+
     async def locate(self) -> Place:
         return self._place
 
     def doubt(self, demoted: bool) -> None:
         if demoted:
             self._place = self._place._replace(era=self._place.era + 1)
+
+
+class Line:
+    """The calls of one turn of the event loop leave in one write, in order, and at most once."""
+
+    def __init__(
+        self, options: Options, login: Login, guide: Guide, timeout: float, blocks_for: float = 0
+    ) -> None:
+        self.on_message: OnMessage | None = None
+        self.on_lost: Callable[[AqworkerError], None] = lambda error: None
+        self._url = options.url
+        self._options = options
+        self._login = login
+        self._guide = guide
+        self._timeout = timeout
+        self._blocks_for = blocks_for
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[Request] = []
+        self._wire: Wire | None = None
+        self._place: Place | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._closed = False
+        self._waits: Batcher[int, int] = Batcher(self._wait_for_replicas)
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._wire or self._waiting or self._connecting)
+
+    def call(self, command: Command) -> asyncio.Future[Any]:
+        """Cancelling the future withdraws the command if it has not left, and affects no other."""
+        reply = self._loop.create_future()
+        if not self._waiting:
+            self._loop.call_soon(self._flush)
+        self._waiting.append((command, reply))
+        if len(command) > _WORTH_A_WRITE:
+            self._flush()  # so that the server works while this turn of the loop goes on
+        return reply
+
+    async def call_replicated(self, command: Command, replicas: int) -> Any:
+        """Return only when that many replicas have the command's writes."""
+        reply = await self.call(command)
+        wire = self._wire
+        try:
+            copies = await self._waits.submit(replicas)
+        except AqworkerError as error:
+            raise BrokerUnavailable(str(error), outcome_unknown=True) from None
+        if wire is not self._wire:  # WAIT covers only the writes of its own connection
+            copies = 0
+        if copies < replicas:
+            self._guide.doubt(demoted=False)
+            raise ServerRefused(
+                f"{replicas} of the replicas of {self._url} must confirm a write, "
+                f"and only {copies} did",
+                outcome_unknown=True,
+            )
+        return reply
+
+    def drop(self) -> None:
+        """Cut the socket, and with it whatever the server is still doing for it."""
+        wire, self._wire = self._wire, None
+        if wire is not None:
+            wire.end(_CLOSED)
+
+    async def close(self) -> None:
+        self._closed = True
+        self.drop()
+        self._refuse_waiting(BrokerUnavailable(_CLOSED))
+        await stop(self._connecting)
+        await self._waits.close()
+        await asyncio.sleep(0)  # in which the loop closes the socket
+
+    def on_refusal(self, request: Request, text: str) -> None:
+        command, reply = request
+        if text.startswith("NOSCRIPT") and self._wire is not None:
+            self._wire.write([(Script.spell_out(command), reply)])
+            return
+        if "against a read only replica" in text:  # which a script's error may wrap
+            self._guide.doubt(demoted=True)
+        reply.set_exception(self._explain(text))
+
+    def on_end(self, wire: Wire, reason: str, unanswered: Sequence[Request]) -> None:
+        error = BrokerUnavailable(f"cannot reach {self._url}: {reason}", outcome_unknown=True)
+        _fail(unanswered, error)
+        if wire is self._wire:
+            self._wire = None
+            self._guide.doubt(demoted=False)
+            self.on_lost(error)
+
+    def _flush(self) -> None:
+        if self._connecting is not None or not self._waiting:
+            return
+        if self._closed:
+            self._refuse_waiting(BrokerUnavailable(_CLOSED))
+        elif self._wire is not None and self._guide.place() == self._place:
+            self._write_waiting(self._wire)
+        else:
+            self._connecting = spawn(self._connect_and_write())
+
+    def _write_waiting(self, wire: Wire) -> None:
+        requests, self._waiting = self._waiting, []
+        wire.write([each for each in requests if not each[1].done()])
+
+    def _refuse_waiting(self, error: AqworkerError) -> None:
+        requests, self._waiting = self._waiting, []
+        _fail(requests, error)
+
+    async def _connect_and_write(self) -> None:
+        try:
+            async with Deadline(self._timeout):
+                place = await self._guide.locate()
+                if self._wire is not None and place != self._place:
+                    self.drop()
+                    self.on_lost(BrokerUnavailable(f"the primary of {self._url} has changed"))
+                if self._wire is None:
+                    self._wire, self._place = await self._open(place), place
+            self._write_waiting(self._wire)
+        except (OSError, AqworkerError, UnicodeError) as error:
+            self._guide.doubt(demoted=False)
+            self._refuse_waiting(self._unreachable(error))
+        finally:
+            self._connecting = None
+
+    async def _open(self, place: Place) -> Wire:
+        wire = Wire(self, self._timeout + self._blocks_for, self.on_message)
+        if path := self._options.socket_path:
+            await self._loop.create_unix_connection(lambda: wire, path)
+        else:
+            host, port = place.server or self._url.servers[0]
+            await self._loop.create_connection(lambda: wire, host, port, ssl=self._options.tls)
+        try:
+            # One at a time, so that no command can run under another user or database.
+            for command in self._login.commands():
+                wire.write([(command, reply := self._loop.create_future())])
+                await reply
+            if not wire.is_open:
+                raise ConnectionError(_CLOSED)
+        except BaseException:
+            wire.end(_CLOSED)
+            raise
+        return wire
+
+    async def _wait_for_replicas(self, wanted: list[int]) -> list[int]:
+        return [await self.call(("WAIT", max(wanted), math.ceil(self._timeout * 500)))] * len(
+            wanted
+        )
+
+    def _explain(self, refusal: str) -> AqworkerError:
+        if refusal.startswith(_MISCONFIGURED):
+            return ImproperlyConfigured(f"cannot use {self._url}: {refusal}")
+        if refusal.startswith(("MOVED", "CROSSSLOT")) and self._url.topology != "cluster":
+            return ImproperlyConfigured(
+                f"{self._url} is a node of a Redis Cluster. Write redis+cluster://"
+            )
+        if refusal.startswith("LOADING"):
+            return BrokerUnavailable(f"cannot reach {self._url}: it is loading its data")
+        return Refused(self._url, refusal)
+
+    def _unreachable(self, error: Exception) -> AqworkerError:
+        """Whatever became of the login, the commands themselves have not left."""
+        if isinstance(error, ImproperlyConfigured):
+            return error
+        if isinstance(error, BrokerUnavailable):
+            return BrokerUnavailable(str(error))
+        if isinstance(error, ssl.SSLCertVerificationError | UnicodeError):
+            return ImproperlyConfigured(f"cannot use {self._url}: {error}")
+        silent = isinstance(error, TimeoutError)
+        reason = f"no answer within {self._timeout:g} s" if silent else str(error) or _CLOSED
+        return BrokerUnavailable(f"cannot reach {self._url}: {reason}")
+
+
+def _fail(requests: Sequence[Request], error: AqworkerError) -> None:
+    for _, reply in requests:
+        if not reply.done():
+            reply.set_exception(error)

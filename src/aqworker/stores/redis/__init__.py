@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
@@ -38,14 +39,14 @@ class RedisStore(Store):
         )
         return step
 
-    async def write(self, entries: Sequence[Entry]) -> None:
-        if self._redis.sharded and len(entries) > 1:
-            await asyncio.gather(*(self.write([entry]) for entry in entries))
-            return
-        args: list[Word] = [self._channel_prefix]
+    def write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
+        sharded, prefix = self._redis.sharded, self._prefix
+        if sharded and len(entries) > 1:
+            return asyncio.gather(*(self.write([entry]) for entry in entries))
+        args: list[Word] = [self._channel_prefix, int(sharded)]
         for entry in entries:
             args += (_value(entry), milliseconds(entry.ttl))
-        await self._run(_WRITE, [self._prefix + entry.id for entry in entries], args)
+        return self._run(_WRITE, [prefix + entry.id for entry in entries], args)
 
     async def read(self, id: str) -> bytes | None:
         value: bytes | None = await self._redis.call("GET", self._prefix + id)

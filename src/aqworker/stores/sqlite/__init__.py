@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from msgspec.structs import asdict
 
@@ -43,8 +43,10 @@ class SqliteStore(Store):
 
         return await self._sqlite.write(claim)
 
-    async def write(self, entries: Sequence[Entry]) -> None:
-        await self._sqlite.write(lambda db: db.executemany(_WRITE, map(self._row, entries)).close())
+    def write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
+        return self._sqlite.write(
+            lambda db: db.executemany(_WRITE, map(self._row, entries)).close()
+        )
 
     async def read(self, id: str) -> bytes | None:
         query = "SELECT body FROM jobs WHERE ns = ? AND id = ? AND expires > ?"

@@ -191,7 +191,7 @@ def conf(worker: Parts) -> dict[str, Any]:
 @inspection
 def report(worker: Parts) -> Acknowledgement:
     """Show versions and settings, for a bug report."""
-    packages = ("aqworker", "aiormq", "redis", "msgspec", "uvloop")
+    packages = ("aqworker", "aiormq", "hiredis", "msgspec", "uvloop")
     lines = [
         f"software -> {' '.join(f'{name}:{version(name)}' for name in packages)}",
         f"platform -> {platform.platform()} Python:{platform.python_version()}",

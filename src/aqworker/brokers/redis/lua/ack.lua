@@ -3,4 +3,5 @@
 -- ARGV: entry ids
 -- An entry never leaves the pending list without leaving the stream.
 
-remove(KEYS[1], ARGV)
+redis.call('XACK', KEYS[1], 'workers', unpack(ARGV))
+redis.call('XDEL', KEYS[1], unpack(ARGV))

@@ -1,4 +1,4 @@
--- Shared by every script of the broker. Messages are opaque strings: no script looks inside one.
+-- Shared by the scripts of the broker. Messages are opaque strings: no script looks inside one.
 
 local GROUP = 'workers'
 
@@ -58,7 +58,7 @@ end
 
 -- Like read_new, but in steps, to stop near MAX_BYTES. Returns the entries and their size.
 local function read_new_bounded(stream, consumer, count)
-  local entries, bytes, step = {}, 0, 2
+  local entries, bytes, step = {}, 0, 4
   while #entries < count and bytes < MAX_BYTES do
     step = math.min(step, count - #entries)
     local more = read_new(stream, consumer, step)

@@ -1,0 +1,142 @@
+"""Does anything grow faster than the work? Each line compares a large case with a small one."""
+
+import asyncio
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from aqworker import App
+from benchmarks.race.contenders import AQWORKER
+from benchmarks.race.turns import Turn
+from tests.support.processes import WorkerProcess, environment
+from tests.support.servers import RabbitServer, RedisServer
+from tests.support.waiting import until
+
+MILLION = 1_000_000
+
+app = App("growth", task_ignore_result=True)
+
+
+@app.task(name="take")
+async def take(payload: str = "") -> None:
+    pass
+
+
+@contextlib.asynccontextmanager
+async def worker(url, folder, *options):
+    command = ["-A", "benchmarks.growth", "run", *options]
+    process = WorkerProcess(command, folder / "worker.log", environment(broker_url=url))
+    try:
+        await process.logs("\nready\n")
+        yield psutil.Process(process.pid)
+    finally:
+        process.kill()
+
+
+async def fill(calls):
+    calls = iter(calls)
+    while share := [call for _, call in zip(range(10_000), calls, strict=False)]:
+        await app.enqueue_many(share)
+
+
+async def drain(url, folder, calls, queues=("default",)):
+    """Return the rate, and the worker's greatest size in MB."""
+    app.conf.broker_url = url
+    async with app:
+        await fill(calls)
+        async with worker(url, folder, "-Q", ",".join(queues)) as process:
+            (started, before), sizes = await progress(), []
+            now, done = started, before
+            while done < len(calls):
+                await asyncio.sleep(0.05)
+                sizes.append(process.memory_info().rss / 1e6)
+                now, done = await progress()
+            await app.control.shutdown()
+            await until(lambda: process.status() == psutil.STATUS_ZOMBIE)
+    return (done - before) / (now - started), max(sizes)
+
+
+async def progress():
+    (stats,) = (await app.control.inspect(timeout=30).stats()).values()
+    return time.monotonic(), stats["total"].get("take", 0)
+
+
+async def at_rest(url, folder, delayed=0, queues=1):
+    """Return an idle worker's size in MB, and its share of a core in percent."""
+    app.conf.broker_url = url
+    names = ["default", *(f"q{number}" for number in range(1, queues))]
+    async with app:
+        await fill([take.options(countdown="1 day").call()] * delayed)
+    async with worker(url, folder, "-Q", ",".join(names)) as process:
+        await asyncio.sleep(1)
+        process.cpu_percent()
+        await asyncio.sleep(5)
+        return process.memory_info().rss / 1e6, process.cpu_percent()
+
+
+def in_workers(url, count):
+    """Return the rate, and the workers' CPU per task."""
+    with Turn(AQWORKER, url, 300_000) as turn:
+        turn.send(0, turn.tasks)
+        return turn.drain(workers=count).values()
+
+
+def on_redis(folder):
+    def run(measure, *arguments, **options):
+        with RedisServer(folder / "redis") as server:
+            return asyncio.run(measure(server.url, folder, *arguments, **options))
+
+    few, small = run(drain, [take.call()] * (MILLION // 10))
+    many, large = run(drain, [take.call()] * MILLION)
+    yield f"Backlog of 100,000, a million: {few:,.0f}, {many:,.0f} tasks/s", many > 0.8 * few
+    yield f"  the worker's memory: {small:.0f}, {large:.0f} MB", large < 1.2 * small
+
+    (small, calm), (large, _) = run(at_rest), run(at_rest, delayed=MILLION)
+    yield f"No delayed tasks, a million: {small:.0f}, {large:.0f} MB", large < 1.2 * small
+    _, wide = run(at_rest, queues=50)
+    yield f"Idle on 1 queue, on 50: {calm:.1f}%, {wide:.1f}% of a core", wide < 5
+
+    costs = []
+    for size, count in ((100, 100_000), (10_000, 40_000), (100_000, 6000), (MILLION, 1000)):
+        rate, megabytes = run(drain, [take.call("x" * size)] * count)
+        costs.append(1 / rate / size)
+        text = f"Payload of {size:,} B: {rate:,.0f} tasks/s, {rate * size / 1e6:,.0f} MB/s"
+        yield f"{text}, in {megabytes:.0f} MB", costs[-1] < 2 * min(costs)
+
+    queues = [f"q{number}" for number in range(50)]
+    spread, _ = run(drain, [take.options(queue=queue).call() for queue in queues] * 2000, queues)
+    yield f"1 queue, 50: {few:,.0f}, {spread:,.0f} tasks/s", spread > 0.7 * few
+
+    with RedisServer(folder / "redis") as server:
+        (alone, cpu), (shared, cpus) = in_workers(server.url, 1), in_workers(server.url, 8)
+    yield f"1 worker, 8: {alone:,.0f}, {shared:,.0f} tasks/s", shared > 0.7 * alone
+    yield f"  their CPU per task: {cpu:.0f}, {cpus:.0f} µs", cpus < 2 * cpu
+
+
+def elsewhere(folder):
+    calls = [take.call()]
+    few, _ = asyncio.run(drain(f"sqlite:///{folder}/few.db", folder, calls * 50_000))
+    many, _ = asyncio.run(drain(f"sqlite:///{folder}/many.db", folder, calls * 500_000))
+    yield f"SQLite, backlog of 50,000, 500,000: {few:,.0f}, {many:,.0f} tasks/s", many > 0.7 * few
+    with RabbitServer(folder / "rabbitmq") as server:
+        for name, url in (("SQLite", f"sqlite:///{folder}/idle.db"), ("RabbitMQ", server.url)):
+            _, share = asyncio.run(at_rest(url, folder))
+            yield f"Idle on {name}: {share:.1f}% of a core", share < 5
+
+
+def main():
+    grew = False
+    with tempfile.TemporaryDirectory() as folder:
+        for measures in (on_redis, elsewhere):
+            for text, level in measures(Path(folder)):
+                print(text, "" if level else "GROWS TOO FAST", flush=True)
+                grew |= not level
+    sys.exit(grew)
+
+
+if __name__ == "__main__":
+    main()
