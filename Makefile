@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-clusters lint bench bench-growth chaos soak
+.PHONY: demo photos test test-clusters lint bench bench-growth chaos soak
 
 demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
+
+photos: .venv/examples.stamp
+	PYTHONPATH=examples $(BIN)/python -m photos
 
 test: lint
 	$(BIN)/python -m compileall -q src tests/support benchmarks/chaos
@@ -45,6 +48,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/dev.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,monitor,otel]'
+.venv/examples.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[examples,monitor]'
 	@touch $@ .venv/runtime.stamp
+
+.venv/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev,examples,monitor,otel,testing]'
+	@touch $@ .venv/runtime.stamp .venv/examples.stamp

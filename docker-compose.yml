@@ -1,5 +1,20 @@
-# Redis, RabbitMQ and a worker for the tasks in examples/demo.py, for development.
-# To put the worker on RabbitMQ:  BROKER=amqp://aqworker:aqworker@rabbitmq// docker compose up
+# The photo service of examples/photos, with Redis and RabbitMQ, for development.
+# To put it on RabbitMQ:  BROKER=amqp://aqworker:aqworker@rabbitmq// docker compose up
+
+x-photos: &photos
+  build: .
+  environment:
+    AQWORKER_BROKER_URL: ${BROKER:-redis://redis:6379/0}
+    AQWORKER_STORE_URL: redis://redis:6379/0
+    AQWORKER_WORKER_SHUTDOWN_TIMEOUT: 60s
+    PHOTOS_WEBHOOK: http://web:8000/webhook
+    PHOTOS_DASHBOARD_TOKEN: ${PHOTOS_DASHBOARD_TOKEN:-}
+  volumes: ["photos:/data"]
+  init: true
+  restart: unless-stopped
+  depends_on:
+    redis: { condition: service_healthy }
+    rabbitmq: { condition: service_healthy }
 
 services:
   redis:
@@ -25,21 +40,23 @@ services:
       interval: 2s
       retries: 60
 
+  web:
+    <<: *photos
+    command: ["uvicorn", "photos.web:api", "--host", "0.0.0.0", "--timeout-graceful-shutdown", "5"]
+    ports: ["127.0.0.1:8000:8000"]
+
   worker:
-    image: python:3.13-slim
-    working_dir: /project/examples
-    volumes: [".:/project:ro"]
-    command: sh -c "pip install --quiet /project && exec aqworker -A demo run -l info"
-    environment:
-      AQWORKER_BROKER_URL: ${BROKER:-redis://redis:6379/0}
-      AQWORKER_STORE_URL: redis://redis:6379/0
-    init: true
-    restart: unless-stopped
-    stop_grace_period: 1m
-    depends_on:
-      redis: { condition: service_healthy }
-      rabbitmq: { condition: service_healthy }
+    <<: *photos
+    stop_grace_period: 100s
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:9100/healthz")
+      interval: 10s
 
 volumes:
+  photos:
   redis:
   rabbitmq:

@@ -260,6 +260,17 @@ async def cluster(conf):
 
 
 @pytest.fixture
+async def equipped(conf, log, monkeypatch):
+    """Like `sample`, for the tasks in tests/support/equipped.py. Their diary is `log`."""
+    from tests.support import equipped
+
+    monkeypatch.setenv("DIARY", str(log))
+    equipped.app.conf.update(**vars(Settings(worker_shutdown_timeout=20)) | conf)
+    yield equipped
+    await equipped.app.close()
+
+
+@pytest.fixture
 def double(app):
     @app.task
     async def double(x: int) -> int:

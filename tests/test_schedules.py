@@ -73,7 +73,7 @@ async def test_across_both_clock_changes_daily_runs_once_and_hourly_every_real_h
     began = datetime.fromisoformat(start).replace(tzinfo=BERLIN)
     hours = 48 if cron[0] != "@" else 3
     clock = Wound(began)
-    async with Scheduler(app.schedules.values(), app.conf, clock):
+    async with Scheduler(app.schedules.values(), app._client, clock):
         await clock.run_to(datetime.fromtimestamp(began.timestamp() + hours * 3600, UTC))
     assert [f"{each.astimezone(BERLIN):%m-%d %H:%M %Z}" for each in sent_at(caplog)] == expected
     await until_stats(app, ready=len(expected), timeout=0)
@@ -94,14 +94,14 @@ async def test_after_downtime_the_latest_missed_tick_runs_once_within_its_grace(
 
     async def run_at(hour, minute):
         clock = Wound(moment := datetime(2031, 1, 1, hour, minute, tzinfo=UTC))
-        async with Scheduler(app.schedules.values(), app.conf, clock):
+        async with Scheduler(app.schedules.values(), app._client, clock):
             await clock.run_to(moment)
         return [each.hour for each in sent_at(caplog)]
 
     times = [(0, 5), (3, 10), (3, 15), (6, 30), (7, 1)]
     assert [await run_at(*each) for each in times] == [[], [3], [], [], [7]]
     (status,) = await Scheduler(
-        app.schedules.values(), app.conf, Wound(datetime(2031, 1, 1, 7, 2, tzinfo=UTC))
+        app.schedules.values(), app._client, Wound(datetime(2031, 1, 1, 7, 2, tzinfo=UTC))
     ).status()
     assert (status.last.hour, status.next.hour) == (7, 8)
 

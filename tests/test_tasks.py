@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import subprocess
-import sys
 
 import pytest
 
@@ -83,53 +81,6 @@ def test_backoff_doubles_up_to_its_cap_and_jitter_only_shortens_it():
 def test_a_bad_retry_policy_is_named(options):
     with pytest.raises(ImproperlyConfigured, match=f"Retry: {next(iter(options))}"):
         Retry(**options)
-
-
-TYPED = """
-from aqworker import App, Job, StepFailure, group
-app = App()
-
-@app.task
-async def fetch(url: str) -> bytes: return b""
-@app.task(queue="cpu")
-def crunch(x: int) -> float: return 0
-@app.task
-def scale(page: bytes, by: int = 1) -> int: return 0
-@app.task
-async def total(parts: list[float]) -> str: return ""
-@app.task
-async def alert(failure: StepFailure) -> None: ...
-
-async def flows() -> None:
-    chain = fetch.call("a").then(scale, by=2).then(crunch.options(countdown=1)).on_error(alert)
-    number: float = await (await chain.enqueue()).result()
-    parts: list[float] = await (await group([chain, crunch.call(1)]).enqueue()).result()
-    text: Job[str] = await group(crunch.call(x) for x in [1]).then(total).enqueue()
-    fetch.call("a").then(crunch)  # wrong
-    fetch.call("a").then(scale, by="2")  # wrong
-    group([fetch.call("a")]).then(total)  # wrong
-    fetch.call("a").on_error(total)  # wrong
-    page: Job[bytes] = await chain.enqueue()  # wrong
-
-async def main() -> None:
-    page: bytes = await (await fetch.options(countdown=1).enqueue("a")).result()
-    direct: float = crunch(1)
-    jobs: list[Job[float]] = await app.enqueue_many(crunch.call(x) for x in [1])
-    await fetch.enqueue(1)  # wrong
-    await crunch.enqueue()  # wrong
-    text: str = await crunch.job("id").result()  # wrong
-    fetch.options(countdwon=1)  # wrong
-    fetch.enqueue("a")  # wrong
-    app.conf.worker_concurency = 1  # wrong
-"""
-
-
-def test_mypy_checks_arguments_results_and_options(tmp_path):
-    (tmp_path / "user.py").write_text(TYPED)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "user.py"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
-    assert flagged == {n for n, line in enumerate(TYPED.splitlines(), 1) if "# wrong" in line}
 
 
 def test_closures_from_one_factory_cannot_share_a_name():

@@ -303,3 +303,29 @@ async def test_a_badly_built_workflow_is_refused(app, steps):
             build()
     with pytest.raises(InvalidArgument, match="cannot have id or unique"):
         await call.then(steps.same.options(unique="a")).enqueue()
+
+
+@pytest.mark.on("sqlite", "redis", "amqp+store")
+async def test_a_chain_shows_how_far_its_group_has_come(app):
+    gates = [asyncio.Event() for _ in range(3)]
+
+    @app.task
+    async def member(number: int) -> int:
+        await gates[number].wait()
+        return number
+
+    @app.task
+    async def same(value: object) -> object:
+        return value
+
+    members = group(member.call(0), member.call(1).then(same), member.call(2))
+    async with app.worker():
+        job = await members.then(same).then(same).enqueue()
+        watching = app.job(job.id).watch()
+        assert (await anext(watching)).progress is None
+        for done, gate in enumerate(gates[:2], start=1):
+            gate.set()
+            status = await anext(watching)
+            assert (status.state, status.progress) == ("PENDING", Progress(done, 3))
+        gates[2].set()
+        assert [status.state async for status in watching][-1] == "SUCCESS"

@@ -37,11 +37,13 @@ from aqworker.flows import StepFailure
 from aqworker.group_jobs import GroupJob
 from aqworker.jobs import Job, JobStatus
 from aqworker.limit import Limit
+from aqworker.middleware import Enqueueing, Middleware, NewJob
 from aqworker.options import CallOptions
 from aqworker.pool.autoscaler import Autoscaler
 from aqworker.pool.base import Pool, ThreadPool
 from aqworker.queues import QueueStats
 from aqworker.records import DeathReason, Failure, JobState, Progress
+from aqworker.resources import Resource
 from aqworker.retry import Retry
 from aqworker.routes import Queue
 from aqworker.settings import Settings
@@ -64,6 +66,7 @@ __all__ = [
     "DeadLetterNotFound",
     "DeathReason",
     "EnqueueFailed",
+    "Enqueueing",
     "Failure",
     "Group",
     "GroupJob",
@@ -75,6 +78,8 @@ __all__ = [
     "JobState",
     "JobStatus",
     "Limit",
+    "Middleware",
+    "NewJob",
     "NodeReplies",
     "PayloadTooLarge",
     "Pool",
@@ -85,6 +90,7 @@ __all__ = [
     "Reject",
     "Replies",
     "RequestInfo",
+    "Resource",
     "ResultUnavailable",
     "Retry",
     "RetryLater",

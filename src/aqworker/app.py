@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping, Sequence
 from datetime import tzinfo
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeVar, Unpack, overload
@@ -14,12 +14,15 @@ from aqworker.codec import TaskCodec, encode_untyped
 from aqworker.control import Control
 from aqworker.control.commands import Command, Handler
 from aqworker.dead_letters import DeadLetters
+from aqworker.deferred import Deferred
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
 from aqworker.events import Events
 from aqworker.jobs import Job
+from aqworker.middleware import Middleware, Stack
 from aqworker.options import NO_OPTIONS, CallOptions
 from aqworker.plugins import require_extra
 from aqworker.queues import Queues
+from aqworker.resources import Opener, Resource, ResourceDecorator, Where
 from aqworker.schedules import Schedule
 from aqworker.settings import Settings
 from aqworker.tasks import (
@@ -64,7 +67,7 @@ class App:
         urls = {"broker_url": broker, "store_url": store}
         given = {key: url for key, url in urls.items() if url is not None} | settings
         self.name = name
-        self._client = Client(Settings.load(given))
+        self._client = Client(Settings.load(given), Stack())
         self._tasks: dict[str, Task[..., Any]] = {}
         self.tasks: Mapping[str, Task[..., Any]] = MappingProxyType(self._tasks)
         """The registered tasks, by name."""
@@ -77,6 +80,8 @@ class App:
         """The app's own control and inspect commands, by name."""
         self.schedules: dict[str, Schedule] = {}
         """The declared schedules, by name."""
+        self.resources: dict[Hashable, Resource[Any]] = {}
+        """The declared resources, in the order in which they are opened."""
         App.instances.add(self)
 
     @property
@@ -113,6 +118,30 @@ class App:
         self._tasks[spec.name] = kind(function, spec, self._client, self._find_codec)
         return self._tasks[spec.name]
 
+    @overload
+    def resource(self, function: Opener[R], /) -> Resource[R]: ...
+    @overload
+    def resource(self, /, *, where: Where | None = None) -> ResourceDecorator: ...
+    def resource(
+        self, function: Opener[R] | None = None, /, *, where: Where | None = None
+    ) -> object:
+        """Declare a generator that opens something, yields it, and closes it at shutdown.
+
+        An async one is opened in each worker. A plain one is also opened in each pool process,
+        unless `where` names only the `"worker"` or only the `"pool"`. Tasks call its `.get()`.
+        """
+        if function is None:
+            return lambda function: self._add_resource(Resource(function, where))
+        return self._add_resource(Resource(function, where))
+
+    def add_middleware(self, middleware: Middleware) -> None:
+        """Wrap every enqueue and every task, inside the middleware that was added before."""
+        self._client.middleware.add(middleware)
+
+    def deferred(self) -> Deferred:
+        """Hold the enqueues of a block. Send them together if it succeeds, or else drop them."""
+        return Deferred(self._client)
+
     def schedule(
         self,
         name: str,
@@ -144,7 +173,7 @@ class App:
         """Return a scheduler to run in this process, with `async with app.scheduler():`."""
         from aqworker.scheduler import Scheduler
 
-        return Scheduler(self.schedules.values(), self.conf)
+        return Scheduler(self.schedules.values(), self._client)
 
     def control_command(self, function: Handler) -> Handler:
         """Give the app's workers a command for `aqworker control` and `app.control.broadcast`.
@@ -270,6 +299,10 @@ class App:
 
     def __repr__(self) -> str:
         return f"<App {self.name!r} on {self.conf.broker}>"
+
+    def _add_resource(self, resource: Resource[R]) -> Resource[R]:
+        self.resources[resource.key] = resource
+        return resource
 
     def _find_codec(self, name: str) -> TaskCodec | None:
         return self._tasks[name].codec if name in self._tasks else None

@@ -17,7 +17,7 @@ from aqworker.context import running_job
 from aqworker.errors import InvalidArgument
 from aqworker.group_jobs import GroupJob
 from aqworker.jobs import FindCodec, Job
-from aqworker.message import Flow, Hop, Join, Message
+from aqworker.message import Flow, Hop, Join, Message, Step
 from aqworker.options import CallOptions, Options
 from aqworker.planner import Planner
 
@@ -88,7 +88,7 @@ class Work(ABC, Generic[R_co]):
             return self._plan(Planner(None), [], [])()
         planner = Planner(client)
         handle = self._plan(planner, [], [])
-        await client.session().producer.send_plan(planner.finish())
+        await client.send_plan(planner.finish())
         return handle()
 
 
@@ -115,7 +115,7 @@ class Call(Work[R_co]):
     async def enqueue(self) -> Job[R_co]:
         """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
         draft = self._draft(message.new_id())
-        await self._target.client.session().producer.send([draft])
+        await self._target.client.send([draft])
         return self._job(draft)
 
     def enqueue_sync(self) -> Job[R_co]:
@@ -304,8 +304,9 @@ class Group(Work[list[R]]):
         if fans_in := bool(hops) and not self._is_constant:
             planner.gather(id, flows.Gathering(flows.VERSION, len(members), known, hops))
         expected = len(members) - len(known)
+        shown = fans_in and isinstance(hops[0], Step)
         handles = [
-            member._plan(planner, [Join(id, at, expected)] if fans_in else [], within)
+            member._plan(planner, [Join(id, at, expected, shown)] if fans_in else [], within)
             for at, member in enumerate(members)
         ]
         return lambda: GroupJob([handle() for handle in handles], self._app)
@@ -330,7 +331,7 @@ async def enqueue_all(client: Client, calls: Sequence[Call[R]]) -> list[Job[R]]:
         if call._client is not client:
             raise InvalidArgument(f"the task {call} belongs to another app")
     drafts = [call._draft(message.new_id()) for call in calls]
-    await client.session().producer.send(drafts)
+    await client.send(drafts)
     return [call._job(draft) for call, draft in zip(calls, drafts, strict=True)]
 
 

@@ -10,8 +10,8 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from aqworker.message import Hop, Message, Step, Versioned, decoder
+from aqworker.records import ENQUEUED_STEP, Failure, JobState, Progress, Record
 from aqworker.records import VERSION as RECORD_VERSION
-from aqworker.records import Failure, JobState, Record
 
 VERSION = 1
 
@@ -62,4 +62,17 @@ def ending(id: str, task: str, state: JobState, failure: Failure) -> Record:
     """Return the final record of a workflow whose last step will never run."""
     return Record(
         v=RECORD_VERSION, id=id, task=task, state=state, step=0, at=time.time(), failure=failure
+    )
+
+
+def gathering_progress(id: str, task: str, progress: Progress) -> Record:
+    """Return the record of a workflow that waits for a group. Its last step's own outrank it."""
+    return Record(
+        v=RECORD_VERSION,
+        id=id,
+        task=task,
+        state=JobState.PENDING,
+        step=ENQUEUED_STEP,
+        at=time.time(),
+        progress=progress,
     )

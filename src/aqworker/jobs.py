@@ -43,7 +43,7 @@ class JobStatus:
 class Job(Generic[R_co]):
     """One enqueued call. `enqueue` returns it, and `task.job(id)` makes one in any process."""
 
-    __slots__ = ("_client", "_eta", "_find_codec", "_mailbox", "_token", "_tracked", "id")
+    __slots__ = ("_client", "_eta", "_find_codec", "_held", "_mailbox", "_token", "_tracked", "id")
 
     def __init__(
         self, id: str, client: Client, find_codec: FindCodec, sent: Draft | None = None
@@ -55,10 +55,14 @@ class Job(Generic[R_co]):
         self._tracked = sent.message.tracked if sent else True
         self._eta = sent.message.eta if sent else None
         self._mailbox = sent.mailbox if sent else None
+        self._held = False
+        if sent and sent.on_release is not None:
+            self._held = True
+            sent.on_release.append(self._on_release)
 
     async def status(self) -> JobStatus:
         """Return where the job stands now."""
-        if not self._tracked:
+        if self._held or not self._tracked:
             return self._status(None)
         if self._mailbox is not None:
             return self._status(self._mailbox.read())
@@ -110,10 +114,18 @@ class Job(Generic[R_co]):
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
 
+    def _on_release(self, sent: Draft) -> None:
+        self.id, self._token = sent.message.id, sent.message.token
+        self._mailbox, self._held = sent.mailbox, False
+
     def _known(self) -> revoking.KnownJob:
         return revoking.KnownJob(self.id, self._token, self._eta, self._mailbox)
 
     def _records(self) -> AsyncGenerator[Record | None]:
+        if self._held:
+            raise ResultUnavailable(
+                f"job {self.id!r} has not been sent: its deferred() block is open, or has failed"
+            )
         if not self._tracked:
             raise self._keeps_no_result()
         if self._mailbox is not None:

@@ -79,12 +79,14 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
     countdown: Annotated[float, Meta(ge=0, le=2**32)] = 0
 
 
-class Join(msgspec.Struct, tag="join"):
+class Join(msgspec.Struct, tag="join", omit_defaults=True):
     """A place among a group's results."""
 
     group: _Name
     index: _Count
     expected: _Count
+    shown: bool = False
+    """Whether a step follows the group, so that their chain's job shows the group's progress."""
 
 
 Hop = Step | Join

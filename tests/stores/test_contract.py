@@ -99,7 +99,8 @@ async def test_a_join_counts_each_member_once_and_has_one_closer(store):
     terms = JoinTerms(expected=3, max_bytes=5, open_ttl=60, closed_ttl=60)
     arrivals = [("2", b"cc"), ("2", b"again"), ("1", b"bb"), ("0", b"aa"), ("1", b"bb"), ("0", b"")]
     answers = [await store.join("group", member, result, terms) for member, result in arrivals]
-    assert answers == [(False, 2), (False, 2), (False, 4), (True, 6), (False, 6), (True, 6)]
+    assert [each.closed for each in answers] == [False, False, False, True, False, True]
+    assert [each[1:] for each in answers] == [(1, 2), (1, 2), (2, 4), (3, 6), (3, 6), (3, 6)]
     assert await store.joined("group") == {"2": b"cc", "1": b"bb", "0": b""}
 
 

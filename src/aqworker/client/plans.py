@@ -1,5 +1,7 @@
 """What one enqueue sends."""
 
+from collections.abc import Callable
+
 from msgspec import Struct, field
 
 from aqworker.brokers.base import Lane
@@ -16,6 +18,8 @@ class Draft(Struct):
     delay: float = 0
     mailbox: Mailbox | None = None
     """Set when it is sent, if the job's records will come as replies."""
+    on_release: "list[Callable[[Draft], None]] | None" = None
+    """Set while a `deferred` block holds it, for handles to learn what sending has settled."""
 
 
 class Plan(Struct):
@@ -27,3 +31,9 @@ class Plan(Struct):
     """Those among the later ones that have handles, and so are PENDING from now."""
     entries: list[Entry] = field(default_factory=list)
     """Whatever else must be in the store first."""
+
+    def extend(self, other: "Plan") -> None:
+        self.starts += other.starts
+        self.later += other.later
+        self.promised += other.promised
+        self.entries += other.entries

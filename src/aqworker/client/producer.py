@@ -49,7 +49,7 @@ class Producer:
         backend: Backend,
         recorder: Recorder,
         replies: Replies,
-        hooks: middleware.Middleware | None,
+        hooks: middleware.Stack,
         settings: Settings,
     ) -> None:
         self._broker = backend.broker
@@ -85,6 +85,13 @@ class Producer:
             raise EnqueueFailed(f"{error}. Nothing was enqueued") from None
         await self.send(plan.starts)
 
+    def check(self, plan: Plan) -> None:
+        """Raise what sending would, if one of its messages is unfit."""
+        for draft in plan.starts:
+            self._wrap(draft)
+        for draft in plan.later:
+            self._check_delay(draft)
+
     async def send_through(
         self, plan: Plan, publish: Callable[[list[Outgoing]], Awaitable[bool]]
     ) -> bool:
@@ -105,7 +112,7 @@ class Producer:
 
     def send(self, drafts: Sequence[Draft]) -> Awaitable[None]:
         """Return once the broker has every draft. If one is invalid, none is sent."""
-        return self._send(drafts) if self._middleware is None else self._send_within(drafts)
+        return self._send_within(drafts) if self._middleware.layers else self._send(drafts)
 
     async def _send_within(self, drafts: Sequence[Draft]) -> None:
         with self._around(drafts):
@@ -113,7 +120,7 @@ class Producer:
 
     @contextlib.contextmanager
     def _around(self, drafts: Sequence[Draft]) -> Iterator[None]:
-        if self._middleware is None or not drafts:
+        if not (self._middleware.layers and drafts):
             yield
             return
         jobs = [middleware.NewJob(d.message.id, d.message.task, d.lane.queue) for d in drafts]

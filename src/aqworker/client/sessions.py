@@ -6,16 +6,19 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, TypeVar
 
-from aqworker import middleware
 from aqworker.backend import Backend
+from aqworker.client.outbox import Outbox
+from aqworker.client.plans import Draft, Plan
 from aqworker.client.producer import Producer
 from aqworker.client.recorder import Recorder
 from aqworker.client.replies import Replies
 from aqworker.errors import InvalidArgument, no_store
+from aqworker.middleware import Stack
 from aqworker.settings import Settings
 from aqworker.timing import spawn
 
@@ -28,8 +31,8 @@ T = TypeVar("T")
 class Session:
     """An app's connections on one event loop. They close when the loop cancels its tasks."""
 
-    def __init__(self, settings: Settings) -> None:
-        hooks = middleware.load(settings)
+    def __init__(self, settings: Settings, hooks: Stack) -> None:
+        hooks.follow(settings)
         self.backend = Backend(settings)
         self.recorder = Recorder(self.backend, settings)
         self._replies = Replies(self.backend.broker, 2 * settings.broker_connection_timeout)
@@ -45,8 +48,11 @@ class Session:
     def closed(self) -> bool:
         return self._keeper.done()
 
-    async def close(self) -> None:
+    def begin_closing(self) -> None:
         self._closing.set()
+
+    async def close(self) -> None:
+        self.begin_closing()
         await asyncio.shield(self._keeper)
 
     async def _keep(self) -> None:
@@ -65,8 +71,10 @@ class Client:
     _portal_scope: contextlib.ExitStack
     _portal_lock: threading.Lock
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, middleware: Stack) -> None:
         self.settings = settings
+        self.middleware = middleware
+        self.outbox: ContextVar[Outbox | None] = ContextVar("aqworker_outbox", default=None)
         self.queues_of_tasks: list[str] = []
         self._start_afresh()
         _clients.add(self)
@@ -113,8 +121,22 @@ class Client:
         if session is None or session.closed:
             for ended in [other for other in list(self._sessions) if other.is_closed()]:
                 self._sessions.pop(ended, None)
-            session = self._sessions[loop] = Session(self.settings)
+            session = self._sessions[loop] = Session(self.settings, self.middleware)
         return session
+
+    def send(self, drafts: list[Draft]) -> Awaitable[None]:
+        if self.outbox.get() is None:
+            return self.session().producer.send(drafts)
+        return self.send_plan(Plan(drafts))
+
+    async def send_plan(self, plan: Plan) -> None:
+        """Return once the broker has the messages, or a `deferred` block has them."""
+        producer = self.session().producer
+        if (outbox := self.outbox.get()) is not None:
+            producer.check(plan)  # now, while an error can still undo the caller's transaction
+            if outbox.hold(plan):
+                return
+        await producer.send_plan(plan)
 
     def run_sync(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await a call on a loop that all synchronous callers share, in a thread of its own."""
@@ -132,6 +154,23 @@ class Client:
             await session.close()
         if self._portal is not None:
             await asyncio.to_thread(self._close_portal)
+
+    @contextlib.contextmanager
+    def redirected(self, **settings: object) -> Iterator[None]:
+        """Use other settings for a while, with connections of their own."""
+        before, sessions = dict(vars(self.settings)), self._sessions
+        self._close_portal()
+        self._sessions = {}
+        try:
+            self.settings.update(**settings)
+            yield
+        finally:
+            self._close_portal()
+            for loop, session in self._sessions.items():
+                with contextlib.suppress(RuntimeError):  # it has closed with its loop
+                    loop.call_soon_threadsafe(session.begin_closing)
+            self._sessions = sessions
+            vars(self.settings).update(before)
 
     def _close_portal(self) -> None:
         with self._portal_lock:

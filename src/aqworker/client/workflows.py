@@ -12,7 +12,7 @@ from aqworker.client.recorder import UNFINISHED_TTL, Note, Recorder
 from aqworker.codec import too_large
 from aqworker.errors import InvalidArgument
 from aqworker.message import Flow, Hop, Join, Message, Step, Undecodable, encode
-from aqworker.records import ENQUEUED_STEP, REVOKED, Failure, JobState, Record
+from aqworker.records import ENQUEUED_STEP, REVOKED, Failure, JobState, Progress, Record
 from aqworker.settings import Settings
 from aqworker.stores.base import Entry, JoinTerms, Store
 
@@ -53,17 +53,19 @@ class Workflows:
             if isinstance(hop := hops[0], Step):
                 # In place of this message, so the broker sees to it that there is only one.
                 return Replace(self._outgoing(hop, result, hops[1:], message))
-            if (gathered := await self._join(hop, result)) is None:
+            if (gathered := await self._join(message, hop, result)) is None:
                 break
             result, hops = gathered
         return None
 
-    async def _join(self, hop: Join, result: Raw) -> tuple[Raw, list[Hop]] | None:
+    async def _join(self, message: Message, hop: Join, result: Raw) -> tuple[Raw, list[Hop]] | None:
         """If this result is the group's last, return all of them and the hops that follow."""
         store = self._require_store()
-        closed, size = await store.join(
+        closed, count, size = await store.join(
             hop.group, str(hop.index), bytes(result), self._terms(hop.expected)
         )
+        if hop.shown:
+            await self._show_progress(message, count, hop.expected)
         if not closed:
             return None
         if size > self._max_size:
@@ -78,6 +80,16 @@ class Workflows:
         return flows.as_list(
             [results.get(str(at), b"null") for at in range(gathering.size)]
         ), gathering.next
+
+    async def _show_progress(self, member: Message, done: int, total: int) -> None:
+        """Once for each hundredth, so that a large group costs few writes."""
+        if 100 * done // max(1, total) == 100 * (done - 1) // max(1, total):
+            return
+        for flow in member.flows or ():
+            if flow.task is not None and flow.id != member.id:
+                record = flows.gathering_progress(flow.id, flow.task, Progress(done, total))
+                await self._recorder.write([Note(record, member.reply_to)])
+                return
 
     async def report(self, flow: Flow, step: Message, failure: Failure) -> None:
         """Send the workflow's error task, if it has one and this is its first failure."""
@@ -100,8 +112,7 @@ class Workflows:
     async def _is_first_failure(self, flow: Flow, step: Message) -> bool:
         if self._store is None:  # then the workflow is a chain, which can fail in only one place
             return True
-        closed, _ = await self._store.join(f"{flow.id}:error", step.id, b"", self._terms(1))
-        return closed
+        return (await self._store.join(f"{flow.id}:error", step.id, b"", self._terms(1))).closed
 
     def _outgoing(
         self, step: Step, argument: Raw, hops: list[Hop], parent: Message, bounded: bool = True

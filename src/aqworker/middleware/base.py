@@ -1,7 +1,6 @@
 """The seam around enqueueing and around running."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +8,8 @@ from aqworker.context import CurrentJob
 
 
 class NewJob(NamedTuple):
+    """A job that is about to be enqueued."""
+
     id: str
     task: str
     queue: str
@@ -16,7 +17,7 @@ class NewJob(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Enqueueing:
-    """One call of `enqueue` or `enqueue_many`, or one tick of a schedule."""
+    """One call of `enqueue` or `enqueue_many`, a `deferred` block, or a tick of a schedule."""
 
     jobs: Sequence[NewJob]
     """For a workflow, the steps that start at once."""
@@ -25,12 +26,19 @@ class Enqueueing:
 
 
 class Middleware:
-    """Each method returns a context manager, so one class serves coroutines and the pool alike."""
+    """Subclass this for `app.add_middleware`. Each method is a plain generator that yields once.
 
-    def around_enqueue(self, enqueueing: Enqueueing) -> AbstractContextManager[object]:
-        """The block ends when the broker has the jobs, or with the error."""
-        return nullcontext()
+    An error before the `yield` fails the enqueue or the attempt. One after it is only logged, and
+    catching the error that the `yield` raises does not undo it.
+    """
 
-    def around_run(self, job: CurrentJob) -> AbstractContextManager[object]:
-        """The block is one attempt, in the process and thread that run the task."""
-        return nullcontext()
+    def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
+        """The `yield` returns when the broker has the jobs, or raises the error."""
+        yield
+
+    def around_run(self, job: CurrentJob) -> Iterator[None]:
+        """The `yield` is one attempt, in the process and thread that run the task.
+
+        Raise RetryLater or Reject, before or after it, to steer the job as its task could.
+        """
+        yield

@@ -1,6 +1,5 @@
 """OpenTelemetry spans. The app chooses the provider, the exporter and the propagator."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 
@@ -16,7 +15,6 @@ class Tracing(Middleware):
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("aqworker")
 
-    @contextlib.contextmanager
     def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
         jobs = enqueueing.jobs
         attributes: dict[str, str | int] = {"messaging.batch.message_count": len(jobs)}
@@ -31,7 +29,6 @@ class Tracing(Middleware):
             propagate.inject(enqueueing.headers)
             yield
 
-    @contextlib.contextmanager
     def around_run(self, job: CurrentJob) -> Iterator[None]:
         attributes = _about(job.id, job.task, job.queue) | _operation("process")
         attributes |= {"aqworker.attempt": job.attempt, "process.pid": os.getpid()}

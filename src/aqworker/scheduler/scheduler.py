@@ -14,7 +14,6 @@ from aqworker.client.plans import Plan
 from aqworker.errors import AqworkerError
 from aqworker.scheduler.ticks import Ticks, ticks_of
 from aqworker.schedules import Schedule
-from aqworker.settings import Settings
 from aqworker.timing import pauses, spawn, stop
 
 logger = logging.getLogger("aqworker")
@@ -55,10 +54,11 @@ class Scheduler:
     """Sends an app's schedules for as long as its `async with` block lasts."""
 
     def __init__(
-        self, schedules: Iterable[Schedule], settings: Settings, clock: Clock | None = None
+        self, schedules: Iterable[Schedule], client: Client, clock: Clock | None = None
     ) -> None:
         self._schedules = list(schedules)
-        self._client = Client(settings)  # its own connections, which `app.close()` leaves alone
+        # Its own connections, which `app.close()` leaves alone.
+        self._client = Client(client.settings, client.middleware)
         self._clock = clock or Clock()
         self._tasks: list[asyncio.Task[None]] = []
 

@@ -32,6 +32,13 @@ class JoinTerms(NamedTuple):
     closed_ttl: float
 
 
+class Tally(NamedTuple):
+    closed: bool
+    """Whether this member closed the join."""
+    members: int
+    size: int
+
+
 class Store(ABC):
     gates: Gates
     writes_in_order = True
@@ -83,10 +90,8 @@ class Store(ABC):
     async def revoked_among(self, keys: Sequence[str]) -> set[str]: ...
 
     @abstractmethod
-    async def join(
-        self, key: str, member: str, result: bytes, terms: JoinTerms
-    ) -> tuple[bool, int]:
-        """Add a member's result, once. Return whether it closed the join, and the bytes so far.
+    async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> Tally:
+        """Add a member's result, once.
 
         Only the member that made the count complete closes it, and does so again on a repeat.
         """

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aqworker import message, middleware
+from aqworker import message, resources
 from aqworker.app import App
 from aqworker.backend import Backend
 from aqworker.context import CurrentJob, running_job
@@ -32,13 +32,19 @@ _CLOSED_STDOUT = contextlib.suppress(OSError, ValueError)  # which is no fault o
 
 def serve(parent: Parent) -> None:
     requests = parent.requests()
-    try:
-        setup = protocol.decode_setup(next(requests))
-        app = _load(setup)
-    except BaseException as error:
-        parent.send(clip(_explain(error)).encode())
-        return
-    _Child(parent, app, setup).serve(requests)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            setup = protocol.decode_setup(next(requests))
+            child = _Child(parent, app := _load(setup), setup)
+            shelf = cleanup.enter_context(resources.Shelf().shared())
+            for resource in app.resources.values():
+                if resource.in_pool and resource.needs_opening(shelf):
+                    cleanup.enter_context(resource.opened(shelf))
+        except BaseException as error:
+            cleanup.close()  # first, since the answer gets this process killed
+            parent.send(clip(_explain(error)).encode())
+            return
+        child.serve(requests)
 
 
 def _load(setup: protocol.Setup) -> App:
@@ -54,7 +60,13 @@ def _load(setup: protocol.Setup) -> App:
                 f"a pool process cannot import the task {name}. Declare it at the top level of a "
                 "module, outside any function or __main__ guard, or give it executor='thread'"
             )
+    for name in set(setup.middleware).difference(app._client.middleware.names()):
+        raise ImproperlyConfigured(
+            f"a pool process lacks the middleware {name}. Add it at the top level of the module "
+            "that declares the app, or of one in the setting imports"
+        )
     app.conf.update(**setup.settings)
+    app._client.middleware.follow(app.conf)
     return app
 
 
@@ -88,7 +100,7 @@ class _Child:
     def __init__(self, parent: Parent, app: App, setup: protocol.Setup) -> None:
         self._parent = parent
         self._app = app
-        self._middleware = middleware.load(app.conf)
+        self._middleware = app._client.middleware
         self._pid = os.getpid()
         self._soft_limit = _SoftLimit()
         self._progress = _ProgressSender(self._send_note)

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator
 from typing import Any, Protocol
 
 from aqworker.errors import SoftTimeLimitExceeded
-from aqworker.middleware import Middleware
+from aqworker.middleware import Stack
 from aqworker.settings import Settings
 from aqworker.worker import outcomes
 from aqworker.worker.outcomes import Outcome
@@ -24,7 +24,7 @@ class Executor(Protocol):
 
 
 class LoopExecutor:
-    def __init__(self, settings: Settings, middleware: Middleware | None) -> None:
+    def __init__(self, settings: Settings, middleware: Stack) -> None:
         self._settings = settings
         self._middleware = middleware
 
@@ -36,7 +36,7 @@ class LoopExecutor:
             return outcomes.of_bad_data(error)
         soft_limit = begin(run)
         try:
-            if self._middleware is None and soft_limit is None:
+            if not self._middleware.layers and soft_limit is None:
                 value = await task.function(*args, **kwargs)
             else:
                 with outcomes.around_run(self._middleware):

@@ -9,7 +9,7 @@ from aqworker import units
 from aqworker.context import current_job
 from aqworker.errors import InvalidArgument, Reject, RetryLater, SoftTimeLimitExceeded
 from aqworker.message import Message
-from aqworker.middleware import Middleware
+from aqworker.middleware import Stack
 from aqworker.records import NO_RESULT, Failure
 from aqworker.settings import Settings
 from aqworker.tasks import Task
@@ -111,15 +111,15 @@ def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
     return Raised(failure, retry is not None and isinstance(error, retry.on))
 
 
-def around_run(middleware: Middleware | None) -> AbstractContextManager[object]:
-    return nullcontext() if middleware is None else middleware.around_run(current_job())
+def around_run(middleware: Stack) -> AbstractContextManager[object]:
+    return middleware.around_run(current_job()) if middleware.layers else nullcontext()
 
 
 def of_plain_call(
     task: Task[..., Any],
     message: Message,
     settings: Settings,
-    middleware: Middleware | None,
+    middleware: Stack,
     limit: AbstractContextManager[None] = nullcontext(),  # noqa: B008
 ) -> OwnOutcome:
     """Run a plain function to its end, in a thread or in a pool process."""

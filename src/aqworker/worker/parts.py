@@ -7,7 +7,7 @@ import time
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
-from aqworker import lanes, middleware
+from aqworker import lanes
 from aqworker.app import App
 from aqworker.backend import Backend
 from aqworker.client.announcer import Announcer
@@ -28,6 +28,7 @@ from aqworker.worker.catalogue import Catalogue
 from aqworker.worker.dispatcher import Dispatcher
 from aqworker.worker.executors import LoopExecutor
 from aqworker.worker.feeds import Feeds
+from aqworker.worker.keeper import Keeper
 from aqworker.worker.limiter import Limiter
 from aqworker.worker.observers import Observer
 from aqworker.worker.outages import Outages
@@ -67,11 +68,13 @@ class Parts:
         self.settings = settings = life.settings
         self.started_at = time.monotonic()
         self._fail = life.fail
+        self.resources = Keeper(life.fail)
         self._custom_commands = set(life.app.commands.values())
         broker, store = backend.broker, backend.store
 
-        hooks = middleware.load(settings)
-        self.pool = choose_pool(life.app.name, settings, hooks)
+        hooks = life.app._client.middleware
+        hooks.follow(settings)
+        self.pool = choose_pool(life.app, settings, hooks)
         self._threads = InProcessExecutor(ThreadPool, settings, hooks)
         self.catalogue = Catalogue(settings, self.pool.can_stop)
         self.outages = outages = Outages(backend.connect, settings.broker_connection_retry)
@@ -124,6 +127,8 @@ class Parts:
         cleanup.push_async_callback(self.presence.close)
         cleanup.push_async_callback(self.responder.close)
         self.load_tasks()
+        cleanup.push_async_callback(self.resources.close)
+        await self.open_resources()
         cleanup.push_async_callback(self._threads.close)
         await self._threads.start(0)
         cleanup.push_async_callback(self.pool.close)
@@ -165,6 +170,12 @@ class Parts:
             self._limiter.in_use.set()
         self.holdings.apply_rate_limits()
         self.pool.load(self.catalogue.on_track(lanes.POOL))
+
+    async def open_resources(self) -> None:
+        """Those of the pool are opened here too, if it has no processes of its own."""
+        pool_is_here = self.capacity.has_pool and not self.pool.can_stop
+        declared = self.app.resources.values()
+        await self.resources.open([each for each in declared if each.in_worker or pool_is_here])
 
     @property
     def has_strays(self) -> bool:

@@ -12,9 +12,10 @@ from typing import Any
 from msgspec import Raw
 
 from aqworker import names
+from aqworker.app import App
 from aqworker.errors import ImproperlyConfigured
 from aqworker.message import encode
-from aqworker.middleware import Middleware
+from aqworker.middleware import Stack
 from aqworker.pool.handle import Child, ChildDied
 from aqworker.pool.processes import ProcessPool
 from aqworker.records import Failure
@@ -32,8 +33,8 @@ class ProcessExecutor:
     can_stop = True
     fixed_size = None
 
-    def __init__(self, app_name: str, settings: Settings, middleware: Middleware | None) -> None:
-        self._app_name = app_name
+    def __init__(self, app: App, settings: Settings, middleware: Stack) -> None:
+        self._app = app
         self._middleware = middleware
         self._settings = settings
         self._pool = ProcessPool("aqworker.worker.child:serve", functools.partial(_on_note, None))
@@ -43,11 +44,11 @@ class ProcessExecutor:
         return self._pool.pids
 
     def load(self, tasks: Sequence[Task[..., Any]]) -> None:
-        self._pool.restart(encode(_setup(self._app_name, tasks, self._settings)))
+        self._pool.restart(self._setup(tasks))
 
     async def check(self, tasks: Sequence[Task[..., Any]]) -> None:
         if tasks:
-            await self._pool.try_out(encode(_setup(self._app_name, tasks, self._settings)))
+            await self._pool.try_out(self._setup(tasks))
 
     async def start(self, size: int) -> None:
         await self._pool.start(size)
@@ -80,6 +81,9 @@ class ProcessExecutor:
                 child.dismiss()
             self._pool.release(child)
 
+    def _setup(self, tasks: Sequence[Task[..., Any]]) -> bytes:
+        return encode(_setup(self._app, tasks, self._settings, self._middleware))
+
     def _report_for_child(self, error: BaseException) -> None:
         """A child that is killed cannot tell its middleware, so ours hears of the attempt."""
         with contextlib.suppress(Exception, type(error)), around_run(self._middleware):
@@ -103,8 +107,11 @@ def _on_note(run: Run | None, child: Child, body: bytes) -> None:
         run.set_progress(note.progress)
 
 
-def _setup(app_name: str, tasks: Sequence[Task[..., Any]], settings: Settings) -> protocol.Setup:
+def _setup(
+    app: App, tasks: Sequence[Task[..., Any]], settings: Settings, middleware: Stack
+) -> protocol.Setup:
     modules = [*settings.imports, *(task.function.__module__ for task in tasks)]
+    modules += [each.module for each in app.resources.values() if each.in_pool and each.module]
     script = None
     if "__main__" in modules and sys.modules["__main__"].__spec__ is None:
         script = getattr(sys.modules["__main__"], "__file__", None)
@@ -114,7 +121,8 @@ def _setup(app_name: str, tasks: Sequence[Task[..., Any]], settings: Settings) -
                 "Move them to a module, or give them executor='thread'"
             )
     return protocol.Setup(
-        app=app_name,
+        app=app.name,
+        middleware=middleware.names(),
         tasks=[task.name for task in tasks],
         modules=list(dict.fromkeys(map(names.importable_name, modules))),
         main=names.importable_name("__main__") if "__main__" in modules else None,

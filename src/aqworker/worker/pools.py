@@ -8,8 +8,9 @@ from importlib.metadata import entry_points
 from typing import Any, Protocol
 
 from aqworker import names, plugins
+from aqworker.app import App
 from aqworker.errors import ImproperlyConfigured
-from aqworker.middleware import Middleware
+from aqworker.middleware import Stack
 from aqworker.pool.base import Pool, SoloPool, ThreadPool
 from aqworker.settings import Settings
 from aqworker.tasks import Task
@@ -56,7 +57,7 @@ class InProcessExecutor:
 
     can_stop = False
 
-    def __init__(self, cls: type[Pool], settings: Settings, middleware: Middleware | None) -> None:
+    def __init__(self, cls: type[Pool], settings: Settings, middleware: Stack) -> None:
         self.name = f"{cls.__module__}:{cls.__qualname__}"
         self.fixed_size = cls.fixed_size
         self.pids: list[int] = []
@@ -102,10 +103,10 @@ class InProcessExecutor:
             self.busy.discard(run)
 
 
-def choose_pool(app_name: str, settings: Settings, middleware: Middleware | None) -> PoolExecutor:
+def choose_pool(app: App, settings: Settings, middleware: Stack) -> PoolExecutor:
     choice = settings.worker_pool
     if choice.lower() in _PROCESSES:
-        return ProcessExecutor(app_name, settings, middleware)
+        return ProcessExecutor(app, settings, middleware)
     for setting in ("worker_max_tasks_per_child", "worker_max_memory_per_child"):
         if getattr(settings, setting) is not None:
             raise ImproperlyConfigured(f"{setting} needs the processes pool, not {choice}")

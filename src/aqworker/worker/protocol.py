@@ -12,6 +12,7 @@ from aqworker.worker.outcomes import OwnOutcome
 
 class Setup(Struct):
     app: str
+    middleware: list[str]
     tasks: list[str]
     modules: list[str]
     main: str | None

@@ -115,6 +115,7 @@ class Worker:
 
     async def _live(self, started: asyncio.Future[None]) -> None:
         stamp_all_handlers()
+        self.app._client.outbox.set(None)  # a `deferred` block around a worker is not its tasks'
         async with contextlib.AsyncExitStack() as cleanup:
             observers = await self._open_endpoints(cleanup)
             backend = Backend(self.settings)

@@ -7,7 +7,7 @@ from typing import Any
 
 from aqworker.connections.redis import RedisConnection, Script, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
-from aqworker.stores.base import Entry, JoinTerms, Store
+from aqworker.stores.base import Entry, JoinTerms, Store, Tally
 from aqworker.stores.redis.gates import RedisGates
 
 _CLAIM = Script(__package__, "lua/head.lua", "lua/claim.lua")
@@ -74,13 +74,11 @@ class RedisStore(Store):
         )
         return {key for key, end in zip(keys, expiries, strict=True) if float(end or 0) > now}
 
-    async def join(
-        self, key: str, member: str, result: bytes, terms: JoinTerms
-    ) -> tuple[bool, int]:
+    async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> Tally:
         lifetimes = map(milliseconds, (terms.open_ttl, terms.closed_ttl))
         args: list[Word] = [member, result, terms.expected, terms.max_bytes, *lifetimes]
-        closed, size = await self._run(_JOIN, [self._joins + key], args)
-        return bool(closed), size
+        closed, count, size = await self._run(_JOIN, [self._joins + key], args)
+        return Tally(bool(closed), count, size)
 
     async def joined(self, key: str) -> dict[str, bytes]:
         fields = await self._redis.call("HGETALL", self._joins + key)

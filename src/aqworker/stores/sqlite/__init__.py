@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from aqworker.connections.sqlite import SqliteConnection
 from aqworker.connections.subscriptions import Listener, Subscriptions, Unsubscribe
-from aqworker.stores.base import Entry, JoinTerms, Store
+from aqworker.stores.base import Entry, JoinTerms, Store, Tally
 from aqworker.stores.sqlite.gates import SqliteGates
 
 _UPSERT = """
@@ -85,10 +85,8 @@ class SqliteStore(Store):
             lambda db: {k for k in keys if db.execute(query, (self._ns, k, time.time())).fetchone()}
         )
 
-    async def join(
-        self, key: str, member: str, result: bytes, terms: JoinTerms
-    ) -> tuple[bool, int]:
-        def join(db: Connection) -> tuple[bool, int]:
+    async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> Tally:
+        def join(db: Connection) -> Tally:
             query = "SELECT count, bytes, closer FROM joins WHERE ns = ? AND key = ?"
             count, size, closer = db.execute(query, (self._ns, key)).fetchone() or (0, 0, None)
             expires = time.time() + (terms.open_ttl if closer is None else terms.closed_ttl)
@@ -104,7 +102,7 @@ class SqliteStore(Store):
                     )
                 tally = (self._ns, key, count, size, closer, expires)
                 db.execute("INSERT OR REPLACE INTO joins VALUES (?, ?, ?, ?, ?, ?)", tally)
-            return closer == member, size
+            return Tally(closer == member, count, size)
 
         return await self._sqlite.write(join)
 

@@ -170,6 +170,7 @@ async def pool_restart(
     settings.imports = (*settings.imports, *modules)
     # If the code on disk is broken, the old children stay.
     await worker.pool.check([t for t in worker.app.tasks.values() if t.spec.track == lanes.POOL])
+    await worker.open_resources()
     worker.load_tasks()
     worker.capacity.apply()
     return "reload started"

@@ -1,4 +1,4 @@
--- Adds a member's result to a join. Returns {1 if this member closed it, the bytes of all results}.
+-- Adds a member's result to a join. Returns {1 if this member closed it, the count, the bytes}.
 -- KEYS: the join (a hash of "=member" -> result, with count, bytes and closer)
 -- ARGV: member, result, members expected, most bytes to keep, lifetime in ms, the same once closed
 -- A member counts once, and only the one that completed the count is ever the closer.
@@ -12,6 +12,6 @@ if redis.call('HEXISTS', join, '=' .. member) == 0 then
     redis.call('HSET', join, 'closer', member)
   end
 end
-local closer, bytes = unpack(redis.call('HMGET', join, 'closer', 'bytes'))
+local closer, count, bytes = unpack(redis.call('HMGET', join, 'closer', 'count', 'bytes'))
 redis.call('PEXPIRE', join, closer and ARGV[6] or ARGV[5])
-return {closer == member and 1 or 0, tonumber(bytes)}
+return {closer == member and 1 or 0, tonumber(count), tonumber(bytes)}

@@ -1,0 +1,131 @@
+"""Things that are opened once in a process and shared by its tasks, such as an HTTP client."""
+
+import contextlib
+import inspect
+import logging
+import traceback
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, Generic, Literal, Protocol, Self, TypeVar, cast
+
+from aqworker import names
+from aqworker.errors import ImproperlyConfigured
+from aqworker.records import Failure
+
+logger = logging.getLogger("aqworker")
+
+T = TypeVar("T")
+Where = Literal["worker", "pool"]
+Opener = Callable[[], Iterator[T]] | Callable[[], AsyncIterator[T]]
+
+
+class Shelf(dict[Hashable, object]):
+    """The open resources of one worker or pool process.
+
+    Tasks find their own worker's through their context. Other code, such as a thread that a task
+    has started, has no such context and takes from any in the process.
+    """
+
+    def make_own(self) -> None:
+        _own_shelf.set(self)
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[Self]:
+        _shelves[entry := object()] = self
+        try:
+            yield self
+        finally:
+            del _shelves[entry]
+
+
+_own_shelf: ContextVar[Shelf | None] = ContextVar("aqworker_shelf", default=None)
+_shelves: dict[object, Shelf] = {}
+
+
+class Resource(Generic[T]):
+    """What `@app.resource` makes of a generator."""
+
+    def __init__(self, function: Opener[T], where: Where | None) -> None:
+        self.is_async = inspect.isasyncgenfunction(function)
+        if not (self.is_async or inspect.isgeneratorfunction(function)):
+            raise ImproperlyConfigured(
+                f"@app.resource takes a function that yields once, with no other decorator, "
+                f"not {function!r}"
+            )
+        self.name = f"{names.importable_name(function.__module__)}.{function.__qualname__}"
+        if where not in (None, "worker", "pool"):
+            raise ImproperlyConfigured(f"{self.name}: where is 'worker' or 'pool', not {where!r}")
+        if self.is_async and where == "pool":
+            raise ImproperlyConfigured(f"{self.name}: the pool has no event loop. Use a plain def")
+        self.in_worker = where != "pool"
+        self.in_pool = where != "worker" and not self.is_async
+        self.module = None if "<" in self.name else function.__module__
+        """None for one that is declared inside a function."""
+        self.key: Hashable = self.name if self.module else self
+        """The same after its module has been reloaded."""
+        self._function: Any = function
+        self._replacements: list[T] = []
+
+    def get(self) -> T:
+        """Return what the generator has yielded in this process."""
+        if self._replacements:
+            return self._replacements[-1]
+        for shelf in (_own_shelf.get(), *_shelves.values()):
+            if shelf and self.key in shelf:
+                return cast(T, shelf[self.key])
+        places = {(True, True): "workers and their pools", (False, True): "the pool"}
+        raise RuntimeError(
+            f"the resource {self.name} is not open here. It is opened in "
+            f"{places.get((self.in_worker, self.in_pool), 'workers, but not their pools')}, "
+            "after those that are declared before it. In a test, use its .replaced(value)"
+        )
+
+    @contextlib.contextmanager
+    def replaced(self, value: T) -> Iterator[T]:
+        """Have `get` return this instead, in this process. Meanwhile workers do not open it."""
+        self._replacements.append(value)
+        try:
+            yield value
+        finally:
+            self._replacements.pop()
+
+    def needs_opening(self, shelf: Shelf) -> bool:
+        return not self._replacements and self.key not in shelf
+
+    @contextlib.contextmanager
+    def opened(self, shelf: Shelf) -> Iterator[None]:
+        with self._explained(shelf), contextlib.contextmanager(self._function)() as value:
+            shelf[self.key] = value
+            yield
+
+    @contextlib.asynccontextmanager
+    async def opened_async(self, shelf: Shelf) -> AsyncIterator[None]:
+        with self._explained(shelf):
+            async with contextlib.asynccontextmanager(self._function)() as value:
+                shelf[self.key] = value
+                yield
+
+    def __repr__(self) -> str:
+        return f"<Resource {self.name}>"
+
+    @contextlib.contextmanager
+    def _explained(self, shelf: Shelf) -> Iterator[None]:
+        """A failure to open stops the start. A later one is logged, and the others still close."""
+        try:
+            yield
+        except Exception as error:
+            if self.key in shelf:
+                logger.exception("the resource %s failed", self.name)
+                return
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [each for each in frames if each.name == self._function.__name__]
+            place = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
+            raise ImproperlyConfigured(
+                f"the resource {self.name} could not open: {Failure.of(error)}{place}"
+            ) from error
+        finally:
+            shelf.pop(self.key, None)
+
+
+class ResourceDecorator(Protocol):
+    def __call__(self, function: Opener[T], /) -> Resource[T]: ...

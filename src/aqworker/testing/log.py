@@ -1,0 +1,82 @@
+"""What a harness reads from its SQLite file: all that was ever enqueued, and what is left."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from aqworker import message
+from aqworker.codec import TaskCodec, read_plain
+from aqworker.connections.sqlite_file import SqliteFile
+from aqworker.errors import InvalidArgument
+from aqworker.message import Stamp
+from aqworker.urls import Url
+
+_SET_UP = (
+    "CREATE TABLE log (queue TEXT, body BLOB)",
+    """CREATE TRIGGER logging AFTER INSERT ON messages
+       BEGIN INSERT INTO log VALUES (NEW.queue, NEW.body); END""",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Enqueued:
+    """A job, with its arguments as its task gets them."""
+
+    id: str
+    task: str
+    queue: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    eta: datetime | None
+    stamps: Mapping[str, Stamp | list[Stamp]]
+    headers: Mapping[str, str]
+
+
+class Backlog(NamedTuple):
+    busy: bool
+    """Whether any task is ready, is running or waits for a permit."""
+    next_due: float
+    queues: list[str]
+
+
+class Log:
+    """A trigger keeps it, so it also has what workflows and pool processes have enqueued."""
+
+    def __init__(self, url: Url, find_codec: Callable[[str], TaskCodec | None]) -> None:
+        self._file = SqliteFile(url, timeout=30)
+        self._find_codec = find_codec
+        with self._file.writing() as db:
+            for statement in _SET_UP:
+                db.execute(statement)
+
+    def jobs(self) -> list[Enqueued]:
+        with self._file.reading() as db:
+            rows = db.execute("SELECT queue, body FROM log ORDER BY rowid").fetchall()
+        sent = [(queue, message.decode(body)) for queue, body in rows]
+        return [self._describe(queue, each) for queue, each in sent if not each.turn]
+
+    def backlog(self) -> Backlog:
+        query = """
+            SELECT queue, min(CASE WHEN owner IS NULL THEN due ELSE 0 END) FROM messages
+            GROUP BY queue UNION ALL SELECT DISTINCT queue, 0 FROM waiters
+        """
+        with self._file.reading() as db:
+            rows = db.execute(query).fetchall()
+        first = min((due for _, due in rows), default=math.inf)
+        return Backlog(first <= time.time(), first, [queue for queue, _ in rows])
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _describe(self, queue: str, sent: message.Message) -> Enqueued:
+        args, kwargs = read_plain(sent.args), read_plain(sent.kwargs)
+        if codec := self._find_codec(sent.task):
+            with contextlib.suppress(InvalidArgument):  # a workflow gave it what does not fit
+                args, kwargs = codec.decode_arguments(sent.args, sent.kwargs)
+        eta = None if sent.eta is None else datetime.fromtimestamp(sent.eta, UTC)
+        labels = sent.stamps or {}, sent.headers or {}
+        return Enqueued(sent.id, sent.task, queue, tuple(args), kwargs, eta, *labels)

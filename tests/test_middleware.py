@@ -1,0 +1,179 @@
+import contextlib
+
+import pytest
+
+from aqworker import (
+    App,
+    EnqueueFailed,
+    ImproperlyConfigured,
+    Middleware,
+    Retry,
+    RetryLater,
+    TaskFailed,
+    current_job,
+)
+from tests.support.waiting import lines, until, until_letters, until_stats
+
+pytestmark = pytest.mark.on("sqlite")
+
+
+def add(app, **hooks):
+    app.add_middleware(type("Own", (Middleware,), hooks)())
+
+
+@pytest.mark.on("sqlite", "redis", "amqp")
+async def test_a_request_id_reaches_each_kind_of_task_and_errors_are_reported(equipped, log):
+    async with equipped.app.worker(worker_concurrency=1):
+        equipped.request.set("r-17")
+        for task in (equipped.on_loop, equipped.in_thread, equipped.in_pool):
+            assert (await (await task.enqueue()).result(20))[0] == "r-17"
+        for task in (equipped.on_loop, equipped.in_pool):
+            with pytest.raises(TaskFailed):
+                await (await task.enqueue(fail=True)).result(20)
+            assert any(f"reported {task.name} 1" in line for line in lines(log))
+
+
+async def test_the_first_added_is_outermost_even_if_added_after_first_use(app, double):
+    diary = []
+    await double.options(countdown=60).enqueue(0)
+    for name in "ab":
+
+        def hook(self, subject, name=name):
+            diary.append(name)
+            yield
+            diary.append(name.upper())
+
+        add(app, around_enqueue=hook, around_run=hook)
+    job = await double.enqueue(1)
+    async with app.worker():
+        await job.result(20)
+    assert "".join(diary) == "abBA" * 2
+
+
+def fails_first(self, subject):
+    raise OSError("broken")
+    yield
+
+
+def never_yields(self, subject):
+    yield from ()
+
+
+def adds_a_number(self, enqueueing):
+    enqueueing.headers["user"] = 7
+    yield
+
+
+@pytest.mark.parametrize("hook", [fails_first, never_yields, adds_a_number])
+async def test_a_failure_before_an_enqueue_is_raised_and_nothing_is_sent(app, double, hook):
+    add(app, around_enqueue=hook)
+    with pytest.raises(EnqueueFailed, match=r"middleware Own failed .* Nothing was enqueued"):
+        await double.enqueue(1)
+    await until_stats(app, ready=0)
+
+
+@pytest.mark.parametrize("hook", [fails_first, never_yields])
+async def test_a_failure_before_a_run_makes_a_dead_letter(app, double, hook):
+    add(app, around_run=hook)
+    async with app.worker():
+        job = await double.enqueue(1)
+        assert [letter.id for letter in await until_letters(app)] == [job.id]
+
+
+def fails_last(self, subject):
+    try:
+        yield
+    finally:
+        raise KeyError("broken")
+
+
+def swallows(self, subject):
+    with contextlib.suppress(Exception):
+        yield
+
+
+def yields_twice(self, subject):
+    yield
+    yield
+
+
+@pytest.mark.parametrize("hook", [fails_last, swallows, yields_twice])
+@pytest.mark.parametrize("executor", [None, "thread"])
+async def test_nothing_after_the_yield_changes_what_has_happened(app, hook, executor):
+    add(app, around_run=hook, around_enqueue=hook)
+
+    def second_time() -> int:
+        if current_job().attempt == 1:
+            raise OSError("not yet")
+        return current_job().attempt
+
+    async def on_loop() -> int:
+        return second_time()
+
+    retry = Retry(on=OSError, backoff=0)
+    task = app.task(second_time if executor else on_loop, retry=retry, executor=executor)
+    async with app.worker():
+        assert await (await task.enqueue()).result(20) == 2
+
+
+@pytest.mark.on("redis")
+async def test_it_cannot_hide_a_failed_enqueue(proxy, app, double):
+    add(app, around_enqueue=swallows)
+    proxy.go_down()
+    with pytest.raises(EnqueueFailed):
+        await double.enqueue(1)
+
+
+async def test_it_can_turn_an_error_into_a_retry(app):
+    def patient(self, job):
+        try:
+            yield
+        except BlockingIOError:
+            raise RetryLater(0) from None
+
+    @app.task
+    async def busy() -> int:
+        if current_job().attempt < 3:
+            raise BlockingIOError
+        return 3
+
+    add(app, around_run=patient)
+    async with app.worker():
+        assert await (await busy.enqueue()).result(20) == 3
+
+
+async def test_a_schedule_outlives_a_failing_middleware(app):
+    tries, runs = [], []
+
+    def flaky(self, enqueueing):
+        tries.append(1)
+        assert len(tries) > 2
+        yield
+
+    @app.task
+    async def tick() -> None:
+        runs.append(1)
+
+    add(app, around_enqueue=flaky)
+    app.schedule("often", tick.call(), every=0.1)
+    async with app.worker(), app.scheduler():
+        await until(lambda: runs)
+
+
+async def test_a_pool_that_would_run_without_it_does_not_start(equipped, monkeypatch):
+    stack = equipped.app._client.middleware
+    monkeypatch.setattr(stack, "added", list(stack.added))
+    add(equipped.app)
+    with pytest.raises(ImproperlyConfigured, match="lacks the middleware Own"):
+        async with equipped.app.worker(worker_concurrency=1):
+            pass
+
+
+def test_a_hook_that_could_not_work_is_refused_at_once():
+    async def hook(self, job):
+        yield
+
+    with pytest.raises(ImproperlyConfigured, match="plain def that yields once"):
+        add(App(), around_run=hook)
+    with pytest.raises(ImproperlyConfigured, match="takes an instance"):
+        App().add_middleware(Middleware)

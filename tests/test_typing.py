@@ -1,0 +1,80 @@
+"""Both checkers flag each line that is marked wrong, and no other. The example is clean."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT
+
+TYPED = """
+from collections.abc import AsyncIterator, Iterator
+from aqworker import App, Job, StepFailure, group
+app = App()
+
+@app.task
+async def fetch(url: str) -> bytes: return b""
+@app.task(queue="cpu")
+def crunch(x: int) -> float: return 0
+@app.task
+def scale(page: bytes, by: int = 1) -> int: return 0
+@app.task
+async def total(parts: list[float]) -> str: return ""
+@app.task
+async def alert(failure: StepFailure) -> None: ...
+
+@app.resource
+async def client() -> AsyncIterator[bytes]: yield b""
+@app.resource(where="pool")
+def model() -> Iterator[float]: yield 0
+
+def resources() -> None:
+    both: tuple[bytes, float] = client.get(), model.get()
+    text: str = client.get()  # wrong
+    model.replaced("")  # wrong
+    app.task(retyr=None)  # wrong
+
+async def flows() -> None:
+    chain = fetch.call("a").then(scale, by=2).then(crunch.options(countdown=1)).on_error(alert)
+    number: float = await (await chain.enqueue()).result()
+    parts: list[float] = await (await group([chain, crunch.call(1)]).enqueue()).result()
+    text: Job[str] = await group(crunch.call(x) for x in [1]).then(total).enqueue()
+    fetch.call("a").then(crunch)  # wrong
+    fetch.call("a").then(scale, by="2")  # wrong
+    group([fetch.call("a")]).then(total)  # wrong
+    fetch.call("a").on_error(total)  # wrong
+    page: Job[bytes] = await chain.enqueue()  # wrong
+
+async def main() -> None:
+    page: bytes = await (await fetch.options(countdown=1).enqueue("a")).result()
+    direct: float = crunch(1)
+    jobs: list[Job[float]] = await app.enqueue_many(crunch.call(x) for x in [1])
+    await fetch.enqueue(1)  # wrong
+    await crunch.enqueue()  # wrong
+    text: str = await crunch.job("id").result()  # wrong
+    fetch.options(countdwon=1)  # wrong
+    fetch.enqueue("a")  # wrong
+    app.conf.worker_concurency = 1  # wrong
+"""
+
+
+CHECKERS = {
+    "mypy": ["mypy", "--strict", "--follow-imports=silent"],
+    "pyright": ["pyright", "--pythonpath", sys.executable],
+}
+
+
+@pytest.mark.parametrize("checker", CHECKERS)
+def test_wrong_arguments_results_and_options_are_flagged(checker, tmp_path):
+    (tmp_path / "user.py").write_text(TYPED)
+    (tmp_path / "photos").mkdir()
+    for name in ("__init__.py", "library.py", "tasks.py"):
+        (tmp_path / "photos" / name).write_text((ROOT / "examples/photos" / name).read_text())
+    command = [sys.executable, "-m", *CHECKERS[checker], "user.py", "photos"]
+    env = os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}  # or it asks for its latest version
+    report = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    flagged = set(re.findall(r"(\w+)\.py:(\d+)\S* (?:- )?error", report))
+    lines = enumerate(TYPED.splitlines(), 1)
+    assert flagged == {("user", str(n)) for n, line in lines if "# wrong" in line}, report

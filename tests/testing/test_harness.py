@@ -1,0 +1,180 @@
+import asyncio
+import os
+import sys
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from aqworker import App, InvalidArgument, Limit, Retry, TaskFailed, TaskRevoked, current_job, group
+from aqworker.testing import Harness
+from tests.support import processes, sample
+from tests.support.servers import free_port
+from tests.support.waiting import until_state
+
+
+@dataclass
+class Order:
+    number: int
+
+
+@pytest.fixture
+def aqworker_app():
+    return App(broker=f"amqp://127.0.0.1:{free_port()}", control_queue_durable=True)
+
+
+@pytest.fixture
+def app(harness):
+    return harness.app
+
+
+async def test_it_shows_what_was_enqueued_and_runs_nothing_until_told(app, harness):
+    @app.task(time_limit=5, rate_limit="1/h")
+    def ship(order: Order, *, fast: bool) -> int:
+        app.tasks["mail"].options(queue="undeclared").enqueue_sync(f"shipped {order.number}")
+        return order.number
+
+    @app.task(name="mail")
+    async def mail(text: str) -> None: ...
+
+    jobs = [await ship.options(stamps={"by": "me"}).enqueue(Order(n), fast=True) for n in (7, 8)]
+    first = harness.enqueued()[0]
+    assert (first.id, first.args, first.kwargs) == (jobs[0].id, (Order(7),), {"fast": True})
+    assert (first.stamps, (await jobs[0].status()).state) == ({"by": "me"}, "PENDING")
+    await harness.drain()
+    assert [await job.result(0) for job in jobs] == [7, 8]
+    assert sorted(job.args for job in harness.enqueued(mail)) == [("shipped 7",), ("shipped 8",)]
+    assert (await app.job(harness.enqueued("mail")[0].id).status()).state == "SUCCESS"
+    with pytest.raises(InvalidArgument, match="order"):
+        await ship.enqueue(7, fast=True)
+
+
+async def test_a_drain_finishes_workflows_and_limited_tasks(app, harness):
+    @app.task(limit=Limit(concurrency=1))
+    async def square(x: int) -> int:
+        return x * x
+
+    @app.task
+    def total(parts: list[int]) -> int:
+        return sum(parts)
+
+    job = await group(map(square.call, range(10))).then(total).enqueue()
+    await harness.drain()
+    assert await job.result(0) == 285
+    assert len(harness.enqueued()) == 11
+
+
+async def test_the_clock_moves_past_delays_retries_and_expiry_in_order(app, harness):
+    start, seen = datetime.now(UTC), []
+
+    @app.task(retry=Retry(3, backoff="1h", max_backoff="1 day", jitter=False))
+    async def flaky(name: str) -> None:
+        seen.append((name, round((datetime.now(UTC) - start) / timedelta(minutes=30)) / 2))
+        assert name != "retried" or current_job().attempt == 3
+
+    await flaky.enqueue("retried")
+    await flaky.options(countdown="2h").enqueue("delayed")
+    late = await flaky.options(countdown="90 min", expires="1h").enqueue("expired")
+    await harness.advance("59 min")
+    assert seen == [("retried", 0)]
+    await harness.advance(start + timedelta(hours=4))
+    assert seen == [("retried", 0), ("retried", 1), ("delayed", 2), ("retried", 3)]
+    assert len(harness.enqueued()) == 3
+    with pytest.raises(TaskRevoked):
+        await late.result(0)
+
+
+async def test_each_tick_of_each_schedule_runs_at_its_time(app, harness):
+    hours = []
+
+    @app.task
+    async def note(name: str) -> None:
+        hours.append((name, datetime.now(UTC).hour))
+
+    app.schedule("nightly", note.call("nightly"), cron="0 3 * * *")
+    app.schedule("hourly", note.call("hourly"), every="1h")
+    await harness.advance("1 day")
+    assert sorted(hours) == [*(("hourly", hour) for hour in range(24)), ("nightly", 3)]
+
+
+async def test_a_failure_is_raised_once_unless_it_is_expected(app, harness):
+    @app.task
+    async def fail() -> None:
+        raise LookupError("no such order")
+
+    await fail.enqueue()
+    with pytest.raises(TaskFailed, match="no such order"):
+        await harness.drain()
+    await fail.enqueue()
+    await harness.drain(check=False)
+    await harness.drain()
+    assert len(await app.dead_letters.list()) == 2
+
+
+async def test_a_replaced_resource_is_not_opened(app, harness):
+    @app.resource
+    def database():
+        raise OSError("no server here")
+        yield
+
+    @app.task
+    def ask() -> str:
+        return database.get()
+
+    harness.replace(database, "fake")
+    job = await ask.enqueue()
+    await harness.drain()
+    assert await job.result(0) == "fake"
+
+
+async def test_a_running_job_can_be_watched_and_one_that_hangs_is_named(app, harness):
+    @app.task
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    async with harness.worker():
+        job = await hang.enqueue()
+        await until_state(job, "STARTED")
+        await job.revoke(terminate=True)
+        await harness.drain()
+    harness.timeout = 0.5
+    await hang.enqueue()
+    with pytest.raises(TimeoutError, match=r"Running: .*hang"):
+        await harness.drain()
+
+
+def test_a_sync_test_leaves_the_app_and_the_clock_as_they_were(aqworker_app):
+    app, runs = aqworker_app, []
+    task = app.task(lambda: runs.append(1), name="task", time_limit=5)
+    before = (app.conf.broker_url, task.spec)
+    for count in (1, 2):
+        with Harness(app) as harness:
+            task.options(countdown="1 week").enqueue_sync()
+            harness.drain_sync()
+            assert len(runs) == count - 1
+            harness.advance_sync("1 week")
+            assert (len(runs), len(harness.enqueued())) == (count, 1)
+            moved = time.time()
+        assert time.time() < moved - 86_400
+    assert (app.conf.broker_url, task.spec) == before
+
+
+async def test_the_real_pool_can_be_had():
+    async with Harness(sample.app, processes=True) as harness:
+        job = await sample.pid.enqueue()
+        await harness.drain()
+        assert await job.result(0) != os.getpid()
+
+
+async def test_pytest_finds_the_fixture_and_the_only_app(tmp_path):
+    (tmp_path / "test_shop.py").write_text(
+        "from aqworker import App\n"
+        "task = App().task(lambda: None, name='task')\n"
+        "def test_it(harness):\n"
+        "    task.enqueue_sync()\n"
+        "    harness.drain_sync()\n"
+        "    assert len(harness.enqueued(task)) == 1\n"
+    )
+    done = await processes.run(sys.executable, "-m", "pytest", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
