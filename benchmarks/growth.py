@@ -51,7 +51,9 @@ async def drain(url, folder, calls, queues=("default",)):
         async with worker(url, folder, "-Q", ",".join(queues)) as process:
             (started, before), sizes = await progress(), []
             now, done = started, before
+            assert done < len(calls), "it was over before it could be timed"
             while done < len(calls):
+                assert now < started + 300, f"only {done:,} of {len(calls):,} tasks ran"
                 await asyncio.sleep(0.05)
                 sizes.append(process.memory_info().rss / 1e6)
                 now, done = await progress()
@@ -103,7 +105,7 @@ def on_redis(folder):
     costs = []
     for size, count in ((100, 100_000), (10_000, 40_000), (100_000, 6000), (MILLION, 1000)):
         rate, megabytes = run(drain, [take.call("x" * size)] * count)
-        costs.append(1 / rate / size)
+        costs.append(1 / rate / (size + 5000))  # a task costs about as much as 5 kB do
         text = f"Payload of {size:,} B: {rate:,.0f} tasks/s, {rate * size / 1e6:,.0f} MB/s"
         yield f"{text}, in {megabytes:.0f} MB", costs[-1] < 2 * min(costs)
 

@@ -1,6 +1,8 @@
 """aqworker, with its default settings."""
 
+import asyncio
 import contextlib
+from dataclasses import astuple
 
 import tally
 
@@ -34,5 +36,18 @@ async def connect():
         yield task.enqueue
 
 
+async def until_settled():
+    """Wait until nothing is left on the broker, and each result is stored."""
+    async with app:
+        while any(astuple((await app.queues.stats("default"))["default"])):
+            await asyncio.sleep(0.05)
+    if tally.KEEP_RESULTS and tally.URL.startswith("redis"):
+        import redis
+
+        with redis.from_url(tally.URL) as client:
+            records = client.mget(client.keys(f"{tally.NAME}:job:*"))
+        assert sum(b'"SUCCESS"' in record for record in records) == tally.TASKS
+
+
 if __name__ == "__main__":
-    tally.main_async(connect)
+    tally.main_async(connect, until_settled)

@@ -56,7 +56,7 @@ async def work_redis():
 async def open_channel():
     import aiormq
 
-    channel = await (await aiormq.connect(tally.URL)).channel()
+    channel = await (await aiormq.connect(tally.URL)).channel(frame_buffer_size=1000)
     await channel.queue_declare(tally.NAME, durable=True, arguments={"x-queue-type": "quorum"})
     return channel
 

@@ -24,6 +24,7 @@ def _shared(name):
 
 
 _ran, _sent = _shared("ran"), _shared("sent")
+TASKS = len(_ran)
 
 
 def tick(number):

@@ -1,7 +1,6 @@
 """python -m benchmarks.race: every contender in turn, on private servers."""
 
 import argparse
-import contextlib
 import os
 import platform
 import statistics
@@ -44,23 +43,22 @@ def race(trials, rounds, progress):
 
 
 def main():
+    names = list(dict.fromkeys(line.trial for line in LINES))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--trials", nargs="+", choices=names, default=names)
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     options = parser.parse_args()
     console = Console(width=None if sys.stdout.isatty() else 190, highlight=False)
-    trials = {name: TRIALS[name] for name in options.trials}
+    lines = [line for line in LINES if line.trial in options.trials]
+    trials = {name: TRIALS[name] for line in lines for name in (line.trial, line.our_trial) if name}
     field = {each.name: each for trial in trials.values() for each in trial.contenders}
     with console.status("installing the peers"):
         versions = [contender.install() for contender in field.values()]
     with Progress(console=console, auto_refresh=False) as progress:  # which would take CPU
         medians = race(trials, options.rounds, progress)
 
-    standings = []
-    for line in LINES:
-        with contextlib.suppress(KeyError):  # its trial was left out
-            standings.append(report.standing(line, medians))
+    standings = [report.standing(line, medians) for line in lines]
     console.print(report.in_full(standings, list(field)), report.against_targets(standings))
     console.print(
         f"{options.rounds} rounds on {os.cpu_count()} {platform.machine()} cores, with Python "

@@ -29,6 +29,7 @@ TRIALS = {
         turns.throughput,
         (AQWORKER._replace(scale=5), *ON_RABBITMQ, BARE._replace(scale=3)),
     ),
+    "replies": Trial("amqp", turns.enqueueing, (AQWORKER,)),
     "pool": Trial("redis", turns.pooled, (_TWO_PROCESSES, PREFORK)),
     "cpu": Trial("redis", turns.burning, (_TWO_PROCESSES, BARE)),
     "naps": Trial("redis", turns.napping, (AQWORKER.with_options("--coroutines 5000"),)),
@@ -45,7 +46,7 @@ class Line(NamedTuple):
     rival: str | float | None = None
     """A contender's name or an ideal figure. Without either, the best peer."""
     our_trial: str | None = None
-    """aqworker keeps results by default, and that costs it a write at each enqueue."""
+    """aqworker keeps results by default, and that costs it a record or a mailbox each time."""
 
 
 LINES = [
@@ -56,7 +57,7 @@ LINES = [
     Line("Redis: enqueue to start, p50", "idle", "p50", 1, "ms"),
     Line("Redis: enqueue to start, p99", "idle", "p99", 1, "ms"),
     Line("RabbitMQ: drain", "amqp", "rate", 1.7),
-    Line("RabbitMQ: enqueue, 100 callers", "amqp", "hundred", 1.3),
+    Line("RabbitMQ: enqueue, 100 callers", "amqp", "hundred", 1.3, our_trial="replies"),
     Line("No-ops in two pool processes", "pool", "rate", 5),
     Line("50 ms of CPU on two processes", "cpu", "rate", 0.95, rival="bare"),
     Line("5,000 coroutines that sleep 1 s", "naps", "rate", 0.95, rival=5000),

@@ -48,7 +48,7 @@ class Turn(contextlib.ExitStack):
 
     def send(self, first, end, callers=100, pause=0):
         """Return the rate, from when every caller has connected and sent one."""
-        self._start(f"python on_{{name}}.py send {first} {end} {callers} {pause}").wait()
+        self._call(f"send {first} {end} {callers} {pause}", "could not send")
         times = sorted(self.sent[first:end])
         self._require(times[0], "did not send every task")
         times = times[2 * callers :]
@@ -73,6 +73,8 @@ class Turn(contextlib.ExitStack):
         cpu_before, since = self.cpu(), time.monotonic()
         self.wait(self.tasks)
         cpu, ran = self.cpu() - cpu_before, self.ran
+        if self.contender.name == "aqworker":
+            self._call("check", "did not settle every task")
         timed = sum(at > since for at in ran) or 1
         return {"rate": (self.tasks - 1) / (max(ran) - min(ran)), "cpu": cpu / timed * 1e6}
 
@@ -90,6 +92,12 @@ class Turn(contextlib.ExitStack):
         with (self.folder / name).open("w+b") as file:
             file.truncate(8 * self.tasks)
             return self.enter_context(mmap.mmap(file.fileno(), 0))
+
+    def _call(self, words, complaint):
+        process = self._start(f"python on_{{name}}.py {words}")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(120)
+        self._require(process.returncode == 0, complaint)
 
     def _start(self, command):
         program, *arguments = command.format(name=self.contender.name).split()
@@ -122,6 +130,13 @@ def throughput(contender, url, results=False, tasks=TASKS):
     with Turn(contender, url, tasks * contender.scale, results=results) as turn:
         one, hundred = turn.send(0, _FROM_ONE_CALLER, 1), turn.send(_FROM_ONE_CALLER, turn.tasks)
         return {"one": one, "hundred": hundred, **turn.drain()}
+
+
+def enqueueing(contender, url):
+    with Turn(contender, url, 3 * TASKS, results=True) as turn:
+        rate = turn.send(0, turn.tasks)
+        turn.drain()
+        return {"hundred": rate}
 
 
 def idle(contender, url, results=False):

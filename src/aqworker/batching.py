@@ -13,6 +13,7 @@ Reply = TypeVar("Reply")
 
 MAX_ITEMS = 1000
 MAX_BYTES = 4 * 2**20
+_SMALLEST_HALF = 30
 
 
 class Backlog(Generic[Item]):
@@ -74,16 +75,22 @@ class Backlog(Generic[Item]):
 class Batcher(Generic[Item, Reply]):
     """Lets concurrent callers share a round trip, each with an answer of its own.
 
-    `send` returns a reply or an exception for each item, or raises for all of them.
+    `send` returns a reply or an exception for each item, or raises for all of them. If it is
+    `pipelined`, which means that calls made together keep their order and overlap, a large batch
+    goes in two halves. The first half's callers then go on while the server works on the second.
     """
 
     def __init__(
-        self, send: Callable[[list[Item]], Awaitable[Sequence[Reply | Exception]]]
+        self,
+        send: Callable[[list[Item]], Awaitable[Sequence[Reply | Exception]]],
+        pipelined: bool = False,
     ) -> None:
         self._send = send
         self._closed = False
         self._loop = asyncio.get_running_loop()
-        self._backlog: Backlog[tuple[Item, asyncio.Future[Reply]]] = Backlog(self._answer)
+        self._backlog: Backlog[tuple[Item, asyncio.Future[Reply]]] = Backlog(
+            self._answer_in_halves if pipelined else self._answer
+        )
 
     def submit(self, item: Item, size: int = 0) -> asyncio.Future[Reply]:
         """Cancelling the future withdraws the item if it is still here, and affects no other."""
@@ -101,6 +108,12 @@ class Batcher(Generic[Item, Reply]):
         self._closed = True
         await self._backlog.close()
         self._refuse_waiting("the connection was closed")
+
+    async def _answer_in_halves(self, batch: list[tuple[Item, asyncio.Future[Reply]]]) -> None:
+        if (half := len(batch) // 2) < _SMALLEST_HALF:
+            await self._answer(batch)
+        else:
+            await asyncio.gather(self._answer(batch[:half]), self._answer(batch[half:]))
 
     async def _answer(self, batch: list[tuple[Item, asyncio.Future[Reply]]]) -> None:
         batch = [request for request in batch if not request[1].done()]

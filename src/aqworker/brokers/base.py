@@ -148,6 +148,8 @@ class Broker(ABC):
     """The longest delay that `publish` honours, in seconds."""
     keeps_serials = True
     """Whether it has `serial` and `publish_once`. If not, it has `try_lock`."""
+    pipelines = False
+    """Whether publishes that are begun together keep their order, and overlap."""
     probes_freely = True
     """Whether asking about a lane that does not exist costs next to nothing."""
 

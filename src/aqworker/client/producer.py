@@ -58,7 +58,9 @@ class Producer:
         self._recorder = recorder
         self._replies = replies
         self._settings = settings
-        self._batcher: Batcher[_Parcel, None] = Batcher(self._publish)
+        self._batcher: Batcher[_Parcel, None] = Batcher(
+            self._publish, backend.broker.pipelines and backend.shares_connection
+        )
         lifetime = 2 * settings.broker_connection_timeout
         self._claims = None if backend.store is None else Claims(backend.store, lifetime)
         self._claiming: set[asyncio.Task[None]] = set()

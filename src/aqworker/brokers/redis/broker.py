@@ -37,6 +37,7 @@ _PAGE = 100
 
 class RedisBroker(Broker):
     max_delay = units.LONGEST
+    pipelines = True
 
     def __init__(self, connection: RedisConnection, options: BrokerOptions) -> None:
         self._redis = connection

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import ssl
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from aqworker.urls import Server, Url
 
 _WORTH_A_WRITE = 50
 """A command of more words than this keeps the server busy for longer than a write takes."""
+_WARM = 0.02
 _CLOSED = "the connection was closed"
 _MISCONFIGURED = ("NOAUTH", "WRONGPASS", "NOPERM", "DENIED", "ERR AUTH", "ERR DB index")
 
@@ -96,7 +97,7 @@ class Line:
         if not self._waiting:
             self._loop.call_soon(self._flush)
         self._waiting.append((command, reply))
-        if len(command) > _WORTH_A_WRITE:
+        if len(command) > _WORTH_A_WRITE and self._is_warm():
             self._flush()  # so that the server works while this turn of the loop goes on
         return reply
 
@@ -140,7 +141,7 @@ class Line:
             return
         if "against a read only replica" in text:  # which a script's error may wrap
             self._guide.doubt(demoted=True)
-        reply.set_exception(self._explain(text))
+        reply.set_exception(self._explain(text.partition(", with args")[0]))  # or a password
 
     def on_end(self, wire: Wire, reason: str, unanswered: Sequence[Request]) -> None:
         error = BrokerUnavailable(f"cannot reach {self._url}: {reason}", outcome_unknown=True)
@@ -149,6 +150,10 @@ class Line:
             self._wire = None
             self._guide.doubt(demoted=False)
             self.on_lost(error)
+
+    def _is_warm(self) -> bool:
+        """Otherwise the loop must first have a turn, to see whether the server has hung up."""
+        return self._wire is not None and time.monotonic() - self._wire.heard_at < _WARM
 
     def _flush(self) -> None:
         if self._connecting is not None or not self._waiting:
@@ -178,7 +183,7 @@ class Line:
                 if self._wire is None:
                     self._wire, self._place = await self._open(place), place
             self._write_waiting(self._wire)
-        except (OSError, AqworkerError, UnicodeError) as error:
+        except Exception as error:
             self._guide.doubt(demoted=False)
             self._refuse_waiting(self._unreachable(error))
         finally:
@@ -193,7 +198,7 @@ class Line:
             await self._loop.create_connection(lambda: wire, host, port, ssl=self._options.tls)
         try:
             # One at a time, so that no command can run under another user or database.
-            for command in self._login.commands():
+            for command in self._login.commands() or [("PING",)]:
                 wire.write([(command, reply := self._loop.create_future())])
                 await reply
             if not wire.is_open:
@@ -209,7 +214,7 @@ class Line:
         )
 
     def _explain(self, refusal: str) -> AqworkerError:
-        if refusal.startswith(_MISCONFIGURED):
+        if refusal.startswith(_MISCONFIGURED) or "'AUTH'" in refusal:
             return ImproperlyConfigured(f"cannot use {self._url}: {refusal}")
         if refusal.startswith(("MOVED", "CROSSSLOT")) and self._url.topology != "cluster":
             return ImproperlyConfigured(
@@ -225,7 +230,7 @@ class Line:
             return error
         if isinstance(error, BrokerUnavailable):
             return BrokerUnavailable(str(error))
-        if isinstance(error, ssl.SSLCertVerificationError | UnicodeError):
+        if isinstance(error, ValueError):  # such as a certificate that does not verify
             return ImproperlyConfigured(f"cannot use {self._url}: {error}")
         silent = isinstance(error, TimeoutError)
         reason = f"no answer within {self._timeout:g} s" if silent else str(error) or _CLOSED

@@ -5,13 +5,13 @@ import ssl
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from aqworker import names
 from aqworker.errors import ImproperlyConfigured
 from aqworker.urls import Url
 
 _OF_LOGIN = ("db", "username", "password", "sentinel_username", "sentinel_password")
-_OF_TLS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
-_YES_OR_NO = dict.fromkeys(("required", "cert_required", "true", "yes", "1"), True)
+_OF_TLS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password")
+_OF_TLS_CHECKS = ("ssl_cert_reqs", "ssl_check_hostname")
+_YES_OR_NO = dict.fromkeys(("required", "cert_required", "optional", "true", "yes", "1"), True)
 _YES_OR_NO |= dict.fromkeys(("none", "cert_none", "false", "no", "0"), False)
 
 
@@ -35,12 +35,14 @@ class Options:
         parts = urlsplit(url.address)
         self._query = query = dict(parse_qsl(parts.query))
         self._is_tls = parts.scheme == "rediss"
-        known = _OF_LOGIN + (_OF_TLS if self._is_tls else ())
+        known = _OF_LOGIN + (_OF_TLS + _OF_TLS_CHECKS if self._is_tls else ())
         for name in query.keys() - known:
-            if name in _OF_TLS:
+            if name in _OF_TLS + _OF_TLS_CHECKS:
                 raise self._bad(f"{name} needs TLS. Write rediss")
-            hint = names.suggestion(name, known) or f" It takes {', '.join(known)}"
-            raise self._bad(f"{name if name.isidentifier() else 'one'} is unknown.{hint}")
+            raise self._bad(
+                f"{name if name.isidentifier() else 'one'} does not apply. It takes "
+                f"{', '.join(known)}. For time-outs, set broker_connection_timeout"
+            )
         self.socket_path = unquote(parts.path) if parts.scheme == "unix" else None
         db = query.get("db", "0" if self.socket_path else parts.path[1:])
         if not db.isdecimal():
@@ -58,10 +60,15 @@ class Options:
     def tls(self) -> ssl.SSLContext | None:
         if not self._is_tls:
             return None
+        option = self._query.get
         try:
-            context = ssl.create_default_context(cafile=self._query.get("ssl_ca_certs"))
-            if certificate := self._query.get("ssl_certfile"):
-                context.load_cert_chain(certificate, self._query.get("ssl_keyfile"))
+            context = ssl.create_default_context(
+                cafile=option("ssl_ca_certs"), capath=option("ssl_ca_path")
+            )
+            if certificate := option("ssl_certfile"):
+                context.load_cert_chain(
+                    certificate, option("ssl_keyfile"), option("ssl_password", "")
+                )
         except OSError as error:
             raise self._bad(f"a file of its ssl_ options is missing or unfit: {error}") from None
         verifies = self._is_on("ssl_cert_reqs")

@@ -1,6 +1,7 @@
 """One open socket to Redis. Any number of requests may be on their way, and replies keep order."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
@@ -32,6 +33,7 @@ class Wire(asyncio.Protocol):
 
     def __init__(self, owner: Owner, patience: float, on_message: OnMessage | None) -> None:
         self.is_open = True
+        self.heard_at = 0.0
         self._owner = owner
         self._patience = patience
         self._on_message = on_message
@@ -44,13 +46,20 @@ class Wire(asyncio.Protocol):
     def write(self, requests: Sequence[Request]) -> None:
         if not self._unanswered:
             self._silence = 0
-        self._unanswered += requests
+        packed = []
+        for request in requests:
+            try:
+                packed.append(_pack(request[0]))
+            except (TypeError, ValueError) as error:  # it will have no reply to wait for
+                request[1].set_exception(error)
+            else:
+                self._unanswered.append(request)
         if self._transport.is_closing():
-            return self.end("the connection was closed")
-        self._transport.write(b"".join([_pack(command) for command, _ in requests]))
+            self.end("the connection was closed")
+            return
+        self._transport.write(b"".join(packed))
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._tick, self._watch)
-        return None
 
     def end(self, reason: str) -> None:
         if self.is_open:
@@ -70,7 +79,7 @@ class Wire(asyncio.Protocol):
         self.end(str(exc or "") or "the server closed the connection")
 
     def data_received(self, data: bytes) -> None:
-        self._silence = 0
+        self._silence, self.heard_at = 0, time.monotonic()
         self._reader.feed(data)
         try:
             while self.is_open and (reply := self._reader.gets()) is not False:

@@ -1,4 +1,4 @@
--- Stores jobs' records, and pushes each to its followers.
+-- Stores jobs' records, and pushes each change to its followers.
 -- KEYS: the jobs
 -- ARGV: prefix of the channels, 1 if followers may be on other servers, then for each job: value,
 --       lifetime in ms
@@ -15,7 +15,7 @@ local stored, written, followers = redis.call('MGET', unpack(KEYS)), {}, nil
 for index, key in ipairs(KEYS) do
   local value, old = ARGV[2 * index + 1], written[key] or stored[index]
   if not old or replaces(value, old) then
-    local is_new_job = not old and string.sub(value, 1, 4) == '0 1 '  -- nobody follows it yet
+    local is_new_job = not old and string.sub(value, 1, 4) == '0 1 '  -- a wait needs a record
     if not is_new_job and not followers then
       followers = count_followers()
       -- A full Redis refuses a script's writes only until it has made one that needs no memory,
