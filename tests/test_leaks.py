@@ -70,10 +70,9 @@ async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
         await until(lambda: not server.call("PUBSUB", "CHANNELS", f"*{conf['namespace']}*"))
         assert set(server.call("KEYS", f"{conf['namespace']}:*")) <= {f"{conf['namespace']}:queues"}
     else:
-        listed = request.getfixturevalue("rabbit_server").ctl("list_queues", "name", "consumers")
-        ours = [line.split() for line in listed.splitlines() if conf["namespace"] in line]
-        assert {consumers for _, consumers in ours} == {"0"}
-        assert not [name for name, _ in ours if "listener" in name]
+        ctl, ours = request.getfixturevalue("rabbit_server").ctl, conf["namespace"]
+        await until(lambda: ours not in ctl("list_consumers", "queue_name"))
+        await until(lambda: f"{ours}.listener" not in ctl("list_queues", "name"))
 
 
 async def test_abandoned_inspects_leave_nothing_in_a_process_that_lives_on(app):

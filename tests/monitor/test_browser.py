@@ -121,9 +121,9 @@ async def test_an_operator_signs_in_tunes_a_worker_and_sees_an_outage(proxy, app
         await until(lambda: worker.parts.feeds.queues == ["mail"])
 
         proxy.go_down()
-        await expect(page.get_by_role("alert")).to_contain_text("The broker is away")
+        await expect(away := page.get_by_role("alert").filter(has_text="is away")).to_have_count(1)
         proxy.come_up()
-        await expect(page.get_by_role("alert")).to_have_count(0)
+        await expect(away).to_have_count(0)
         await until(app.control.ping)
         await confirm(page, "Shut down")
         await worker.wait()

@@ -55,7 +55,7 @@ class Wire(asyncio.Protocol):
             else:
                 self._unanswered.append(request)
         if self._transport.is_closing():
-            self.end("the connection was closed")
+            self.end("the server closed the connection")
             return
         self._transport.write(b"".join(packed))
         if self._timer is None:
@@ -65,9 +65,9 @@ class Wire(asyncio.Protocol):
         if self.is_open:
             self.is_open = False
             self._transport.abort()
-            if self._timer is not None:
-                self._timer.cancel()
-            self._owner.on_end(self, reason, self._unanswered)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._owner.on_end(self, reason, self._unanswered)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
