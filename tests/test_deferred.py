@@ -3,7 +3,15 @@ import contextlib
 
 import pytest
 
-from aqworker import EnqueueFailed, Middleware, PayloadTooLarge, ResultUnavailable, group
+from aqworker import (
+    EnqueueFailed,
+    JobExists,
+    Middleware,
+    PayloadTooLarge,
+    ResultUnavailable,
+    current_job,
+    group,
+)
 from tests.support.waiting import results, until, until_letters, until_stats
 
 
@@ -11,15 +19,7 @@ async def ready(app):
     return (await app.queues.stats("default"))["default"].ready
 
 
-async def test_all_kinds_of_enqueue_are_held_and_then_sent_as_one_batch(app, double):
-    batches = []
-
-    class Counting(Middleware):
-        def around_enqueue(self, enqueueing):
-            batches.append(len(enqueueing.jobs))
-            yield
-
-    app.add_middleware(Counting())
+async def test_all_kinds_of_enqueue_are_held_and_then_sent(app, double):
     async with app.deferred():
         jobs = [
             await double.enqueue(1),
@@ -34,7 +34,16 @@ async def test_all_kinds_of_enqueue_are_held_and_then_sent_as_one_batch(app, dou
             await jobs[0].result()
     async with app.worker():
         assert await results(jobs) == [2, 4, 6, 8, [10], 12]
-    assert batches == [6]
+
+
+@pytest.mark.on("redis")
+async def test_they_go_as_one_batch(proxy, app, double):
+    await double.enqueue(0)
+    before = proxy.requests
+    async with app.deferred():
+        for number in range(10):
+            await double.enqueue(number)
+    assert (proxy.requests - before, await ready(app)) == (1, 11)
 
 
 @pytest.mark.on("sqlite")
@@ -78,6 +87,48 @@ class TestBlocks:
         over.set()
         await straggler
         assert await ready(app) == 2
+
+    async def test_a_straggler_of_a_failed_block_is_refused(self, app, double):
+        with contextlib.suppress(LookupError):
+            async with app.deferred():
+                straggler = asyncio.create_task(double.enqueue(1))
+                raise LookupError
+        with pytest.raises(EnqueueFailed, match="block that has failed"):
+            await straggler
+
+    async def test_a_block_that_could_hold_nothing_says_so(self, app):
+        block = app.deferred()
+        await asyncio.to_thread(block.__enter__)  # as FastAPI enters a plain dependency
+        with pytest.raises(RuntimeError, match="different contexts"):
+            block.__exit__(None)
+
+    async def test_middleware_runs_at_each_enqueue_while_the_block_can_fail(self, app):
+        tenants = ["a", "b"]
+
+        class Tenants(Middleware):
+            def around_enqueue(self, enqueueing):
+                enqueueing.headers["tenant"] = tenants.pop(0)
+                yield
+
+        @app.task
+        async def whose() -> str:
+            return current_job().headers["tenant"]
+
+        app.add_middleware(Tenants())
+        async with app.deferred():
+            jobs = [await whose.enqueue(), await whose.enqueue()]
+            with pytest.raises(EnqueueFailed, match="IndexError"):
+                await whose.enqueue()
+        async with app.worker():
+            assert await results(jobs) == ["a", "b"]
+
+    async def test_a_taken_id_holds_back_no_other(self, app, double):
+        await double.options(id="taken").enqueue(0)
+        calls = [double.options(id="taken").call(0), *map(double.call, range(2500))]
+        with pytest.raises(JobExists, match="2500 were enqueued"):
+            async with app.deferred():
+                await app.enqueue_many(calls)
+        assert await ready(app) == 2501
 
     async def test_sync_code_can_use_it(self, app, double):
         def view():

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 
 import pytest
@@ -140,6 +141,28 @@ async def test_it_can_turn_an_error_into_a_retry(app):
     add(app, around_run=patient)
     async with app.worker():
         assert await (await busy.enqueue()).result(20) == 3
+
+
+async def test_it_sees_time_limits_and_data_that_does_not_fit(app):
+    seen = []
+
+    def report(self, job):
+        try:
+            yield
+        except Exception as error:
+            seen.append(str(error))
+
+    @app.task(time_limit=0.05, retry=Retry(on=ValueError))
+    async def odd(nap: float) -> object:
+        await asyncio.sleep(nap)
+        return object()
+
+    add(app, around_run=report)
+    async with app.worker():
+        await app.enqueue_many([odd.call(0), odd.call(60)])
+        letters = await until_letters(app, 2)
+    assert [each.failure.type for each in letters] == ["InvalidArgument", "TimeLimitExceeded"]
+    assert ("cannot be sent" in seen[0], "time limit" in seen[1], len(seen)) == (True, True, 2)
 
 
 async def test_a_schedule_outlives_a_failing_middleware(app):

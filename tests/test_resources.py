@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from aqworker import App, AqworkerError, ImproperlyConfigured, TaskFailed
-from tests.support.waiting import lines, until
+from tests.support.waiting import lines, until, until_stats
 
 pytestmark = pytest.mark.on("redis")
 EQUIPPED = "tests.support.equipped"
@@ -98,8 +98,8 @@ async def test_two_workers_in_one_process_each_have_their_own(app):
         assert [await job.result(20) for job in jobs] == [0, 1]
 
 
-async def test_a_resource_whose_task_group_fails_stops_the_worker(app):
-    gate = asyncio.Event()
+async def test_a_resource_whose_task_group_fails_stops_the_worker_and_spares_its_tasks(app):
+    gate, uses = asyncio.Event(), []
 
     async def keep_alive():
         await gate.wait()
@@ -111,12 +111,21 @@ async def test_a_resource_whose_task_group_fails_stops_the_worker(app):
             background.create_task(keep_alive())
             yield
 
+    @app.task
+    async def use() -> None:
+        while True:
+            uses.append(session.get())
+            await asyncio.sleep(0)
+
+    await app.enqueue_many([use.call()] * 150)
     stack = contextlib.AsyncExitStack()
     worker = await stack.enter_async_context(app.worker())
+    await until(lambda: uses)
     gate.set()
     await until(lambda: worker.stopping)
     with pytest.raises(AqworkerError, match="session has broken"):
         await stack.aclose()
+    await until_stats(app, ready=150, dead=0)
 
 
 async def test_a_direct_call_can_have_a_replacement(equipped):

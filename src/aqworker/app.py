@@ -113,7 +113,7 @@ class App:
                 f"Give {_origin(function)} another with name="
             )
         if spec.queue is not None:
-            self._client.queues_of_tasks.append(spec.queue)
+            self._client.router.queues_of_tasks.append(spec.queue)
         kind = AsyncTask if spec.executor == "loop" else SyncTask
         self._tasks[spec.name] = kind(function, spec, self._client, self._find_codec)
         return self._tasks[spec.name]
@@ -230,11 +230,11 @@ class App:
     def choose_queues(self, wanted: Iterable[str] | None, settings: Settings) -> list[str]:
         """Check the queues that a worker is asked to consume. By default they are the app's own."""
         if wanted is None:
-            return self._client.declared_queues(settings)
+            return self._client.router.declared_queues(settings)
         listed = [wanted] if isinstance(wanted, str) else wanted
         chosen = list(dict.fromkeys(read("a queue's name", names.name, each) for each in listed))
         for queue in chosen:
-            self._client.check_queue(queue, settings)
+            self._client.router.check_queue(queue, settings)
         return chosen
 
     def worker(

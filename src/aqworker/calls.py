@@ -153,7 +153,9 @@ class Call(Work[R_co]):
             client.require_store(f"{target.name}: {'unique' if options.unique else 'a Limit'}")
         if options.limit_key is not None and target.limited is False:
             raise InvalidArgument(f"{target.name} has no Limit, so limit_key would mean nothing")
-        queue, priority = client.route(target.name, options.queue or target.queue, options.priority)
+        queue, priority = client.router.route(
+            target.name, options.queue or target.queue, options.priority
+        )
         ignore = (
             settings.task_ignore_result if target.ignore_result is None else target.ignore_result
         )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from aqworker import lanes, message
 from aqworker.client import Client
-from aqworker.client.plans import Draft
+from aqworker.client.plans import Draft, Plan
 from aqworker.codec import read_plain
 from aqworker.errors import DeadLetterNotFound, InvalidArgument
 from aqworker.jobs import FindCodec, Job
@@ -105,7 +105,8 @@ class DeadLetters:
                     if ids is None:
                         continue
                     raise InvalidArgument(f"{letter.id!r} cannot be replayed: {error}") from None
-                await self._client.session().producer.send([draft])
+                with self._client.intercepted(Plan([draft])):  # but no `deferred` block holds it
+                    await self._client.session().producer.send([draft])
                 await remove()  # only now, so that a crash repeats a replay and never loses one
                 jobs.append(Job(draft.message.id, self._client, self._find_codec, draft))
         return jobs

@@ -16,7 +16,7 @@ class Deferred:
 
     def __enter__(self) -> None:
         self._outbox = Outbox(self._client.outbox.get())
-        self._client.outbox.set(self._outbox)
+        self._token = self._client.outbox.set(self._outbox)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if plan := self._leave(succeeded=kind is None):
@@ -32,8 +32,15 @@ class Deferred:
 
     def _leave(self, succeeded: bool) -> Plan | None:
         """Return what is to be sent now."""
-        plan, outer = self._outbox.close(), self._outbox.outer
-        self._client.outbox.set(outer)
+        plan, outer = self._outbox.close(failed=not succeeded), self._outbox.outer
+        try:
+            self._client.outbox.reset(self._token)
+        except ValueError:
+            if not plan.starts:
+                raise RuntimeError(
+                    "deferred() began and ended in different contexts, so it held nothing. "
+                    "Make a FastAPI dependency that uses it an async def"
+                ) from None
         if not succeeded or not plan.starts or (outer is not None and outer.hold(plan)):
             return None
         return plan

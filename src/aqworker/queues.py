@@ -33,7 +33,7 @@ class Queues:
         in_use = await self._client.session().backend.broker.known_queues(
             [lane.track for lane in self.lanes("")]
         )
-        return sorted(in_use.union(self._client.declared_queues()))
+        return sorted(in_use.union(self._client.router.declared_queues()))
 
     async def stats(self, *queues: str) -> dict[str, QueueStats]:
         """Count the tasks in each queue."""

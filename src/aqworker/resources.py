@@ -89,8 +89,12 @@ class Resource(Generic[T]):
         finally:
             self._replacements.pop()
 
+    @property
+    def is_replaced(self) -> bool:
+        return bool(self._replacements)
+
     def needs_opening(self, shelf: Shelf) -> bool:
-        return not self._replacements and self.key not in shelf
+        return not self.is_replaced and self.key not in shelf
 
     @contextlib.contextmanager
     def opened(self, shelf: Shelf) -> Iterator[None]:

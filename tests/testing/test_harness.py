@@ -7,7 +7,17 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from aqworker import App, InvalidArgument, Limit, Retry, TaskFailed, TaskRevoked, current_job, group
+from aqworker import (
+    App,
+    ImproperlyConfigured,
+    InvalidArgument,
+    Limit,
+    Retry,
+    TaskFailed,
+    TaskRevoked,
+    current_job,
+    group,
+)
 from aqworker.testing import Harness
 from tests.support import processes, sample
 from tests.support.servers import free_port
@@ -126,6 +136,19 @@ async def test_a_replaced_resource_is_not_opened(app, harness):
     job = await ask.enqueue()
     await harness.drain()
     assert await job.result(0) == "fake"
+    harness.processes = True
+    with pytest.raises(InvalidArgument, match="cannot be replaced in other processes"):
+        await harness.drain()
+
+
+async def test_a_misspelled_name_and_a_worker_on_the_real_broker_are_refused(tmp_path):
+    app = App(broker=f"sqlite:///{tmp_path}/real.db")
+    app.task(asyncio.sleep, name="sleep")
+    async with app, app.worker():
+        with pytest.raises(ImproperlyConfigured, match="real broker"):
+            Harness(app).__enter__()
+    with Harness(app) as harness, pytest.raises(InvalidArgument, match="Did you mean 'sleep'"):
+        harness.enqueued("slep")
 
 
 async def test_a_running_job_can_be_watched_and_one_that_hangs_is_named(app, harness):

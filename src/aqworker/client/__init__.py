@@ -1,5 +1,5 @@
 """The sending side: an app's connections, and how messages and records pass over them."""
 
-from aqworker.client.sessions import Client, Session
+from aqworker.client.client import Client
 
-__all__ = ["Client", "Session"]
+__all__ = ["Client"]

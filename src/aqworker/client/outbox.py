@@ -3,6 +3,7 @@
 import threading
 
 from aqworker.client.plans import Plan
+from aqworker.errors import EnqueueFailed
 
 
 class Outbox:
@@ -11,6 +12,7 @@ class Outbox:
     def __init__(self, outer: "Outbox | None") -> None:
         self.outer = outer
         self._held: Plan | None = Plan()
+        self._failed = False
         self._lock = threading.Lock()
 
     def hold(self, plan: Plan) -> bool:
@@ -21,9 +23,13 @@ class Outbox:
                     draft.on_release = draft.on_release or []
                 self._held.extend(plan)
                 return True
+        if self._failed:
+            raise EnqueueFailed(
+                "this was started in a deferred() block that has failed. Nothing was enqueued"
+            )
         return self.outer is not None and self.outer.hold(plan)
 
-    def close(self) -> Plan:
+    def close(self, failed: bool) -> Plan:
         with self._lock:
-            held, self._held = self._held, None
+            held, self._held, self._failed = self._held, None, failed
         return held or Plan()

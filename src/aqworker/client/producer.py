@@ -1,17 +1,15 @@
 """Getting messages into the broker, each with its PENDING record."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aqworker import middleware
 from aqworker.backend import Backend
 from aqworker.batching import MAX_ITEMS, Batcher
 from aqworker.brokers.base import Outgoing
@@ -49,7 +47,6 @@ class Producer:
         backend: Backend,
         recorder: Recorder,
         replies: Replies,
-        hooks: middleware.Stack,
         settings: Settings,
     ) -> None:
         self._broker = backend.broker
@@ -64,7 +61,6 @@ class Producer:
         lifetime = 2 * settings.broker_connection_timeout
         self._claims = None if backend.store is None else Claims(backend.store, lifetime)
         self._claiming: set[asyncio.Task[None]] = set()
-        self._middleware = hooks
         sender = f"gen{os.getpid()}@{socket.gethostname()}"
         self._announcer = Announcer(backend.broker, sender, LogicalClock())
 
@@ -98,11 +94,10 @@ class Producer:
         self, plan: Plan, publish: Callable[[list[Outgoing]], Awaitable[bool]]
     ) -> bool:
         """Write a plan's records, and leave its messages to `publish`, which may decline."""
-        with self._around(plan.starts):
-            parcels = [self._wrap(draft) for draft in plan.starts]
-            await self._promise(plan, [parcel.pending for parcel in parcels if parcel.pending])
-            if sent := await publish([parcel.outgoing for parcel in parcels]):
-                self._announce(parcels, [None] * len(parcels))
+        parcels = [self._wrap(draft) for draft in plan.starts]
+        await self._promise(plan, [parcel.pending for parcel in parcels if parcel.pending])
+        if sent := await publish([parcel.outgoing for parcel in parcels]):
+            self._announce(parcels, [None] * len(parcels))
         return sent
 
     async def _promise(self, plan: Plan, more: list[Entry]) -> None:
@@ -112,27 +107,8 @@ class Producer:
             promised = [self._recorder.entry(_pending(draft.message)) for draft in plan.promised]
             await self._store.write_in_batches([*plan.entries, *promised, *more])
 
-    def send(self, drafts: Sequence[Draft]) -> Awaitable[None]:
+    async def send(self, drafts: Sequence[Draft]) -> None:
         """Return once the broker has every draft. If one is invalid, none is sent."""
-        return self._send_within(drafts) if self._middleware.layers else self._send(drafts)
-
-    async def _send_within(self, drafts: Sequence[Draft]) -> None:
-        with self._around(drafts):
-            await self._send(drafts)
-
-    @contextlib.contextmanager
-    def _around(self, drafts: Sequence[Draft]) -> Iterator[None]:
-        if not (self._middleware.layers and drafts):
-            yield
-            return
-        jobs = [middleware.NewJob(d.message.id, d.message.task, d.lane.queue) for d in drafts]
-        enqueueing = middleware.Enqueueing(jobs)
-        with self._middleware.around_enqueue(enqueueing):
-            for draft in drafts:
-                draft.message.headers = (draft.message.headers or {}) | enqueueing.headers or None
-            yield
-
-    async def _send(self, drafts: Sequence[Draft]) -> None:
         if self._store is None:
             await self._expect_replies([draft for draft in drafts if draft.message.tracked])
         parcels = [self._wrap(draft) for draft in drafts]
@@ -145,8 +121,11 @@ class Producer:
         for start in range(0, len(parcels), MAX_ITEMS):
             chunk = map(self._submit, parcels[start : start + MAX_ITEMS])
             outcomes += await asyncio.gather(*chunk, return_exceptions=True)
-            if any(outcomes[start:]):
-                raise _failure(drafts, outcomes)
+            # An id that is taken concerns no other job. Any other failure would meet the rest too.
+            if any(each and not isinstance(each, JobExists) for each in outcomes[start:]):
+                break
+        if any(outcomes):
+            raise _failure(drafts, outcomes)
         return None
 
     async def _expect_replies(self, drafts: Sequence[Draft]) -> None:
@@ -256,7 +235,7 @@ def _pending(message: Message) -> Record:
 
 def _failure(drafts: Sequence[Draft], outcomes: Sequence[BaseException | None]) -> BaseException:
     """Describe an enqueue that did not wholly succeed. Drafts with no outcome were not tried."""
-    cause = next(filter(None, outcomes))
+    cause = min(filter(None, outcomes), key=lambda error: isinstance(error, JobExists))
     tried = [(draft.message.id, error) for draft, error in zip(drafts, outcomes, strict=False)]
     accepted = [id for id, error in tried if error is None]
     unconfirmed = [

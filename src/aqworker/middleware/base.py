@@ -17,7 +17,7 @@ class NewJob(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Enqueueing:
-    """One call of `enqueue` or `enqueue_many`, a `deferred` block, or a tick of a schedule."""
+    """One call of `enqueue` or `enqueue_many`, or one tick of a schedule."""
 
     jobs: Sequence[NewJob]
     """For a workflow, the steps that start at once."""
@@ -33,7 +33,7 @@ class Middleware:
     """
 
     def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
-        """The `yield` returns when the broker has the jobs, or raises the error."""
+        """The `yield` returns when the broker or a `deferred` block has the jobs, or raises."""
         yield
 
     def around_run(self, job: CurrentJob) -> Iterator[None]:

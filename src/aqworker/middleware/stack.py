@@ -83,7 +83,14 @@ class _Contained(Generic[T]):
         self._steers = steers
 
     def __enter__(self) -> None:
-        self._context.__enter__()
+        try:
+            self._context.__enter__()
+        except RuntimeError as error:
+            if error.args == ("generator didn't yield",):
+                raise RuntimeError(
+                    f"the middleware {self._name} returned before its yield"
+                ) from None
+            raise
 
     def __exit__(
         self,

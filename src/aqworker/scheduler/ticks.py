@@ -41,7 +41,7 @@ class _Atomic:
 
     def __init__(self, name: str, client: Client) -> None:
         self._name = name
-        self._session = client.session()
+        self._client, self._session = client, client.session()
 
     async def serial(self) -> int | None:
         return await self._session.backend.broker.serial(self._name)
@@ -51,7 +51,8 @@ class _Atomic:
             return False
         broker = self._session.backend.broker
         publish = functools.partial(broker.publish_once, self._name, serial, _LIFETIME)
-        return await self._session.producer.send_through(plan, publish)
+        with self._client.intercepted(plan):
+            return await self._session.producer.send_through(plan, publish)
 
 
 class _Claimed:
@@ -60,7 +61,7 @@ class _Claimed:
     def __init__(self, name: str, client: Client, store: Store) -> None:
         self._id = f"\0schedule:{name}"
         self._store = store
-        self._producer = client.session().producer
+        self._client = client
         self._claims = Claims(store, client.settings.broker_connection_timeout)
 
     async def serial(self) -> int | None:
@@ -71,7 +72,7 @@ class _Claimed:
         if ((await self.serial()) or 0) >= serial:
             return False
         claim = Entry(f"{self._id}:{serial}", "", ENQUEUED_STEP, False, _CLAIM_LIFETIME, b"")
-        sent = await self._claims.holding(claim, lambda: self._producer.send_plan(plan))
+        sent = await self._claims.holding(claim, lambda: self._client.send_plan(plan))
         await self._store.write([Entry(self._id, "", serial, False, _LIFETIME, b"%d" % serial)])
         return sent
 
@@ -81,7 +82,7 @@ class _Locked:
 
     def __init__(self, name: str, client: Client) -> None:
         self._name = name
-        self._session = client.session()
+        self._client, self._session = client, client.session()
 
     async def serial(self) -> int | None:
         return None
@@ -89,7 +90,8 @@ class _Locked:
     async def send(self, serial: int, plan: Plan) -> bool:
         if not plan.starts or not await self._session.backend.broker.try_lock(self._name):
             return False
-        return await self._session.producer.send_through(plan, self._publish)
+        with self._client.intercepted(plan):
+            return await self._session.producer.send_through(plan, self._publish)
 
     async def _publish(self, batch: list[Outgoing]) -> bool:
         await self._session.backend.broker.publish_all(batch)

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aqworker import units
+from aqworker import names, units
 from aqworker.app import App
-from aqworker.errors import InvalidArgument, TaskFailed, read
+from aqworker.errors import ImproperlyConfigured, InvalidArgument, TaskFailed, read
 from aqworker.plugins import require_extra
 from aqworker.records import DeathReason
 from aqworker.resources import Resource
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _POLL = 0.002
-_WORKER_SETTINGS = {
+_WORKER_SETTINGS: dict[str, object] = {
     "worker_autoscale": None,
     "worker_disable_rate_limits": True,
     "worker_http_port": None,
@@ -56,6 +56,13 @@ class Harness:
         self._known_dead: set[tuple[str, datetime]] = set()
 
     def __enter__(self) -> Self:
+        from aqworker.worker import Worker
+
+        if any(worker.app is self.app for worker in Worker.running):
+            raise ImproperlyConfigured(
+                "the app has a worker on its real broker already. "
+                "Have the fixture that starts it, such as a web client's, depend on the harness"
+            )
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             stack.enter_context(
@@ -87,12 +94,16 @@ class Harness:
     def enqueued(self, task: Task[..., Any] | str | None = None) -> list[Enqueued]:
         """Return every job that has been enqueued, or those of one task, oldest first."""
         name = task.name if isinstance(task, Task) else task
-        return [job for job in self._log.jobs() if name in (None, job.task)]
+        if not isinstance(name, str | None):
+            raise InvalidArgument(f"give a task or its name, not {type(task).__name__}")
+        jobs = [job for job in self._log.jobs() if name in (None, job.task)]
+        if name and not jobs and name not in self.app.tasks:  # or a typo would pass for "none"
+            hint = names.suggestion(name, self.app.tasks) or " Filter enqueued() for such a one."
+            raise InvalidArgument(f"the app has no task named {name!r}.{hint}")
+        return jobs
 
     def replace(self, resource: Resource[T], value: T) -> T:
         """Have tasks get this instead, until the harness ends. The real one is not opened."""
-        if self.processes and resource.in_pool:
-            raise InvalidArgument(f"{resource.name} cannot be replaced in other processes")
         return self._cleanup.enter_context(resource.replaced(value))
 
     async def drain(self, *, check: bool = True) -> None:
@@ -139,10 +150,7 @@ class Harness:
         if self._worker is not None:
             yield self._worker
             return
-        settings = dict(_WORKER_SETTINGS, worker_pool="processes")
-        if not self.processes:
-            settings |= {"worker_pool": "threads", "task_time_limit": None}
-            settings |= {"task_soft_time_limit": None}
+        settings = _WORKER_SETTINGS | self._pool_settings()
         queues = [*self.app.choose_queues(None, self.app.conf), *self._log.backlog().queues]
         with contextlib.nullcontext() if self.processes else _limits_on_coroutines_only(self.app):
             try:
@@ -158,6 +166,19 @@ class Harness:
         if self._open_log is None:
             raise RuntimeError("write: with Harness(app) as harness")
         return self._open_log
+
+    def _pool_settings(self) -> dict[str, object]:
+        if self.processes:
+            for resource in self.app.resources.values():
+                if resource.in_pool and resource.is_replaced:
+                    raise InvalidArgument(f"{resource.name} cannot be replaced in other processes")
+            return {"worker_pool": "processes"}
+        threads = {"worker_pool": "threads", "task_time_limit": None, "task_soft_time_limit": None}
+        conf = self.app.conf
+        if conf.worker_concurrency is not None:
+            return dict(threads)
+        # One at a time, since the pool's tasks expect a process, and its resources, to themselves.
+        return dict(threads, worker_concurrency=1, worker_coroutines=conf.worker_coroutines or 100)
 
     async def _until_idle(self, worker: "Worker") -> None:
         assert worker.parts is not None
@@ -182,7 +203,7 @@ class Harness:
         client = self.app._client
         for schedule in self.app.schedules.values():
             if next(schedule.ticks_after(after), math.inf) <= moment:
-                await client.session().producer.send_plan(schedule.plan(client, moment))
+                await client.send_plan(schedule.plan(client, moment))
 
     async def _travel_to(self, moment: float) -> None:
         if self._traveller is None:

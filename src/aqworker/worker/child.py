@@ -23,7 +23,7 @@ from aqworker.context import CurrentJob, running_job
 from aqworker.errors import ImproperlyConfigured, SoftTimeLimitExceeded
 from aqworker.pool.child import Parent
 from aqworker.records import Progress, clip
-from aqworker.worker import outcomes, protocol
+from aqworker.worker import attempts, outcomes, protocol
 from aqworker.worker.logs import all_loggers, stamp_with_job
 from aqworker.worker.reporter import INTERVAL
 
@@ -122,7 +122,7 @@ class _Child:
         with self._progress.reporting() as report:
             running_job.set(CurrentJob(envelope, request.queue, report))
             task, limit = self._app.tasks[envelope.task], request.soft_time_limit
-            return outcomes.of_plain_call(
+            return attempts.of_plain_call(
                 task, envelope, self._app.conf, self._middleware, self._soft_limit(limit)
             )
 

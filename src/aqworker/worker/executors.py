@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from aqworker.errors import SoftTimeLimitExceeded
 from aqworker.middleware import Stack
 from aqworker.settings import Settings
-from aqworker.worker import outcomes
+from aqworker.worker import attempts
 from aqworker.worker.outcomes import Outcome
 from aqworker.worker.runs import Run
 
@@ -30,21 +30,18 @@ class LoopExecutor:
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
         task, message = run.entry.task, run.message
-        try:
-            args, kwargs = task.codec.decode_arguments(message.args, message.kwargs)
-        except Exception as error:
-            return outcomes.of_bad_data(error)
         soft_limit = begin(run)
         try:
-            if not self._middleware.layers and soft_limit is None:
-                value = await task.function(*args, **kwargs)
-            else:
-                with outcomes.around_run(self._middleware):
-                    work = task.function(*args, **kwargs)
+            with attempts.within(self._middleware):
+                args, kwargs = attempts.arguments_of(task, message)
+                work = task.function(*args, **kwargs)
+                try:
                     value = await (_soft_limited(work, soft_limit) if soft_limit else work)
+                except asyncio.CancelledError as cancellation:
+                    raise run.explain(cancellation)  # noqa: B904 (it is most often the same one)
+                return attempts.of_value(task, message, value, self._settings)
         except BaseException as error:  # SystemExit and CancelledError are failures like any other
-            return outcomes.of_error(task, error)
-        return outcomes.of_value(task, message, value, self._settings)
+            return attempts.of_error(task, error)
 
 
 class _SoftCancellation(SoftTimeLimitExceeded, asyncio.CancelledError):

@@ -25,9 +25,9 @@ from aqworker.timing import spawn, stop
 from aqworker.worker import node
 from aqworker.worker.capacity import Capacity
 from aqworker.worker.catalogue import Catalogue
-from aqworker.worker.dispatcher import Dispatcher
-from aqworker.worker.executors import LoopExecutor
+from aqworker.worker.executors import Executor, LoopExecutor
 from aqworker.worker.feeds import Feeds
+from aqworker.worker.holdings import Holdings
 from aqworker.worker.keeper import Keeper
 from aqworker.worker.limiter import Limiter
 from aqworker.worker.observers import Observer
@@ -36,9 +36,12 @@ from aqworker.worker.pools import InProcessExecutor, choose_pool
 from aqworker.worker.presence import Presence
 from aqworker.worker.reporter import Reporter
 from aqworker.worker.revoker import Revoker
-from aqworker.worker.runs import Run
+from aqworker.worker.runs import Run, Stop
 from aqworker.worker.settler import Settler
+from aqworker.worker.slots import Slots
 from aqworker.worker.state_file import StateFile
+from aqworker.worker.steward import Steward
+from aqworker.worker.triage import Triage
 from aqworker.worker.watchdog import Watchdog
 
 
@@ -68,7 +71,7 @@ class Parts:
         self.settings = settings = life.settings
         self.started_at = time.monotonic()
         self._fail = life.fail
-        self.resources = Keeper(life.fail)
+        self.resources = Keeper(self._on_broken_resource)
         self._custom_commands = set(life.app.commands.values())
         broker, store = backend.broker, backend.store
 
@@ -94,10 +97,29 @@ class Parts:
             life.fail,
         )
         self._limiter = Limiter(backend, settings, outages, self.settler.guarded)
-        self._dispatcher = Dispatcher(
+        steward = Steward(
+            settings,
+            self.revoker,
+            self.settler,
+            self.reporter,
+            self._limiter,
+            observers,
+            life.is_torn_down,
+        )
+        executors: dict[str, Executor] = {
+            "loop": LoopExecutor(settings, hooks),
+            "thread": self._threads,
+            "process": self.pool,
+        }
+        slots = {
+            track: Slots(executors, steward, settings.worker_cancel_timeout)
+            for track in (lanes.INLINE, lanes.POOL)
+        }
+        self.holdings = holdings = Holdings(slots, self.catalogue, self.settler)
+        self._triage = Triage(
             self.catalogue,
             settings,
-            {"loop": LoopExecutor(settings, hooks), "thread": self._threads, "process": self.pool},
+            holdings,
             store=store,
             revoker=self.revoker,
             settler=self.settler,
@@ -105,15 +127,11 @@ class Parts:
             limiter=self._limiter,
             outages=outages,
             observers=observers,
-            is_torn_down=life.is_torn_down,
         )
-        self.holdings = holdings = self._dispatcher.holdings
         self.revoker.on_change = lambda: holdings.revoke(
             lambda run: self.revoker.covers(run.message)
         )
-        self.feeds = Feeds(
-            broker, settings, holdings, self._dispatcher.admit, outages, self._supervise
-        )
+        self.feeds = Feeds(broker, settings, holdings, self._triage.admit, outages, self._supervise)
         self.capacity = Capacity(settings, self.catalogue, self.pool, holdings, self.feeds)
         self.watchdog = Watchdog(holdings.running)
         self.responder = Responder(
@@ -136,7 +154,7 @@ class Parts:
         cleanup.push_async_callback(self.feeds.close)
         cleanup.push_async_callback(self._limiter.close)
         cleanup.push_async_callback(self.settler.close)
-        cleanup.push_async_callback(self._dispatcher.close)
+        cleanup.push_async_callback(self._triage.close)
 
         # Listening comes before loading, and both before taking, so no revocation falls between.
         await self.responder.start(self._handle_for)
@@ -192,6 +210,12 @@ class Parts:
             info["time_start"] = time.time() - (time.monotonic() - run.began)
             info["worker_pid"] = run.pid or os.getpid()
         return info
+
+    def _on_broken_resource(self, error: Exception) -> None:
+        """Tasks would fail through no fault of theirs, so they go back to their queues."""
+        self.holdings.close()
+        self.holdings.cancel(lambda run: run.spec.executor == "loop", Stop.INTERRUPTED)
+        self._fail(error)
 
     def _handle_for(self, command: Command) -> "WorkerHandle | Parts":
         return Handle(self) if command in self._custom_commands else self

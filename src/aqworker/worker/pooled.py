@@ -21,10 +21,10 @@ from aqworker.pool.processes import ProcessPool
 from aqworker.records import Failure
 from aqworker.settings import Settings
 from aqworker.tasks import Task
-from aqworker.worker import protocol
+from aqworker.worker import attempts, protocol
 from aqworker.worker.executors import Begin
 from aqworker.worker.logs import all_loggers
-from aqworker.worker.outcomes import Crashed, Outcome, around_run
+from aqworker.worker.outcomes import Crashed, Outcome
 from aqworker.worker.runs import Run
 
 
@@ -70,7 +70,7 @@ class ProcessExecutor:
             self._report_for_child(death)
             return Crashed(Failure("WorkerLost", f"its pool process {death}"))
         except BaseException as error:
-            self._report_for_child(error)
+            self._report_for_child(run.explain(error))
             # Whatever it makes of the signal, this child takes no other task.
             child.kill(run.stop_signal)
             child.dismiss()
@@ -86,7 +86,7 @@ class ProcessExecutor:
 
     def _report_for_child(self, error: BaseException) -> None:
         """A child that is killed cannot tell its middleware, so ours hears of the attempt."""
-        with contextlib.suppress(Exception, type(error)), around_run(self._middleware):
+        with contextlib.suppress(Exception, type(error)), attempts.within(self._middleware):
             raise error
 
     def _is_worn(self, child: Child) -> bool:

@@ -14,7 +14,7 @@ from aqworker.middleware import Stack
 from aqworker.pool.base import Pool, SoloPool, ThreadPool
 from aqworker.settings import Settings
 from aqworker.tasks import Task
-from aqworker.worker import outcomes
+from aqworker.worker import attempts
 from aqworker.worker.executors import Begin, Executor
 from aqworker.worker.outcomes import Outcome
 from aqworker.worker.pooled import ProcessExecutor
@@ -96,7 +96,7 @@ class InProcessExecutor:
     def _call(self, run: Run) -> Outcome:
         self.busy.add(run)
         try:
-            return outcomes.of_plain_call(
+            return attempts.of_plain_call(
                 run.entry.task, run.message, self._settings, self._middleware
             )
         finally:

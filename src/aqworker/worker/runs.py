@@ -8,6 +8,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from aqworker.context import CurrentJob
+from aqworker.errors import TimeLimitExceeded
 from aqworker.message import Message
 from aqworker.records import Progress
 from aqworker.tasks import TaskSpec
@@ -61,6 +62,12 @@ class Run:
 
     def elapsed(self) -> float | None:
         return None if self.began is None else time.monotonic() - self.began
+
+    def explain(self, cancellation: BaseException) -> BaseException:
+        """Return the error that a cancellation stands for, if it stands for one."""
+        if self.stop is Stop.TIME_LIMIT:
+            return TimeLimitExceeded(f"the time limit of {self.spec.time_limit:g} s passed")
+        return cancellation
 
     def as_current_job(self) -> CurrentJob:
         return CurrentJob(self.message, self.reservation.delivery.lane.queue, self.set_progress)

@@ -5,14 +5,13 @@ import contextlib
 import contextvars
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from aqworker.context import running_job
-from aqworker.errors import TimeLimitExceeded
-from aqworker.worker import outcomes
+from aqworker.worker import attempts
 from aqworker.worker.executors import Executor
-from aqworker.worker.outcomes import Expired, Interrupted, Outcome, Revoked
+from aqworker.worker.outcomes import Expired, Interrupted, Outcome, Returned, Revoked
 from aqworker.worker.runs import Line, Run, Stop
 
 logger = logging.getLogger("aqworker")
@@ -27,8 +26,9 @@ class Supervisor(Protocol):
     def on_end(self, run: Run, outcome: Outcome) -> None:
         """Called exactly once for each run that starts."""
 
-    def is_torn_down(self) -> bool:
-        """Whether something, such as the end of `asyncio.run`, is cancelling every task."""
+    @property
+    def is_torn_down(self) -> Callable[[], bool]:
+        """Says whether something, such as the end of `asyncio.run`, is cancelling every task."""
 
 
 class Slots:
@@ -119,8 +119,8 @@ class Slots:
         except asyncio.CancelledError:
             pass
         except Exception as error:  # a fault in an executor must not strand its task
-            outcome = outcomes.of_error(run.entry.task, error)
-        if type(outcome) is not outcomes.Returned and self._supervisor.is_torn_down():
+            outcome = attempts.of_error(run.entry.task, error)
+        if type(outcome) is not Returned and self._supervisor.is_torn_down():
             outcome = None
         return self._end(run, outcome)
 
@@ -145,8 +145,7 @@ class Slots:
             run.timer.cancel()
         # Whatever a cancelled task returns or raises is only its answer to the cancellation.
         if run.stop is Stop.TIME_LIMIT:
-            error = TimeLimitExceeded(f"the time limit of {run.spec.time_limit:g} s passed")
-            outcome = outcomes.of_error(run.entry.task, error)
+            outcome = attempts.of_error(run.entry.task, run.explain(asyncio.CancelledError()))
         elif run.stop is Stop.REVOKED:
             outcome = Revoked()
         elif run.stop is Stop.INTERRUPTED or outcome is None:

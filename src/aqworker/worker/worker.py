@@ -6,7 +6,7 @@ import copy
 import importlib
 import logging
 from collections.abc import Awaitable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from aqworker.app import App
 from aqworker.backend import Backend
@@ -27,6 +27,9 @@ logger = logging.getLogger("aqworker")
 
 class Worker:
     """Runs an app's tasks. `async with` starts it, and shuts it down warmly on the way out."""
+
+    running: ClassVar[set["Worker"]] = set()
+    """Those in this process."""
 
     def __init__(
         self,
@@ -117,6 +120,8 @@ class Worker:
         stamp_all_handlers()
         self.app._client.outbox.set(None)  # a `deferred` block around a worker is not its tasks'
         async with contextlib.AsyncExitStack() as cleanup:
+            self.running.add(self)
+            cleanup.callback(self.running.discard, self)
             observers = await self._open_endpoints(cleanup)
             backend = Backend(self.settings)
             cleanup.push_async_callback(backend.close)

@@ -1,15 +1,10 @@
-"""The way from a delivery to a slot, and from an outcome to the settler."""
+"""The way from a delivery to the line for a slot, unless it is not to run here and now."""
 
 import asyncio
 import functools
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
-from msgspec.structs import replace
-
-from aqworker import lanes
 from aqworker.batching import Backlog
-from aqworker.brokers.base import ACK, Ack, Action, Bury, Replace
 from aqworker.client import following
 from aqworker.errors import AqworkerError
 from aqworker.message import Message, Undecodable, decode
@@ -18,30 +13,25 @@ from aqworker.settings import Settings
 from aqworker.stores.base import Store
 from aqworker.worker import verdicts
 from aqworker.worker.catalogue import Catalogue
-from aqworker.worker.executors import Executor
 from aqworker.worker.holdings import Holdings
 from aqworker.worker.intake import Reservation
 from aqworker.worker.limiter import Limiter
 from aqworker.worker.observers import Observer
 from aqworker.worker.outages import Outages
-from aqworker.worker.outcomes import Blocked, Interrupted, Outcome, Returned
 from aqworker.worker.reporter import Reporter
 from aqworker.worker.revoker import Revoker
 from aqworker.worker.runs import Run
 from aqworker.worker.settler import Settler
-from aqworker.worker.slots import Slots
-
-logger = logging.getLogger("aqworker")
 
 _Arrival = tuple[Reservation, Message]
 
 
-class Dispatcher:
+class Triage:
     def __init__(
         self,
         catalogue: Catalogue,
         settings: Settings,
-        executors: Mapping[str, Executor],
+        holdings: Holdings,
         *,
         store: Store | None,
         revoker: Revoker,
@@ -50,7 +40,6 @@ class Dispatcher:
         limiter: Limiter,
         outages: Outages,
         observers: Sequence[Observer],
-        is_torn_down: Callable[[], bool],
     ) -> None:
         self._catalogue = catalogue
         self._settings = settings
@@ -60,13 +49,8 @@ class Dispatcher:
         self._reporter = reporter
         self._limiter = limiter
         self._outages = outages
-        self.is_torn_down = is_torn_down
         self._observers = observers
-        slots = {
-            track: Slots(executors, self, settings.worker_cancel_timeout)
-            for track in (lanes.INLINE, lanes.POOL)
-        }
-        self.holdings = Holdings(slots, catalogue, settler)
+        self._holdings = holdings
         self._doubtful: Backlog[_Arrival] = Backlog(settler.guarded(self._look_up))
 
     def admit(self, reservation: Reservation) -> None:
@@ -83,43 +67,6 @@ class Dispatcher:
         if self._revoker.must_ask_store or (stored and (delivery.crashes or message.flows)):
             return self._doubtful.add((reservation, message))
         return self._route(reservation, message)
-
-    async def clear_to_begin(self, run: Run) -> Outcome | None:
-        if run.spec.limit and (held_up := await self._limiter.admit(run, run.spec.limit)):
-            return held_up
-        acks_early = not run.spec.acks_late and not verdicts.must_end(run.message)
-        if acks_early and not await self._settler.acknowledge_early(run.reservation):
-            return Interrupted()
-        return None
-
-    def on_begin(self, run: Run) -> None:
-        self._reporter.on_begin(run)
-        for observer in self._observers:
-            observer.on_begin(run)
-
-    def on_end(self, run: Run, outcome: Outcome) -> None:
-        self._reporter.on_end(run)
-        if run.spec.limit is not None:
-            self._limiter.on_end(run)
-        reservation, message = run.reservation, run.message
-        if type(outcome) is Returned and logger.isEnabledFor(logging.INFO):
-            logger.info("%s succeeded in %.3f s", run, run.elapsed())
-        if run.began is None and type(outcome) is Interrupted:
-            verdict = verdicts.GIVE_BACK
-        else:
-            verdict = verdicts.after_run(
-                reservation.delivery, message, run.spec, outcome, run.progress, self._settings
-            )
-        if type(verdict.action) not in (Ack, Bury) and self._revoker.covers(message):
-            verdict = verdicts.revoked(message)  # in place of another try
-        elif type(outcome) is Blocked:
-            verdict = replace(verdict, follow_up=functools.partial(self._park, run, verdict.action))
-        self._settler.submit(reservation, message, verdict, run)
-
-    async def _park(self, run: Run, action: Action) -> Action:
-        assert isinstance(action, Replace)
-        await self._limiter.park(run, action.successor)
-        return ACK
 
     async def close(self) -> None:
         await self._doubtful.close()
@@ -162,7 +109,7 @@ class Dispatcher:
             entry.spec if entry else None,
             self._settings,
         )
-        if verdict is not None or entry is None or delivery.lane.queue not in self.holdings.queues:
+        if verdict is not None or entry is None or delivery.lane.queue not in self._holdings.queues:
             self._limiter.forfeit(delivery.lane.queue, message)
             return self._settler.submit(reservation, message, verdict or verdicts.GIVE_BACK)
         if message.waited and not (entry.spec.limit and entry.spec.limit.concurrency):
@@ -170,4 +117,4 @@ class Dispatcher:
         run = Run(reservation, message, entry, self._reporter.on_progress)
         for observer in self._observers:
             observer.on_received(run)
-        return self.holdings.lines[reservation.intake.track].offer(run)
+        return self._holdings.lines[reservation.intake.track].offer(run)

@@ -1,0 +1,94 @@
+"""One attempt, in whichever process: from a message, through the middleware, to an outcome."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from aqworker import units
+from aqworker.context import current_job
+from aqworker.errors import (
+    AqworkerError,
+    InvalidArgument,
+    Reject,
+    RetryLater,
+    SoftTimeLimitExceeded,
+)
+from aqworker.message import Message
+from aqworker.middleware import Stack
+from aqworker.records import Failure
+from aqworker.settings import Settings
+from aqworker.tasks import Task
+from aqworker.worker.outcomes import OwnOutcome, Postponed, Raised, Rejected, Returned
+
+_NOTHING_KEPT = Returned()
+_NO_BLOCK = nullcontext()
+_SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)
+
+
+class BadData(AqworkerError):
+    """The arguments or the result do not fit. That is never retried: it would end the same way."""
+
+    def __init__(self, error: Exception) -> None:
+        self.failure = Failure.of(error.with_traceback(None))
+        super().__init__(str(self.failure))
+
+
+def within(middleware: Stack) -> AbstractContextManager[object]:
+    return middleware.around_run(current_job()) if middleware.layers else _NO_BLOCK
+
+
+def arguments_of(task: Task[..., Any], message: Message) -> tuple[list[Any], dict[str, Any]]:
+    try:
+        return task.codec.decode_arguments(message.args, message.kwargs)
+    except Exception as error:
+        raise BadData(error) from None
+
+
+def of_value(task: Task[..., Any], message: Message, value: object, settings: Settings) -> Returned:
+    ignore = task.spec.ignore_result
+    ignored = settings.task_ignore_result if ignore is None else ignore
+    if not message.tracked or (ignored and not message.flows):
+        return _NOTHING_KEPT
+    try:
+        return Returned(task.codec.encode_result(value, settings.max_message_size))
+    except Exception as error:
+        raise BadData(error) from None
+
+
+def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
+    """Judge an exception where it was raised, since it cannot travel to another process."""
+    if isinstance(error, BadData):
+        return Raised(error.failure)
+    # A task group wraps even the exceptions that are meant for the worker.
+    while isinstance(error, BaseExceptionGroup) and error.split(_SIGNALS)[1] is None:
+        error = error.exceptions[0]
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__package__") == __package__:
+        trace = trace.tb_next  # the traceback starts in the task, not in the worker
+    failure = Failure.of(error.with_traceback(trace))
+    if isinstance(error, Reject):
+        return Rejected(failure, bool(error.requeue))
+    if isinstance(error, RetryLater):
+        try:
+            return Postponed(failure, units.seconds(error.delay))
+        except ValueError as problem:
+            return Raised(Failure.of(InvalidArgument(f"RetryLater: the delay {problem}")))
+    retry = task.spec.retry
+    return Raised(failure, retry is not None and isinstance(error, retry.on))
+
+
+def of_plain_call(
+    task: Task[..., Any],
+    message: Message,
+    settings: Settings,
+    middleware: Stack,
+    limit: AbstractContextManager[None] = _NO_BLOCK,
+) -> OwnOutcome:
+    """Run a plain function to its end, in a thread or in a pool process."""
+    try:
+        with within(middleware):
+            args, kwargs = arguments_of(task, message)
+            with limit:
+                value = task.function(*args, **kwargs)
+            return of_value(task, message, value, settings)
+    except BaseException as error:
+        return of_error(task, error)

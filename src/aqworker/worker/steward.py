@@ -1,0 +1,71 @@
+"""Seeing a run through: clearing its start, and turning its outcome into a verdict."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from aqworker.brokers.base import ACK, Ack, Action, Bury, Replace
+from aqworker.settings import Settings
+from aqworker.worker import verdicts
+from aqworker.worker.limiter import Limiter
+from aqworker.worker.observers import Observer
+from aqworker.worker.outcomes import Blocked, Interrupted, Outcome, Returned
+from aqworker.worker.reporter import Reporter
+from aqworker.worker.revoker import Revoker
+from aqworker.worker.runs import Run
+from aqworker.worker.settler import Settler
+
+logger = logging.getLogger("aqworker")
+
+
+@dataclasses.dataclass(slots=True)
+class Steward:
+    """The supervisor of the slots."""
+
+    settings: Settings
+    revoker: Revoker
+    settler: Settler
+    reporter: Reporter
+    limiter: Limiter
+    observers: Sequence[Observer]
+    is_torn_down: Callable[[], bool]
+
+    async def clear_to_begin(self, run: Run) -> Outcome | None:
+        if run.spec.limit and (held_up := await self.limiter.admit(run, run.spec.limit)):
+            return held_up
+        acks_early = not run.spec.acks_late and not verdicts.must_end(run.message)
+        if acks_early and not await self.settler.acknowledge_early(run.reservation):
+            return Interrupted()
+        return None
+
+    def on_begin(self, run: Run) -> None:
+        self.reporter.on_begin(run)
+        for observer in self.observers:
+            observer.on_begin(run)
+
+    def on_end(self, run: Run, outcome: Outcome) -> None:
+        self.reporter.on_end(run)
+        if run.spec.limit is not None:
+            self.limiter.on_end(run)
+        reservation, message = run.reservation, run.message
+        if type(outcome) is Returned and logger.isEnabledFor(logging.INFO):
+            logger.info("%s succeeded in %.3f s", run, run.elapsed())
+        if run.began is None and type(outcome) is Interrupted:
+            verdict = verdicts.GIVE_BACK
+        else:
+            verdict = verdicts.after_run(
+                reservation.delivery, message, run.spec, outcome, run.progress, self.settings
+            )
+        if type(verdict.action) not in (Ack, Bury) and self.revoker.covers(message):
+            verdict = verdicts.revoked(message)  # in place of another try
+        elif type(outcome) is Blocked:
+            verdict = replace(verdict, follow_up=functools.partial(self._park, run, verdict.action))
+        self.settler.submit(reservation, message, verdict, run)
+
+    async def _park(self, run: Run, action: Action) -> Action:
+        assert isinstance(action, Replace)
+        await self.limiter.park(run, action.successor)
+        return ACK
