@@ -6,6 +6,7 @@ import pytest
 from pamqp.commands import Basic
 
 from aqworker import App, EnqueueFailed, ImproperlyConfigured, InvalidArgument
+from aqworker.brokers.base import ACK, Lane, Outgoing
 from tests.support.drivers import bodies, consuming, publish, take
 from tests.support.servers import RabbitServer
 from tests.support.waiting import until, until_letters, until_resumed, until_stats
@@ -155,3 +156,19 @@ async def test_a_restart_and_the_consumer_timeout_rerun_nothing(
             await until_stats(app, ready=0, dead=0)
             await until_resumed(app, events)
         assert runs == ["running", "delayed"]
+
+
+async def test_a_multiple_ack_does_not_overtake_single_ones(make_backend):
+    broker, lane = make_backend().broker, Lane("jobs", "inline")
+    await broker.publish_all([Outgoing(lane, b"")] * 201)
+    consumer, held = broker.consume(lambda: None), []
+    await consumer.assign([lane], 300)
+    while len(held) < 201:
+        held += await consumer.fetch(300)
+    first, *middle, last, kept = held
+    batches = [[(each, ACK) for each in batch] for batch in (middle, [first, last])]
+    await asyncio.gather(*map(consumer.settle, batches))
+    await broker.publish_all([Outgoing(lane, b"next")])
+    assert [each.body for each in await consumer.fetch(300)] == [b"next"]
+    assert await consumer.holds([kept]) == [True]
+    await consumer.close()

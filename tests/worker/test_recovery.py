@@ -359,3 +359,21 @@ async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages
         gate.set()
         assert await waiting == "done"
         await until_resumed(app, events)
+
+
+@pytest.mark.on("redis", "amqp")
+async def test_a_patient_worker_outlasts_an_outage_in_the_middle_of_its_start(proxy, app, double):
+    openings = []
+
+    @app.resource
+    def saboteur():
+        openings.append(1)
+        if len(openings) == 1:
+            proxy.go_down()
+            asyncio.get_running_loop().call_later(0.3, proxy.come_up)
+        yield
+
+    app.conf.broker_connection_retry_on_startup = True
+    async with app.worker():
+        assert await (await double.enqueue(2)).result(20) == 4
+    assert len(openings) > 1

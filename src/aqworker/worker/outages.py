@@ -19,7 +19,7 @@ _REMINDER_INTERVAL = 30.0
 
 
 class Outages:
-    def __init__(self, probe: Callable[[], Awaitable[None]], patient: bool) -> None:
+    def __init__(self, probe: Callable[[], Awaitable[None]] | None, patient: bool) -> None:
         self._patient = patient
         self._probe = probe
         self._reported_at = -math.inf
@@ -41,10 +41,11 @@ class Outages:
             waits = waits or pauses()
             await asyncio.sleep(next(waits))
             # The operation may go on to wait for hours, so it cannot tell us that all is well.
-            with contextlib.suppress(BrokerUnavailable):
-                await self._probe()
-                self.problem = None
-                self._report_return()
+            if self._probe is not None:
+                with contextlib.suppress(BrokerUnavailable):
+                    await self._probe()
+                    self.problem = None
+                    self._report_return()
 
     def _report(self, error: BrokerUnavailable) -> None:
         now = time.monotonic()

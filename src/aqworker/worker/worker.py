@@ -123,15 +123,8 @@ class Worker:
             self.running.add(self)
             cleanup.callback(self.running.discard, self)
             observers = await self._open_endpoints(cleanup)
-            backend = Backend(self.settings)
-            cleanup.push_async_callback(backend.close)
-            patience = Outages(backend.connect, self.settings.broker_connection_retry_on_startup)
-            await patience.outlast(backend.connect)
-            await backend.broker.check_durability()
-            self.parts = parts = Parts(self, backend, all_commands(self.app), observers)
-            await parts.start(self._queues, cleanup)
-            cleanup.push_async_callback(self._wind_down, parts)
-
+            patience = Outages(None, self.settings.broker_connection_retry_on_startup)
+            await patience.outlast(lambda: self._start(observers, cleanup))
             started.set_result(None)
             try:
                 await self._warm.wait()
@@ -140,6 +133,22 @@ class Worker:
                 raise
         if self._failure is not None:
             raise self._failure
+
+    async def _start(self, observers: list[Observer], cleanup: contextlib.AsyncExitStack) -> None:
+        """Start every part, or leave none, so that this can be tried again."""
+        async with contextlib.AsyncExitStack() as so_far:
+            backend = Backend(self.settings)
+            so_far.push_async_callback(backend.close)
+            await backend.connect()
+            await backend.broker.check_durability()
+            self.parts = parts = Parts(self, backend, all_commands(self.app), list(observers))
+            try:
+                await parts.start(self._queues, so_far)
+            except BaseException:
+                self.parts = None
+                raise
+            so_far.push_async_callback(self._wind_down, parts)
+            cleanup.push_async_exit(so_far.pop_all())
 
     async def _open_endpoints(self, cleanup: contextlib.AsyncExitStack) -> list[Observer]:
         """First of all, so that probes are answered while the worker waits for its broker."""

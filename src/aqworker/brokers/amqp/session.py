@@ -32,6 +32,7 @@ class ChannelSession:
         self._unsettled: dict[int, dict[str, Any] | None] = {}  # tag -> headers, in order of tag
         self._precedence = Precedence()
         self._last_tag = 0
+        self._acking = asyncio.Lock()
         channel.on_consumer_cancel_callbacks.add(self._on_cancelled)
 
     @property
@@ -92,6 +93,10 @@ class ChannelSession:
 
     async def ack(self, tags: Iterable[int]) -> None:
         """Acknowledge each tag once, since a second time would close the channel."""
+        async with self._acking:  # or a multiple ack could overtake a single one that it covers
+            await self._ack(tags)
+
+    async def _ack(self, tags: Iterable[int]) -> None:
         finished = sorted(tag for tag in set(tags) if tag in self._unsettled)
         for tag in finished:
             del self._unsettled[tag]
