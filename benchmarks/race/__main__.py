@@ -20,13 +20,13 @@ from tests.support.servers import MissingProgram, RabbitServer, RedisServer
 def race(trials, rounds, progress):
     """Return the median of each figure, by trial and contender."""
     bar = progress.add_task(
-        "", total=rounds * sum(len(each.contenders) for each in trials.values())
+        "", total=rounds * sum(len(each.contenders) * each.repeats for each in trials.values())
     )
     figures = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, trial in trials.items():
         kind = RedisServer if trial.broker == "redis" else RabbitServer
         with tempfile.TemporaryDirectory() as folder, kind(folder) as server:
-            for contender in trial.contenders * rounds:
+            for contender in trial.contenders * trial.repeats * rounds:
                 progress.update(bar, description=f"{name}: {contender.name:9}", refresh=True)
                 for figure, value in trial.run(contender, server.url).items():
                     figures[name][contender.name][figure].append(value)

@@ -12,6 +12,8 @@ class Trial(NamedTuple):
     broker: str
     run: Callable
     contenders: tuple
+    repeats: int = 1
+    """Turns in each round. A tail of latency needs more, to see past the machine's own noise."""
 
 
 def _idle(contender, url):
@@ -23,7 +25,7 @@ _TWO_PROCESSES = AQWORKER.with_options("-c 2")
 TRIALS = {
     "plain": Trial("redis", turns.throughput, _EVERYONE),
     "results": Trial("redis", partial(turns.throughput, results=True), _EVERYONE),
-    "idle": Trial("redis", _idle, _EVERYONE),
+    "idle": Trial("redis", _idle, _EVERYONE, repeats=3),
     "amqp": Trial(
         "amqp",
         turns.throughput,

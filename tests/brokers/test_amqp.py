@@ -159,16 +159,21 @@ async def test_a_restart_and_the_consumer_timeout_rerun_nothing(
 
 
 async def test_a_multiple_ack_does_not_overtake_single_ones(make_backend):
-    broker, lane = make_backend().broker, Lane("jobs", "inline")
-    await broker.publish_all([Outgoing(lane, b"")] * 201)
-    consumer, held = broker.consume(lambda: None), []
-    await consumer.assign([lane], 300)
-    while len(held) < 201:
-        held += await consumer.fetch(300)
-    first, *middle, last, kept = held
-    batches = [[(each, ACK) for each in batch] for batch in (middle, [first, last])]
-    await asyncio.gather(*map(consumer.settle, batches))
-    await broker.publish_all([Outgoing(lane, b"next")])
-    assert [each.body for each in await consumer.fetch(300)] == [b"next"]
-    assert await consumer.holds([kept]) == [True]
+    broker, lane, losses = make_backend().broker, Lane("jobs", "inline"), []
+    consumer = broker.consume(lambda: losses.append(1))
+    await consumer.assign([lane], 100)
+
+    async def settle_after(turns, deliveries):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await consumer.settle([(each, ACK) for each in deliveries])
+
+    for turns in range(8):  # the race is won or lost by a turn of the loop
+        await broker.publish_all([Outgoing(lane, b"")] * 100)
+        held = []
+        while len(held) < 100:
+            held += await consumer.fetch(100)
+        first, *middle, last = held
+        await asyncio.gather(settle_after(0, middle), settle_after(turns, [first, last]))
+    assert losses == []
     await consumer.close()
