@@ -7,11 +7,12 @@ from msgspec import Raw
 
 from aqworker.codec import read_plain
 from aqworker.errors import InvalidArgument
-from aqworker.message import Message
+from aqworker.message import NO_KWARGS, Message
 from aqworker.records import clip
 
 HIDDEN = "<hidden>"
 
+_TAG = ord("$")  # which plain text may hold too, but one byte is far quicker to look for
 _MAX_VALUE = 500
 _MAX_ARGUMENTS = 20
 _MAX_TEXT = 1000
@@ -35,10 +36,11 @@ def arguments(message: Message) -> tuple[list[Any], dict[str, Any]]:
 
 def arguments_as_text(message: Message) -> tuple[str, str]:
     if not message.hidden and len(message.args) + len(message.kwargs) <= _MAX_VALUE:
-        args, kwargs = bytes(message.args), bytes(message.kwargs)
-        if b'"$"' not in args and b'"$"' not in kwargs and args[:1] == b"[":  # plain JSON
+        args = bytes(message.args)
+        kwargs = None if message.kwargs is NO_KWARGS else bytes(message.kwargs)
+        if args[:1] == b"[" and _TAG not in args and not (kwargs and _TAG in kwargs):  # plain JSON
             try:
-                return repr(tuple(_decode(args))), repr(_decode(kwargs))
+                return repr(tuple(_decode(args))), repr(_decode(kwargs)) if kwargs else "{}"
             except (ValueError, RecursionError):
                 pass
     positional, named = arguments(message)

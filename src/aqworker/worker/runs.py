@@ -57,8 +57,10 @@ class Run:
     def waited(self) -> float | None:
         """The seconds since it was due, by the sender's clock and this one. None if unknown."""
         message = self.message
-        due = max(message.sent or 0, message.eta or 0, message.due or 0)
-        return max(0, time.time() - due) if due else None
+        due = message.sent or 0
+        if message.eta or message.due:
+            due = max(due, message.eta or 0, message.due or 0)
+        return max(0.0, time.time() - due) if due else None
 
     def elapsed(self) -> float | None:
         return None if self.began is None else time.monotonic() - self.began
