@@ -362,7 +362,7 @@ async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages
 
 
 @pytest.mark.on("redis", "amqp")
-async def test_a_patient_worker_outlasts_an_outage_in_the_middle_of_its_start(proxy, app, double):
+async def test_a_worker_outlasts_an_outage_in_the_middle_of_its_start(proxy, app, double):
     openings = []
 
     @app.resource
@@ -373,7 +373,6 @@ async def test_a_patient_worker_outlasts_an_outage_in_the_middle_of_its_start(pr
             asyncio.get_running_loop().call_later(0.3, proxy.come_up)
         yield
 
-    app.conf.broker_connection_retry_on_startup = True
     async with app.worker():
         assert await (await double.enqueue(2)).result(20) == 4
     assert len(openings) > 1

@@ -20,7 +20,7 @@ _REMINDER_INTERVAL = 30.0
 
 class Outages:
     def __init__(self, probe: Callable[[], Awaitable[None]] | None, patient: bool) -> None:
-        self._patient = patient
+        self.patient = patient
         self._probe = probe
         self._reported_at = -math.inf
         self._awaits_return = False
@@ -34,7 +34,7 @@ class Outages:
             try:
                 return await operation()
             except BrokerUnavailable as error:
-                if not self._patient:
+                if not self.patient:
                     raise
                 self.problem = str(error)
                 self._report(error)

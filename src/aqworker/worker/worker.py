@@ -124,7 +124,7 @@ class Worker:
             cleanup.callback(self.running.discard, self)
             observers = await self._open_endpoints(cleanup)
             patience = Outages(None, self.settings.broker_connection_retry_on_startup)
-            await patience.outlast(lambda: self._start(observers, cleanup))
+            await patience.outlast(lambda: self._start(patience, observers, cleanup))
             started.set_result(None)
             try:
                 await self._warm.wait()
@@ -134,12 +134,17 @@ class Worker:
         if self._failure is not None:
             raise self._failure
 
-    async def _start(self, observers: list[Observer], cleanup: contextlib.AsyncExitStack) -> None:
+    async def _start(
+        self, patience: Outages, observers: list[Observer], cleanup: contextlib.AsyncExitStack
+    ) -> None:
         """Start every part, or leave none, so that this can be tried again."""
         async with contextlib.AsyncExitStack() as so_far:
             backend = Backend(self.settings)
             so_far.push_async_callback(backend.close)
             await backend.connect()
+            # From here on it is an outage like any other. RabbitMQ has brief ones, when several
+            # workers declare a new queue at once.
+            patience.patient |= self.settings.broker_connection_retry
             await backend.broker.check_durability()
             self.parts = parts = Parts(self, backend, all_commands(self.app), list(observers))
             try:
