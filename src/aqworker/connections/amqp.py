@@ -34,14 +34,22 @@ class _Socket(TransportFactory):
     """Keeps hold of the transport, because a polite close waits minutes on a silent server."""
 
     def __init__(self) -> None:
+        self._reader: asyncio.StreamReader | None = None
         self._writer: asyncio.StreamWriter | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        """The library takes several turns of the loop to notice."""
+        return self._reader is not None and (
+            self._reader.at_eof() or bool(self._reader.exception())
+        )
 
     async def create(
         self, url: Any, **kwargs: Any
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
-        reader, self._writer = await factory.create(url, **kwargs)
-        return reader, self._writer
+        self._reader, self._writer = await factory.create(url, **kwargs)
+        return self._reader, self._writer
 
     def abort(self) -> None:
         if self._writer is not None:
@@ -56,6 +64,10 @@ class AmqpConnection:
         self._socket = _Socket()
         self._connecting = asyncio.Lock()
         self._addresses = deque(url.addresses)
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._connection and self._connection.is_opened and not self._socket.has_ended)
 
     @contextlib.asynccontextmanager
     async def guard(self, *, patience: float = 1) -> AsyncIterator[None]:
@@ -80,7 +92,7 @@ class AmqpConnection:
     async def open_channel(self, *, confirms: bool = False) -> Channel:
         """Call this inside `guard`."""
         async with self._connecting:
-            if self._connection is None or not self._connection.is_opened:
+            if self._connection is None or not self.is_up:
                 await self.drop()
                 self._connection = await self._connect()
             connection = self._connection

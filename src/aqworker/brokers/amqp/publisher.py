@@ -39,6 +39,8 @@ class Publisher:
     async def open(self) -> Channel:
         if await self._connection.is_blocked():
             raise self._connection.blocked_error()
+        if not self._connection.is_up:
+            self._channel = None
         if self._channel is None or self._channel.is_closed:
             async with self._preparing, self._connection.guard():
                 if self._channel is None or self._channel.is_closed:
