@@ -72,6 +72,9 @@ class AmqpConnection:
     @contextlib.asynccontextmanager
     async def guard(self, *, patience: float = 1) -> AsyncIterator[None]:
         """Give the block a deadline, and turn whatever the library raises into our errors."""
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
         try:
             async with Deadline(self.timeout * patience):
                 yield
@@ -79,8 +82,7 @@ class AmqpConnection:
             raise
         except (Exception, asyncio.CancelledError) as error:
             # aiormq cancels whoever waits on a channel that closes.
-            task = asyncio.current_task()
-            if task is not None and task.cancelling():
+            if task.cancelling():
                 raise asyncio.CancelledError from None
             if isinstance(error, TimeoutError):
                 if await self.is_blocked():
@@ -88,6 +90,9 @@ class AmqpConnection:
                 await self.drop()
                 self._addresses.rotate(-1)
             raise self.explain(error) from None
+        finally:
+            if task.cancelling() > cancellations:  # which aiormq can swallow as it closes
+                raise asyncio.CancelledError
 
     async def open_channel(self, *, confirms: bool = False) -> Channel:
         """Call this inside `guard`."""
