@@ -314,6 +314,36 @@ async def test_a_listener_is_told_of_a_gap_and_then_hears_again(proxy, broker):
 
 
 @pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("redis", "amqp")
+@pytest.mark.parametrize("call", ["publish", "depth", "fetch", "close"])
+async def test_a_cancellation_is_kept_when_the_connection_drops_with_it(proxy, broker, call):
+    """A service that went on after its cancellation would hold up a worker's shutdown for ever."""
+
+    async def cancel_after(turns):
+        async with consuming(broker, window=0) as consumer:
+            await broker.connect()
+            calls = {
+                "publish": lambda: broker.publish([Outgoing(Lane("other", "inline"), b"")]),
+                "depth": lambda: broker.depth("jobs", TRACKS),
+                "fetch": lambda: consumer.fetch(1),
+                "close": consumer.close,
+            }
+            with proxy.stalled():
+                task, before = asyncio.ensure_future(calls[call]()), proxy.requests
+                await until(lambda: proxy.requests > before)
+                proxy.cut()
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            came_in_time = task.cancel()
+            await asyncio.wait([task], timeout=20)
+            assert task.cancelled() == came_in_time
+            await asyncio.gather(task, return_exceptions=True)
+            return came_in_time
+
+    # With each turn of the loop, the news of the drop gets further through the client.
+    assert any([await cancel_after(turns) for turns in range(16)])
+
+
 async def test_one_fetch_takes_only_a_few_large_messages(broker):
     await publish(broker, *[b"x" * 2**20] * 12)
     async with consuming(broker) as consumer:

@@ -56,6 +56,22 @@ class _Socket(TransportFactory):
             self._writer.transport.abort()
 
 
+class _TrueCancellations:
+    """Ends a block in CancelledError if, and only if, its task was cancelled meanwhile.
+
+    When a channel closes, aiormq cancels whoever waits on it, and can swallow a real cancellation.
+    """
+
+    def __enter__(self) -> None:
+        self._task = cast("asyncio.Task[object]", asyncio.current_task())
+        self._before = self._task.cancelling()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        cancelled = self._task.cancelling() > self._before
+        if cancelled != isinstance(error, asyncio.CancelledError):
+            raise asyncio.CancelledError if cancelled else ConnectionError
+
+
 class AmqpConnection:
     def __init__(self, url: Url, timeout: float) -> None:
         self.url = url
@@ -72,27 +88,19 @@ class AmqpConnection:
     @contextlib.asynccontextmanager
     async def guard(self, *, patience: float = 1) -> AsyncIterator[None]:
         """Give the block a deadline, and turn whatever the library raises into our errors."""
-        task = asyncio.current_task()
-        assert task is not None
-        cancellations = task.cancelling()
         try:
-            async with Deadline(self.timeout * patience):
-                yield
+            with _TrueCancellations():
+                async with Deadline(self.timeout * patience):
+                    yield
         except AqworkerError:
             raise
-        except (Exception, asyncio.CancelledError) as error:
-            # aiormq cancels whoever waits on a channel that closes.
-            if task.cancelling():
-                raise asyncio.CancelledError from None
+        except Exception as error:
             if isinstance(error, TimeoutError):
                 if await self.is_blocked():
                     raise self.blocked_error() from None
                 await self.drop()
                 self._addresses.rotate(-1)
             raise self.explain(error) from None
-        finally:
-            if task.cancelling() > cancellations:  # which aiormq can swallow as it closes
-                raise asyncio.CancelledError
 
     async def open_channel(self, *, confirms: bool = False) -> Channel:
         """Call this inside `guard`."""
