@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
+from aqworker.brokers.base import Outgoing
 from aqworker.client.outbox import Outbox
 from aqworker.client.plans import Draft, Plan
 from aqworker.client.portal import Portal
@@ -35,7 +36,7 @@ class Client:
 
     def send(self, drafts: list[Draft]) -> Awaitable[None]:
         """Like `send_plan` for plain jobs, which usually have nothing in their way."""
-        producer = self.session().producer
+        producer = self.session().producer  # first, since a new session can add a layer
         if self.middleware.layers or self.outbox.get() is not None:
             return self.send_plan(Plan(drafts))
         return producer.send(drafts)
@@ -48,6 +49,14 @@ class Client:
                 producer.check(plan)  # now, while an error can still undo the caller's transaction
             if outbox is None or not outbox.hold(plan):
                 await producer.send_plan(plan)
+
+    async def send_through(
+        self, plan: Plan, publish: Callable[[list[Outgoing]], Awaitable[bool]]
+    ) -> bool:
+        """Leave a plan's messages to `publish`, which may decline. No `deferred` block holds it."""
+        producer = self.session().producer
+        with self.intercepted(plan):
+            return await producer.send_through(plan, publish)
 
     @contextlib.contextmanager
     def intercepted(self, plan: Plan) -> Iterator[None]:

@@ -24,7 +24,6 @@ class Stack:
         self.layers: list[Middleware] = []
         """From the outermost. Where there is none, callers skip the stack altogether."""
         self.added: list[Middleware] = []
-        self._built_in: list[Middleware] = []
 
     def add(self, middleware: Middleware) -> None:
         if not isinstance(middleware, Middleware):
@@ -37,17 +36,17 @@ class Stack:
                     f"{hook.__qualname__} must be a plain def that yields once, with no decorator"
                 )
         self.added.append(middleware)
-        self.layers = [*self._built_in, *self.added]
+        self.layers = [*self.layers, middleware]
 
     def follow(self, settings: Settings) -> None:
         """Put in the built-in middleware that the settings ask for."""
-        self._built_in = []
+        built_in: list[Middleware] = []
         if settings.tracing:
             require_extra("otel", "the setting tracing", "opentelemetry")
             from aqworker.middleware.tracing import Tracing
 
-            self._built_in = [Tracing()]
-        self.layers = [*self._built_in, *self.added]
+            built_in.append(Tracing())
+        self.layers = [*built_in, *self.added]
 
     def names(self) -> list[str]:
         return [type(each).__qualname__ for each in self.added]

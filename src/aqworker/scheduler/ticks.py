@@ -8,7 +8,7 @@ import functools
 from typing import Protocol
 
 from aqworker import units
-from aqworker.brokers.base import Outgoing
+from aqworker.brokers.base import Broker, Outgoing
 from aqworker.client import Client
 from aqworker.client.claims import Claims
 from aqworker.client.plans import Plan
@@ -30,29 +30,28 @@ class Ticks(Protocol):
 def ticks_of(schedule: Schedule, client: Client) -> Ticks:
     backend = client.session().backend
     if backend.broker.keeps_serials and not schedule.has_unique_call:
-        return _Atomic(schedule.name, client)
+        return _Atomic(schedule.name, client, backend.broker)
     if backend.store is not None:
         return _Claimed(schedule.name, client, backend.store)
-    return _Locked(schedule.name, client)
+    return _Locked(schedule.name, client, backend.broker)
 
 
 class _Atomic:
     """The broker checks the number and takes the messages in one step."""
 
-    def __init__(self, name: str, client: Client) -> None:
+    def __init__(self, name: str, client: Client, broker: Broker) -> None:
         self._name = name
-        self._client, self._session = client, client.session()
+        self._client = client
+        self._broker = broker
 
     async def serial(self) -> int | None:
-        return await self._session.backend.broker.serial(self._name)
+        return await self._broker.serial(self._name)
 
     async def send(self, serial: int, plan: Plan) -> bool:
         if ((await self.serial()) or 0) >= serial:  # which spares the store the losers' records
             return False
-        broker = self._session.backend.broker
-        publish = functools.partial(broker.publish_once, self._name, serial, _LIFETIME)
-        with self._client.intercepted(plan):
-            return await self._session.producer.send_through(plan, publish)
+        publish = functools.partial(self._broker.publish_once, self._name, serial, _LIFETIME)
+        return await self._client.send_through(plan, publish)
 
 
 class _Claimed:
@@ -80,19 +79,19 @@ class _Claimed:
 class _Locked:
     """With nowhere to keep a number, whoever holds the schedule's lock sends."""
 
-    def __init__(self, name: str, client: Client) -> None:
+    def __init__(self, name: str, client: Client, broker: Broker) -> None:
         self._name = name
-        self._client, self._session = client, client.session()
+        self._client = client
+        self._broker = broker
 
     async def serial(self) -> int | None:
         return None
 
     async def send(self, serial: int, plan: Plan) -> bool:
-        if not plan.starts or not await self._session.backend.broker.try_lock(self._name):
+        if not plan.starts or not await self._broker.try_lock(self._name):
             return False
-        with self._client.intercepted(plan):
-            return await self._session.producer.send_through(plan, self._publish)
+        return await self._client.send_through(plan, self._publish)
 
     async def _publish(self, batch: list[Outgoing]) -> bool:
-        await self._session.backend.broker.publish_all(batch)
+        await self._broker.publish_all(batch)
         return True
