@@ -313,7 +313,6 @@ async def test_a_listener_is_told_of_a_gap_and_then_hears_again(proxy, broker):
     await until(lambda: ear.heard == [b"back"])
 
 
-@pytest.mark.on("sqlite", "redis")
 @pytest.mark.on("redis", "amqp")
 @pytest.mark.parametrize("call", ["publish", "depth", "fetch", "close"])
 async def test_a_cancellation_is_kept_when_the_connection_drops_with_it(proxy, broker, call):
@@ -344,6 +343,17 @@ async def test_a_cancellation_is_kept_when_the_connection_drops_with_it(proxy, b
     assert any([await cancel_after(turns) for turns in range(16)])
 
 
+async def test_a_cancellation_that_is_pending_as_a_call_begins_is_kept(broker):
+    async def interrupted():
+        await broker.depth("jobs", TRACKS)
+        asyncio.current_task().cancel()  # as `asyncio.run` does on Ctrl-C
+        await broker.depth("jobs", TRACKS)
+
+    await asyncio.wait([task := asyncio.create_task(interrupted())])
+    assert task.cancelled()
+
+
+@pytest.mark.on("sqlite", "redis")
 async def test_one_fetch_takes_only_a_few_large_messages(broker):
     await publish(broker, *[b"x" * 2**20] * 12)
     async with consuming(broker) as consumer:

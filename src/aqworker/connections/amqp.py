@@ -62,11 +62,13 @@ class _TrueCancellations:
     When a channel closes, aiormq cancels whoever waits on it, and can swallow a real cancellation.
     """
 
-    def __enter__(self) -> None:
+    async def __aenter__(self) -> None:
         self._task = cast("asyncio.Task[object]", asyncio.current_task())
+        if self._task.cancelling():
+            await asyncio.sleep(0)  # one that is counted may not have been raised yet, as on Ctrl-C
         self._before = self._task.cancelling()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
         cancelled = self._task.cancelling() > self._before
         if cancelled != isinstance(error, asyncio.CancelledError):
             raise asyncio.CancelledError if cancelled else ConnectionError
@@ -89,9 +91,8 @@ class AmqpConnection:
     async def guard(self, *, patience: float = 1) -> AsyncIterator[None]:
         """Give the block a deadline, and turn whatever the library raises into our errors."""
         try:
-            with _TrueCancellations():
-                async with Deadline(self.timeout * patience):
-                    yield
+            async with _TrueCancellations(), Deadline(self.timeout * patience):
+                yield
         except AqworkerError:
             raise
         except Exception as error:
