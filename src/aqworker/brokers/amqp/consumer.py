@@ -22,6 +22,7 @@ from aqworker.brokers.base import (
     Consumer,
     Delivery,
     Lane,
+    Outgoing,
     Replace,
 )
 from aqworker.brokers.rota import Rota
@@ -65,6 +66,8 @@ class AmqpConsumer(Consumer):
             session = self._session
             if session is None or not self._is_ready(session):
                 await self._shielded(self._open)
+            elif session.early:
+                await self._shielded(functools.partial(self._delay_again, session))
             elif deliveries := session.take(limit, self._lanes):
                 return deliveries
             elif session.is_holding_back:
@@ -128,7 +131,7 @@ class AmqpConsumer(Consumer):
         async with self._connection.guard(patience=3):
             if session is None:
                 channel = await self._connection.open_channel()
-                self._session = session = ChannelSession(channel, self._wake.set)
+                self._session = session = ChannelSession(channel, self._topology, self._wake.set)
                 channel.closing.add_done_callback(lambda end: self._on_closed(session, end))
             await session.channel.basic_qos(prefetch_count=self._window)
             lowest = {of_queue[-1] for of_queue in self._lanes.by_queue()}
@@ -148,6 +151,17 @@ class AmqpConsumer(Consumer):
                 except ChannelNotFoundEntity:  # it has closed the channel, so `fetch` starts anew
                     await asyncio.sleep(DELETION_GRACE)
                     return
+
+    async def _delay_again(self, session: ChannelSession) -> None:
+        """These fell past a delay queue that was deleted, which their publishing brings back."""
+        await asyncio.sleep(DELETION_GRACE)
+        self._publisher.forget_declarations()
+        batch = [
+            (delivery, Replace(Outgoing(delivery.lane, delivery.body, delay)))
+            for delivery, delay in session.early
+        ]
+        await self.settle(batch)
+        del session.early[: len(batch)]
 
     def _on_closed(self, session: ChannelSession, end: asyncio.Future[object]) -> None:
         reason = None if end.cancelled() else end.exception()

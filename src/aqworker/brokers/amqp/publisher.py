@@ -44,7 +44,7 @@ class Publisher:
         if self._channel is None or self._channel.is_closed:
             async with self._preparing, self._connection.guard():
                 if self._channel is None or self._channel.is_closed:
-                    self._forget_declarations()
+                    self.forget_declarations()
                     channel = await self._connection.open_channel(confirms=True)
                     await self._topology.declare_broadcast(channel)
                     self._channel = channel
@@ -61,7 +61,7 @@ class Publisher:
         errors = await self._send_once(parcels, patient)
         if again := [index for index, error in enumerate(errors) if isinstance(error, _Unroutable)]:
             await asyncio.sleep(DELETION_GRACE)
-            self._forget_declarations()
+            self.forget_declarations()
             try:
                 second = await self._send_once([parcels[index] for index in again], patient)
             except AqworkerError as error:
@@ -79,6 +79,10 @@ class Publisher:
             ]
             for error in filter(None, await self._confirm(publishes, patient=False)):
                 raise error
+
+    def forget_declarations(self) -> None:
+        self._declared.clear()
+        self._rungs = 0
 
     @contextlib.asynccontextmanager
     async def _borrowed(self) -> AsyncIterator[Channel]:
@@ -112,7 +116,7 @@ class Publisher:
         try:
             async with self._preparing, self._connection.scratch_channel() as channel:
                 if len(self._declared) >= _MAX_REMEMBERED:
-                    self._forget_declarations()
+                    self.forget_declarations()
                 async with self._connection.guard():
                     await self._topology.declare(channel, to)
                 self._declared.add(to.queue)
@@ -123,10 +127,6 @@ class Publisher:
         except ImproperlyConfigured as error:
             return error
         return None
-
-    def _forget_declarations(self) -> None:
-        self._declared.clear()
-        self._rungs = 0
 
     def _publish(self, channel: Channel, parcel: Parcel) -> Awaitable[object]:
         return channel.basic_publish(

@@ -4,7 +4,8 @@ Delays need no plugin. A per-message TTL expires only at the head of a queue, so
 ladder has one fixed TTL, twice that of the rung below. A delay is a sum of rungs, and the message
 carries a header for each. A rung's exchange routes it to the rung's queue if it has that header,
 and otherwise straight on to the rung below, which is also where the queue sends it on expiry.
-Below the last rung, the routing key finds the lane.
+Below the last rung, the routing key finds the lane. A message also falls past a rung whose queue
+has been deleted, so a consumer compares the headers with the server's record of where it waited.
 """
 
 import math
@@ -12,7 +13,7 @@ import secrets
 from typing import Any, NamedTuple
 
 from aiormq import Channel
-from aiormq.exceptions import ChannelPreconditionFailed
+from aiormq.exceptions import ChannelLockedResource, ChannelPreconditionFailed
 
 from aqworker.brokers.base import Binding, Lane
 from aqworker.errors import ImproperlyConfigured
@@ -21,6 +22,7 @@ from aqworker.names import slug
 RUNGS = 28
 _TICK_MS = 100
 MAX_DELAY = (2**RUNGS - 1) * _TICK_MS / 1000
+_WAIT_HEADERS = {f"aq-wait-{rung}": rung for rung in range(RUNGS)}
 
 CRASHES_HEADER = "aq-crashes"
 
@@ -86,8 +88,18 @@ class Topology:
             return Parcel(self.lane(lane), body)
         ticks = min(math.ceil(delay * 1000 / _TICK_MS), 2**RUNGS - 1)
         rungs = ticks.bit_length()
-        headers = {f"aq-wait-{rung}": True for rung in range(rungs) if ticks >> rung & 1}
+        headers = {name: True for name, rung in _WAIT_HEADERS.items() if ticks >> rung & 1}
         return Parcel(self.lane(lane)._replace(rungs=rungs), body, headers)
+
+    def unserved_delay(self, headers: dict[str, Any]) -> float:
+        """Return the seconds for which a delivered message should have waited, and did not."""
+        if not (rungs := [_WAIT_HEADERS[name] for name in headers if name in _WAIT_HEADERS]):
+            return 0
+        history = headers.get("x-death")
+        stops = history if isinstance(history, list) else []
+        waited_in = [stop.get("queue") for stop in stops if isinstance(stop, dict)]
+        ticks = sum(1 << rung for rung in rungs if self.rung(rung) not in waited_in)
+        return ticks * _TICK_MS / 1000
 
     def letter(self, queue: str, letter: bytes, lifetime: float) -> Parcel:
         return Parcel(self.dead(queue), letter, expiration=str(round(lifetime * 1000)))
@@ -139,7 +151,7 @@ class Topology:
 async def _declare_queue(channel: Channel, name: str, arguments: dict[str, Any]) -> None:
     try:
         await channel.queue_declare(name, durable=True, arguments=arguments)
-    except ChannelPreconditionFailed as error:
+    except (ChannelPreconditionFailed, ChannelLockedResource) as error:
         raise _conflict("queue", name, error) from None
 
 
