@@ -40,7 +40,7 @@ class Backend:
         )
         """If so, requests that are made together reach broker and store together, in order."""
         self._cleanup = contextlib.AsyncExitStack()
-        self._redis = functools.cache(self._open_redis)
+        self._redis_connections: dict[Url, RedisConnection] = {}
         self._sqlite = functools.cache(self._open_sqlite)
         if settings.broker_url is None:
             _warn_of_embedded_broker(settings.broker)
@@ -48,7 +48,6 @@ class Backend:
             namespace=settings.namespace,
             lease=settings.worker_lease,
             dead_letter_expires=settings.dead_letter_expires,
-            allow_eviction=settings.broker_allow_eviction,
             durable_broadcasts=settings.control_queue_durable,
             broadcast_backlog=broadcast_backlog,
         )
@@ -63,6 +62,11 @@ class Backend:
         if self.store is not None:
             await self.store.connect()
 
+    async def refuse_eviction(self) -> None:
+        """Raise ImproperlyConfigured if a server is set up to discard what it has accepted."""
+        for connection in self._redis_connections.values():
+            await connection.refuse_eviction()
+
     async def close(self) -> None:
         await self._cleanup.aclose()
 
@@ -76,7 +80,7 @@ class Backend:
         if url.driver == "redis":
             from aqworker.brokers.redis import RedisBroker
 
-            return RedisBroker(self._redis(url), options)
+            return RedisBroker(self._open_redis(url), options)
         from aqworker.brokers.sqlite import SqliteBroker
 
         return SqliteBroker(self._sqlite(url), options)
@@ -85,7 +89,9 @@ class Backend:
         if url.driver == "redis":
             from aqworker.stores.redis import RedisStore
 
-            return RedisStore(self._redis(url), self._namespace, apart=not self.shares_connection)
+            return RedisStore(
+                self._open_redis(url), self._namespace, apart=not self.shares_connection
+            )
         from aqworker.stores.sqlite import SqliteStore
 
         return SqliteStore(self._sqlite(url), self._namespace)
@@ -93,9 +99,10 @@ class Backend:
     def _open_redis(self, url: Url) -> "RedisConnection":
         from aqworker.connections.redis import connect
 
-        connection = connect(url, self._timeout, self._replicas)
-        self._cleanup.push_async_callback(connection.close)
-        return connection
+        if url not in self._redis_connections:
+            self._redis_connections[url] = connection = connect(url, self._timeout, self._replicas)
+            self._cleanup.push_async_callback(connection.close)
+        return self._redis_connections[url]
 
     def _open_sqlite(self, url: Url) -> "SqliteConnection":
         from aqworker.connections.sqlite import SqliteConnection

@@ -127,7 +127,7 @@ class Settings:
     broker_connection_retry_on_startup: bool = _setting(False, _boolean)
     """Whether a starting worker waits for a broker that it cannot reach."""
     broker_allow_eviction: bool = _setting(False, _boolean)
-    """Let a worker start on a Redis whose eviction policy can delete queues."""
+    """Let a worker start on a Redis whose eviction policy can delete tasks and results."""
     redis_min_replicas: int | None = _setting(None, units.count)
     """How many replicas must have a task before `enqueue` returns."""
     control_queue_durable: bool = _setting(False, _boolean)

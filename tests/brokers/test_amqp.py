@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import time
 
 import aiormq
 import pytest
@@ -44,8 +45,44 @@ async def test_a_delayed_message_outlives_the_deletion_of_its_queue(make_backend
         assert bodies(await take(consumer, 1)) == [b"homeless"]
 
 
-async def test_a_queue_with_other_arguments_is_named_and_harms_no_other(app, double, conf, channel):
-    await channel.queue_declare(f"{conf['namespace']}.taken.inline", durable=True)
+async def test_a_delay_is_served_in_full_although_one_of_its_queues_was_deleted(
+    make_backend, conf, channel
+):
+    sender, receiver = make_backend().broker, make_backend().broker
+    for broker in (sender, receiver):  # both now believe that the queue is there
+        await publish(broker, b"tomorrow", delay=86_400)
+    await channel.queue_delete(f"{conf['namespace']}.delay-04")
+    async with consuming(receiver) as consumer:
+        sent = time.monotonic()
+        await publish(sender, b"patient", delay=1.9)
+        (delivery,) = await take(consumer, 1)
+    assert time.monotonic() - sent >= 1.9
+    assert (delivery.body, delivery.crashes) == (b"patient", 0)
+
+
+async def test_a_deleted_queue_of_dead_letters_is_declared_again(make_backend, conf, channel):
+    broker = make_backend().broker
+    await broker.bury("jobs", b"first")
+    await channel.queue_delete(f"{conf['namespace']}.jobs.dead")
+    await broker.bury("jobs", b"second")
+    assert (await channel.basic_get(f"{conf['namespace']}.jobs.dead")).body == b"second"
+
+
+async def test_a_start_that_fails_spends_no_delivery(app, double, conf, channel, make_backend):
+    await double.enqueue(1)
+    await channel.queue_declare(f"{conf['namespace']}.default.pool", durable=True)
+    with pytest.raises(ImproperlyConfigured, match="other arguments"):
+        async with app.worker():
+            pass
+    async with consuming(make_backend().broker, [Lane("default", "inline")]) as consumer:
+        assert [each.crashes for each in await take(consumer, 1)] == [0]
+
+
+@pytest.mark.parametrize("trait", ["durable", "exclusive"])
+async def test_a_queue_with_other_arguments_is_named_and_harms_no_other(
+    app, double, conf, channel, trait
+):
+    await channel.queue_declare(f"{conf['namespace']}.taken.inline", **{trait: True})
     clash, fine = await asyncio.gather(
         double.options(queue="taken").enqueue(1), double.enqueue(2), return_exceptions=True
     )

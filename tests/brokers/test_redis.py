@@ -89,10 +89,37 @@ async def test_databases_on_one_server_do_not_hear_each_others_results(conf):
             assert await waiting == 2
 
 
-async def test_a_worker_refuses_an_eviction_policy_that_deletes_queues(own_redis, kind):
-    server = own_redis("--maxmemory-policy", "allkeys-lru")
-    app, double = app_on(server.url)
-    with pytest.raises(ImproperlyConfigured, match=r"allkeys-lru.*broker_allow_eviction"):
+async def test_a_stream_deleted_under_a_worker_is_read_from_its_start(app, double, conf, raw_redis):
+    async with app.worker():
+        for number in range(3):
+            assert await (await double.enqueue(number)).result(20) == 2 * number
+            assert raw_redis.delete(f"{conf['namespace']}:{{default}}:inline")
+
+
+async def test_a_key_of_another_type_is_reported_once(app, double, conf, raw_redis):
+    raw_redis.set(f"{conf['namespace']}:{{default}}:inline", "taken")
+    with pytest.raises(ImproperlyConfigured, match="exists with another type"):
+        await double.enqueue(1)
+    with pytest.raises(ImproperlyConfigured, match="exists with another type"):
+        async with app.worker():
+            pass
+
+
+async def test_a_worker_that_is_pointed_at_a_replica_says_so_and_ends(own_redis, kind):
+    app, _ = app_on(own_redis("--replicaof", "127.0.0.1", own_redis().port).url)
+    with pytest.raises(BrokerUnavailable, match="read only replica"):
+        async with app.worker():
+            pass
+
+
+@pytest.mark.parametrize(
+    ("role", "policy"),
+    [("broker", "allkeys-lru"), ("broker", "volatile-ttl"), ("store", "allkeys-lfu")],
+)
+async def test_a_worker_refuses_an_eviction_policy_that_loses_work(own_redis, conf, role, policy):
+    app, double = app_on(conf["broker_url"], namespace=conf["namespace"])
+    app.conf.update(**{f"{role}_url": own_redis("--maxmemory-policy", policy).url})
+    with pytest.raises(ImproperlyConfigured, match=f"{policy}.*broker_allow_eviction"):
         async with app.worker():
             pass
     app.conf.broker_allow_eviction = True

@@ -96,7 +96,6 @@ class BrokerOptions(NamedTuple):
     namespace: str
     lease: float
     dead_letter_expires: float
-    allow_eviction: bool = False
     durable_broadcasts: bool = False
     broadcast_backlog: int | None = None
     """Have the server drop broadcasts rather than keep more than these bytes for a listener."""
@@ -156,9 +155,6 @@ class Broker(ABC):
     @abstractmethod
     async def connect(self) -> None:
         """Reach the server now. Every other method does so when it needs to."""
-
-    async def check_durability(self) -> None:  # noqa: B027 (most servers need no check)
-        """Raise ImproperlyConfigured if the server is set up to discard queued messages."""
 
     @abstractmethod
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:

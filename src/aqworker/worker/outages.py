@@ -19,8 +19,12 @@ _REMINDER_INTERVAL = 30.0
 
 
 class Outages:
-    def __init__(self, probe: Callable[[], Awaitable[None]] | None, patient: bool) -> None:
-        self.patient = patient
+    def __init__(
+        self,
+        waits_out: Callable[[BrokerUnavailable], bool],
+        probe: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._waits_out = waits_out
         self._probe = probe
         self._reported_at = -math.inf
         self._awaits_return = False
@@ -34,7 +38,7 @@ class Outages:
             try:
                 return await operation()
             except BrokerUnavailable as error:
-                if not self.patient:
+                if not self._waits_out(error):
                     raise
                 self.problem = str(error)
                 self._report(error)

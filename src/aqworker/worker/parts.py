@@ -80,7 +80,9 @@ class Parts:
         self.pool = choose_pool(life.app, settings, hooks)
         self._threads = InProcessExecutor(ThreadPool, settings, hooks)
         self.catalogue = Catalogue(settings, self.pool.can_stop)
-        self.outages = outages = Outages(backend.connect, settings.broker_connection_retry)
+        self.outages = outages = Outages(
+            lambda _: settings.broker_connection_retry, backend.connect
+        )
         recorder = Recorder(backend, settings)
         self.reporter = Reporter(recorder)
         path = settings.worker_state_db
@@ -160,7 +162,11 @@ class Parts:
         await self.responder.start(self._handle_for)
         await self.revoker.load()
         await self.presence.start()
-        await self.feeds.set_queues(lambda added: [*queues, *added])
+        try:
+            await self.feeds.set_queues(lambda added: [*queues, *added])
+        except BaseException:
+            await self._stop_feeds()  # or what the first lanes prefetched would count as crashed
+            raise
         services = (
             self.reporter,
             self.watchdog,
@@ -176,8 +182,7 @@ class Parts:
         self.holdings.close()
         await stop(self._quarantine)
         # Consumers stop before anything is given back, or it would come straight back here.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.feeds.stop(), self.settings.broker_connection_timeout)
+        await self._stop_feeds()
         self.holdings.give_back()
 
     def load_tasks(self) -> None:
@@ -210,6 +215,11 @@ class Parts:
             info["time_start"] = time.time() - (time.monotonic() - run.began)
             info["worker_pid"] = run.pid or os.getpid()
         return info
+
+    async def _stop_feeds(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.broker_connection_timeout):
+                await self.feeds.stop()
 
     def _on_broken_resource(self, error: Exception) -> None:
         """Tasks would fail through no fault of theirs, so they go back to their queues."""

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from aqworker.app import App
 from aqworker.backend import Backend
-from aqworker.errors import AqworkerError, ImproperlyConfigured
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured, ServerRefused
 from aqworker.plugins import require_extra
 from aqworker.timing import spawn, stop
 from aqworker.worker import node
@@ -57,6 +57,7 @@ class Worker:
         self.stop_requests = 0
         self._warm = asyncio.Event()
         self._cold = asyncio.Event()
+        self._has_connected = False
         self._failure: Exception | None = None
         self._life: asyncio.Task[None] | None = None
 
@@ -123,8 +124,7 @@ class Worker:
             self.running.add(self)
             cleanup.callback(self.running.discard, self)
             observers = await self._open_endpoints(cleanup)
-            patience = Outages(None, self.settings.broker_connection_retry_on_startup)
-            await patience.outlast(lambda: self._start(patience, observers, cleanup))
+            await Outages(self._starts_again_after).outlast(lambda: self._start(observers, cleanup))
             started.set_result(None)
             try:
                 await self._warm.wait()
@@ -134,18 +134,25 @@ class Worker:
         if self._failure is not None:
             raise self._failure
 
-    async def _start(
-        self, patience: Outages, observers: list[Observer], cleanup: contextlib.AsyncExitStack
-    ) -> None:
+    def _starts_again_after(self, error: BrokerUnavailable) -> bool:
+        """To lose a connection is an outage like any other, even so early. RabbitMQ has brief
+        ones, when several workers declare a new queue at once.
+        """
+        lost = self._has_connected and not isinstance(error, ServerRefused)
+        settings = self.settings
+        return settings.broker_connection_retry_on_startup or (
+            lost and settings.broker_connection_retry
+        )
+
+    async def _start(self, observers: list[Observer], cleanup: contextlib.AsyncExitStack) -> None:
         """Start every part, or leave none, so that this can be tried again."""
         async with contextlib.AsyncExitStack() as so_far:
             backend = Backend(self.settings)
             so_far.push_async_callback(backend.close)
             await backend.connect()
-            # From here on it is an outage like any other. RabbitMQ has brief ones, when several
-            # workers declare a new queue at once.
-            patience.patient |= self.settings.broker_connection_retry
-            await backend.broker.check_durability()
+            self._has_connected = True
+            if not self.settings.broker_allow_eviction:
+                await backend.refuse_eviction()
             self.parts = parts = Parts(self, backend, all_commands(self.app), list(observers))
             try:
                 await parts.start(self._queues, so_far)

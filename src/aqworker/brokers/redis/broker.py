@@ -4,8 +4,6 @@ import asyncio
 import functools
 import heapq
 import itertools
-import logging
-import re
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from operator import itemgetter
@@ -26,11 +24,9 @@ from aqworker.brokers.redis import layout
 from aqworker.brokers.redis.consumer import RedisConsumer, Source
 from aqworker.brokers.redis.leases import RedisLeases
 from aqworker.brokers.redis.sharded import ShardedConsumer
-from aqworker.connections.redis import RedisConnection, Refused, Word, milliseconds
+from aqworker.connections.redis import RedisConnection, Word, milliseconds
 from aqworker.connections.subscriptions import Listener, Unsubscribe
-from aqworker.errors import AqworkerError, ImproperlyConfigured
-
-logger = logging.getLogger("aqworker")
+from aqworker.errors import AqworkerError
 
 _PAGE = 100
 
@@ -48,21 +44,6 @@ class RedisBroker(Broker):
 
     async def connect(self) -> None:
         await self._redis.call("PING")
-
-    async def check_durability(self) -> None:
-        if self._options.allow_eviction:
-            return
-        try:
-            memory = b"".join(await self._redis.call_primaries("INFO", "memory"))
-        except (ImproperlyConfigured, Refused) as error:  # an ACL may well withhold INFO
-            logger.warning("could not check that maxmemory-policy is noeviction: %s", error)
-            return
-        if policy := re.search(rb"maxmemory_policy:(allkeys-\w+)", memory):
-            raise ImproperlyConfigured(
-                f"{self._redis.url} has maxmemory-policy {policy[1].decode()}, which deletes "
-                "whole queues when memory runs short. Set it to noeviction, or accept the risk "
-                "with the setting broker_allow_eviction"
-            )
 
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
         by_lane: dict[Lane, list[Outgoing]] = defaultdict(list)

@@ -1,18 +1,22 @@
 """The connection to a single server, on which the others build."""
 
 import asyncio
+import logging
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
-from aqworker.connections.redis.line import Fixed, Guide, Line
+from aqworker.connections.redis.line import Fixed, Guide, Line, Refused
 from aqworker.connections.redis.options import Options
 from aqworker.connections.redis.scripts import Script
 from aqworker.connections.redis.wire import Command, Word
 from aqworker.connections.subscriptions import Subscriptions
-from aqworker.errors import AqworkerError
+from aqworker.errors import AqworkerError, ImproperlyConfigured
 from aqworker.timing import spawn, wait_for_event
 from aqworker.urls import Url
+
+logger = logging.getLogger("aqworker")
 
 
 def milliseconds(seconds: float) -> int:
@@ -46,6 +50,20 @@ class RedisConnection:
 
     async def call_primaries(self, *command: Word) -> list[Any]:
         return [await self.call(*command)]
+
+    async def refuse_eviction(self) -> None:
+        """Even a `volatile-*` policy loses work: dead letters, leases and fan-ins all expire."""
+        try:
+            memory = b"".join(await self.call_primaries("INFO", "memory"))
+        except (ImproperlyConfigured, Refused) as error:  # an ACL may well withhold INFO
+            logger.warning("could not check that maxmemory-policy is noeviction: %s", error)
+            return
+        if policy := re.search(rb"maxmemory_policy:((allkeys|volatile)-\w+)", memory):
+            raise ImproperlyConfigured(
+                f"{self.url} has maxmemory-policy {policy[1].decode()}, which deletes tasks "
+                "and results when memory runs short. Set it to noeviction, or accept the risk "
+                "with the setting broker_allow_eviction"
+            )
 
     def new_line(self, blocks_for: float = 0) -> Line:
         return Line(self._options, self._options.login, self._guide, self._timeout, blocks_for)

@@ -220,6 +220,11 @@ class Line:
             return ImproperlyConfigured(
                 f"{self._url} is a node of a Redis Cluster. Write redis+cluster://"
             )
+        if "WRONGTYPE" in refusal:  # which a script's error may wrap
+            return ImproperlyConfigured(
+                f"cannot use {self._url}: a key that aqworker needs exists with another type. "
+                "Delete it, or change the namespace setting"
+            )
         if refusal.startswith("LOADING"):
             return BrokerUnavailable(f"cannot reach {self._url}: it is loading its data")
         return Refused(self._url, refusal)
