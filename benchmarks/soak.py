@@ -17,7 +17,6 @@ from tests.support.servers import RabbitServer, RedisServer
 from tests.support.waiting import until
 
 ROUNDS = 100
-ALLOWED_GROWTH = 1.25
 
 app = App("soak", result_expires=1, dead_letter_expires=1, worker_lease=4)
 
@@ -35,6 +34,10 @@ class Sample(NamedTuple):
     megabytes: float
     descriptors: int
     broker_megabytes: float
+
+
+ALLOWED_GROWTH = Sample(1.05, 1.1, 1.25)
+"""From the middle of the run to its end. A broker's size rises and falls as it compacts."""
 
 
 def start_broker(kind, folder, stack):
@@ -106,7 +109,7 @@ def main():
         grew |= started < 0.99 * options.tasks
         for name, column in zip(Sample._fields, zip(*samples, strict=True), strict=True):
             fifths = [max(column[at : at + ROUNDS // 5]) for at in range(0, ROUNDS, ROUNDS // 5)]
-            level = fifths[-1] <= ALLOWED_GROWTH * max(fifths[1:3])
+            level = fifths[-1] <= getattr(ALLOWED_GROWTH, name) * max(fifths[1:3])
             grew |= not level
             cells = "".join(f"{each:8.0f}" for each in fifths)
             print(

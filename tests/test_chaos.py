@@ -24,7 +24,6 @@ async def test_no_accepted_task_is_lost_under_every_kind_of_fault(chaos, kind):
     assert (report.findings.lost, report.findings.wrong, report.casualties) == ([], [], [])
 
 
-@pytest.mark.on("redis")
 async def test_with_no_faults_nothing_runs_twice(chaos):
     findings = (await chaos(faults=0, lease=8)).findings
     assert (findings.sound, findings.duplicated, findings.refused) == (True, 0, 0)

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 
+import psutil
 import pytest
 
 from aqworker import (
@@ -132,6 +133,20 @@ async def test_thousands_of_waits_share_one_listener_and_cancelled_ones_leave_no
     async with app.worker():
         assert await asyncio.gather(*waits[1::2]) == [2 * n for n in range(1, 5000, 2)]
     await until(lambda: not raw_redis.pubsub_channels("*:job:*"))
+
+
+@pytest.mark.on("sqlite", "amqp")
+async def test_thousands_of_waits_open_nothing_and_cancelled_ones_harm_no_other(app, double):
+    jobs = await app.enqueue_many(map(double.call, range(5000)))
+    tasks, sockets = len(asyncio.all_tasks()), psutil.Process().num_fds()
+    waits = [asyncio.create_task(job.result()) for job in jobs]
+    await asyncio.gather(*(job.status() for job in jobs))  # by when they have all begun
+    assert psutil.Process().num_fds() <= sockets + 4
+    for wait in waits[::2]:
+        wait.cancel()
+    async with app.worker():
+        assert await asyncio.gather(*waits[1::2]) == [2 * n for n in range(1, 5000, 2)]
+    await until(lambda: len(asyncio.all_tasks()) <= tasks + 4)
 
 
 @pytest.mark.on("redis")

@@ -75,6 +75,22 @@ async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
         await until(lambda: f"{ours}.listener" not in ctl("list_queues", "name"))
 
 
+@pytest.mark.on("redis")
+async def test_a_killed_worker_leaves_no_consumer_or_lease(sample, start_worker, conf, raw_redis):
+    stream = f"{conf['namespace']}:{{default}}:inline"
+
+    def known():
+        consumers = {each["name"] for each in raw_redis.xinfo_consumers(stream, "workers")}
+        return consumers | set(raw_redis.hkeys(f"{stream}:leases"))
+
+    killed = await start_worker("-c", 1, worker_lease=0.8)
+    await (await sample.echo.enqueue(1)).result(20)
+    (name,) = known()
+    killed.kill()
+    async with sample.app.worker(worker_concurrency=1, worker_lease=2):
+        await until(lambda: name not in known())
+
+
 async def test_abandoned_inspects_leave_nothing_in_a_process_that_lives_on(app):
     asked, gate = [], asyncio.Event()
 

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -81,13 +82,25 @@ async def test_the_broker_flag_beats_the_variable_before_or_after_a_sub_command(
     assert not (tmp_path / "queue.db").exists()
 
 
+@pytest.mark.on("sqlite", "redis")
+async def test_a_debug_log_shows_no_argument(sample, start_worker, app):
+    worker = await start_worker("-c", 1, "-l", "debug", task_unknown_grace=0)
+    for name in ("echo", "echo_in_pool", "square", "unheard_of"):
+        job = await app.send(name, ["private"])
+        await worker.logs(f"{name}[{job.id}]")
+        await asyncio.gather(job.result(20), return_exceptions=True)
+    worker.signal(signal.SIGTERM)
+    await worker.exit_status()
+    assert "private" not in worker.log
+
+
 @pytest.mark.on("amqp")
 async def test_the_banner_and_the_log_name_things_but_show_no_password_or_argument(
     sample, start_worker, rabbit_server, conf
 ):
-    rabbit_server.ctl("add_user", conf["namespace"], "hunter2")
+    rabbit_server.ctl("add_user", conf["namespace"], "hunter2#/@")
     rabbit_server.ctl("set_permissions", conf["namespace"], ".*", ".*", ".*")
-    url = rabbit_server.url.replace("guest:guest", f"{conf['namespace']}:hunter2")
+    url = rabbit_server.url.replace("guest:guest", f"{conf['namespace']}:hunter2%23%2F%40")
     flags = ["-b", url, "-n", "w1@%h", "-Q", "default", "-c", 1, "--coroutines", 7, "-l", "DEBUG"]
     worker = await start_worker(*flags)
     quiet = await sample.echo.enqueue("private")

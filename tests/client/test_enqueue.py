@@ -111,6 +111,21 @@ async def test_a_countdown_does_not_depend_on_the_senders_clock(app, echo, monke
     assert time.monotonic() - sent >= 0.4
 
 
+@pytest.mark.parametrize("zone", ["XXX-14", "XXX+12"])
+async def test_a_countdown_does_not_depend_on_the_senders_zone(app, echo, monkeypatch, zone):
+    sent = time.monotonic()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", zone)
+            time.tzset()
+            job = await echo.options(countdown=0.4, expires=600).enqueue(1)
+    finally:
+        time.tzset()
+    async with app.worker():
+        await job.result(20)
+    assert time.monotonic() - sent >= 0.4
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

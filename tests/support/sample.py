@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from datetime import datetime
@@ -157,6 +158,19 @@ async def kill_worker(log: Path) -> None:
 @app.task(name="exit_in_pool")
 def exit_in_pool() -> None:
     sys.exit(3)
+
+
+class Unpicklable(Exception):
+    def __init__(self, *, lock):
+        super().__init__("cannot be rebuilt")
+        self.lock = lock
+
+
+@app.task(name="end_badly")
+def end_badly(how: str):
+    if how == "return":
+        return threading.Lock()
+    raise Unpicklable(lock=threading.Lock()) if how == "raise" else asyncio.CancelledError
 
 
 @app.task(name="spin_with_helper")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from aqworker import ImproperlyConfigured, Progress, TaskFailed
+from aqworker import ImproperlyConfigured, Progress, TaskFailed, group
 from tests.support import processes
 from tests.support.processes import is_gone
 from tests.support.values import STANDARD, same
@@ -57,6 +57,22 @@ async def test_a_crash_costs_one_child_and_no_attempt(sample, log, gate, tmp_pat
         assert await bystander.result(20) == 1
     assert (len(lines(log)), len(lines(tmp_path / "always"))) == (1, 3)
     assert [letter.reason for letter in await sample.app.dead_letters.list()] == ["crashed"]
+
+
+async def test_what_cannot_leave_a_child_ends_as_an_ordinary_failure(sample):
+    types = {"raise": "Unpicklable", "cancel": "CancelledError", "return": "InvalidArgument"}
+    async with sample.app.worker(worker_concurrency=1):
+        for how, type_name in types.items():
+            with pytest.raises(TaskFailed, match=type_name) as caught:
+                await (await sample.end_badly.enqueue(how)).result(20)
+            assert how == "return" or "in end_badly" in caught.value.traceback
+
+
+async def test_a_member_that_always_kills_its_child_fails_its_fan_in(sample, log):
+    fan_in = group(sample.echo.call(1), sample.kill_own_process.call(log)).then(sample.echo)
+    async with sample.app.worker(worker_concurrency=1, task_max_crashes=1):
+        with pytest.raises(TaskFailed, match="WorkerLost"):
+            await (await fan_in.enqueue()).result(30)
 
 
 async def test_a_child_that_dies_while_idle_is_replaced(sample):

@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from aqworker import Queue, Retry, TaskFailed, current_job
+from aqworker.brokers.base import RELEASE, Lane
+from tests.support.drivers import consuming, take
 from tests.support.proxy import Proxy
 from tests.support.waiting import (
     lines,
@@ -38,6 +40,32 @@ async def test_a_task_that_blocks_the_loop_past_many_leases_runs_once_and_is_nam
     assert "cannot reach" not in blocked.log
 
 
+async def pause(worker, folder):
+    with (folder / "queue.db-lock").open("ab") as lock:  # so that it is not paused in a write
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        worker.signal(signal.SIGSTOP)
+        await until(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED)
+
+
+@pytest.mark.on("sqlite", "redis")
+async def test_a_paused_worker_cannot_overwrite_the_result_of_its_successor(
+    sample, start_worker, log, gate, tmp_path
+):
+    sleeper = await start_worker("-c", 1, worker_lease=0.8)
+    job = await sample.fail_if_first.enqueue(log, gate, later_gate=log)
+    await until(lambda: lines(log))
+    await pause(sleeper, tmp_path)
+    async with sample.app.worker(worker_concurrency=1, worker_lease=2):
+        assert await job.result(20) == 1
+    gate.touch()
+    sleeper.signal(signal.SIGCONT)
+    await sleeper.logs("will be retried")  # or so it thought
+    sleeper.signal(signal.SIGTERM)
+    assert await sleeper.exit_status() == 0
+    await until_stats(sample.app, ready=0, unacked=0, delayed=0, dead=0)
+    assert (await sample.app.job(job.id).result(0), len(lines(log))) == (1, 2)
+
+
 @pytest.mark.on("sqlite", "redis")
 async def test_a_paused_worker_cannot_retry_a_task_that_was_taken_over(
     sample, start_worker, log, gate, tmp_path
@@ -46,10 +74,7 @@ async def test_a_paused_worker_cannot_retry_a_task_that_was_taken_over(
     sleeper = await start_worker("-c", 1, worker_lease=0.8)
     job = await sample.fail_if_first.enqueue(log, gate, later_gate)
     await until(lambda: lines(log))
-    with (tmp_path / "queue.db-lock").open("ab") as lock:  # so that it is not paused in a write
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        sleeper.signal(signal.SIGSTOP)
-        await until(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_STOPPED)
+    await pause(sleeper, tmp_path)
 
     async with sample.app.worker(worker_concurrency=1, worker_lease=4):
         await until(lambda: len(lines(log)) == 2)
@@ -128,10 +153,35 @@ async def test_a_worker_reconnects_when_its_traffic_is_swallowed(proxy, make_app
     task = app.task(asyncio.sleep, name="sleep")
     server = request.getfixturevalue("rabbit_server" if "store_url" in conf else "redis_server")
     direct = make_app(broker_url=server.url)
-    async with app.worker():
+    async with app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
         await (await task.enqueue(0)).result(20)
         proxy.swallow()
         assert await (await direct.send("sleep", [0, "again"])).result(30) == "again"
+        await until_resumed(app, events)
+
+
+@pytest.mark.on("redis", "amqp+store")
+async def test_a_worker_with_the_name_and_pid_of_a_vanished_one_takes_over_its_tasks(
+    proxy, make_app, conf, request
+):
+    gate, runs = asyncio.Event(), []
+
+    async def hold() -> None:
+        runs.append(1)
+        await gate.wait()
+
+    server = request.getfixturevalue("rabbit_server" if "store_url" in conf else "redis_server")
+    vanishing, returning = make_app(worker_lease=0.8), make_app(broker_url=server.url)
+    vanishing.task(hold, name="hold")
+    job = await returning.task(hold, name="hold").enqueue()
+    async with vanishing.worker(hostname="same@host"):
+        await until(lambda: runs)
+        proxy.go_down()
+        async with returning.worker(hostname="same@host", worker_lease=2):
+            await until(lambda: len(runs) == 2)
+            gate.set()
+            await job.result(20)
+        proxy.come_up()
 
 
 async def test_nothing_is_acknowledged_while_the_store_is_down_and_the_intake_slows(
@@ -309,8 +359,10 @@ async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
 
 
 @pytest.mark.on("sqlite", "redis", "amqp+store")
-async def test_term_to_the_whole_process_group_spends_nothing(sample, start_worker, log, gate):
-    worker = await start_worker("-c", 1, task_max_crashes=1)
+async def test_term_to_the_whole_process_group_spends_nothing(
+    sample, start_worker, log, gate, make_backend
+):
+    worker = await start_worker("-c", 1)
     calls = [sample.hold.call(log, gate), sample.hold_in_pool.call(log, gate)] * 2
     jobs = await sample.app.enqueue_many(calls)
     await until(lambda: len(lines(log)) == 2)
@@ -318,9 +370,31 @@ async def test_term_to_the_whole_process_group_spends_nothing(sample, start_work
     await until_stats(sample.app, ready=2)
     gate.touch()
     assert await worker.exit_status() == 0
+    both = [Lane("default", "inline"), Lane("default", "pool")]
+    async with consuming(make_backend().broker, both) as consumer:
+        returned = await take(consumer, 2)
+        await consumer.assign([], 0)
+        await consumer.settle([(each, RELEASE) for each in returned])
+    assert [each.crashes for each in returned] == [0, 0]
     async with sample.app.worker(worker_concurrency=1):
         assert await results(jobs) == [1] * 4
     assert len(lines(log)) == 4
+
+
+@pytest.mark.on("sqlite", "redis", "amqp+store")
+async def test_a_task_that_is_delayed_past_every_timeout_runs_once(make_app):
+    app, seen = make_app(result_expires=1, worker_lease=1, broker_connection_timeout=2), []
+
+    @app.task(time_limit=1)
+    async def late() -> None:
+        seen.append(time.monotonic())
+
+    async with app.worker():
+        sent = time.monotonic()
+        await (await late.options(countdown=2.5).enqueue()).result(20)
+        await until_stats(app, ready=0, unacked=0, delayed=0)
+    (ran_at,) = seen
+    assert ran_at - sent >= 2.5
 
 
 async def test_a_retry_keeps_its_queue_priority_expiry_and_stamps(make_app):
