@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import time
 
 import aiormq
@@ -169,11 +168,13 @@ async def test_in_a_memory_alarm_enqueue_fails_in_time_and_workers_drain(make_ap
 
 
 async def test_a_restart_and_the_consumer_timeout_rerun_nothing(
-    tmp_path, rabbit_server, redis_server, kind, caplog
+    tmp_path, channel, redis_server, kind, caplog
 ):
+    version = channel.connection.server_properties["version"].split(".")
+    limit_is_lifted = tuple(map(int, version[:2])) >= (3, 12)
     with RabbitServer(tmp_path, consumer_timeout=1000, channel_tick_interval=200) as server:
         app = App(broker=server.url, store=redis_server.url, namespace="restart")
-        gate, runs = asyncio.Event(), []
+        gate, runs, clock = asyncio.Event(), [], app.task(asyncio.sleep, name="clock")
 
         @app.task
         async def slow(name: str) -> str:
@@ -183,7 +184,10 @@ async def test_a_restart_and_the_consumer_timeout_rerun_nothing(
 
         async with app, app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
             running = await slow.enqueue("running")
-            with caplog.at_level(logging.WARNING):
+            if limit_is_lifted:
+                await (await clock.options(countdown=2.5).enqueue(0)).result(20)
+                assert "consumer_timeout" not in caplog.text
+            else:
                 await until(lambda: "consumer_timeout" in caplog.text)
             delayed = await slow.options(countdown=1).enqueue("delayed")
             for command in ("stop_app", "start_app"):
