@@ -141,6 +141,7 @@ async def test_in_a_memory_alarm_enqueue_fails_in_time_and_workers_drain(make_ap
         ran.append(number)
 
     await app.enqueue_many(map(job.call, range(50)))
+    await job.options(queue="unserved").enqueue(50)
     async with app.worker(worker_coroutines=2):
         await asyncio.to_thread(rabbit_server.ctl, "set_vm_memory_high_watermark", "0.000001")
         try:
@@ -157,6 +158,8 @@ async def test_in_a_memory_alarm_enqueue_fails_in_time_and_workers_drain(make_ap
             assert not (await refused()).outcome_unknown
             gate.set()
             await until(lambda: set(ran) >= set(range(50)))
+            async with app.worker(queues=["unserved"]):  # one that starts only now
+                await until(lambda: 50 in ran)
         finally:
             gate.set()
             await asyncio.to_thread(rabbit_server.ctl, "set_vm_memory_high_watermark", "0.4")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
@@ -9,12 +10,14 @@ from typing import NoReturn
 
 from aqworker import revocations
 from aqworker.control.caller import Audience, Caller
-from aqworker.errors import BrokerUnavailable
+from aqworker.errors import BrokerUnavailable, ServerRefused
 from aqworker.message import Message
 from aqworker.settings import Settings
 from aqworker.stores.base import Store
 from aqworker.timing import wait_for_event
 from aqworker.worker.state_file import StateFile
+
+logger = logging.getLogger("aqworker")
 
 _LONGEST_BETWEEN_SYNCS = 600.0
 _SHORTEST_TRUST = 60.0
@@ -90,7 +93,14 @@ class Revoker:
         if self._state is not None:
             now = time.time()
             self.add({key: end - now for key, end in self._state.load().items() if end > now})
-        await self._sync()
+        try:
+            await self._sync()
+        except ServerRefused as error:
+            if self._store is not None:
+                raise
+            # A broker that is too full to pass the question on needs workers to drain it.
+            logger.warning("%s. Other workers' revocations are unknown until it recovers", error)
+            self._sync_wanted.set()
         await self.save()
 
     async def run(self) -> NoReturn:

@@ -11,7 +11,7 @@ from pamqp.commands import Basic
 
 from aqworker.brokers.amqp.topology import DELETION_GRACE, Destination, Parcel, Topology
 from aqworker.connections.amqp import AmqpConnection
-from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured
+from aqworker.errors import AqworkerError, BrokerUnavailable, ImproperlyConfigured, ServerRefused
 from aqworker.timing import stop
 
 _PERSISTENT = 2
@@ -170,6 +170,5 @@ class Publisher:
             return _Unroutable(f"{url} has no queue for the message")
         if isinstance(error, DeliveryError):
             return _Refused(f"{url} refused the message: its queue is full or is down")
-        return BrokerUnavailable(
-            str(failure or self._connection.explain(error)), outcome_unknown=True
-        )
+        kind = ServerRefused if isinstance(failure, ServerRefused) else BrokerUnavailable
+        return kind(str(failure or self._connection.explain(error)), outcome_unknown=True)
