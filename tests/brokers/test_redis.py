@@ -98,11 +98,23 @@ async def test_a_stream_deleted_under_a_worker_is_read_from_its_start(app, doubl
 
 async def test_a_key_of_another_type_is_reported_once(app, double, conf, raw_redis):
     raw_redis.set(f"{conf['namespace']}:{{default}}:inline", "taken")
-    with pytest.raises(ImproperlyConfigured, match="exists with another type"):
+    with pytest.raises(EnqueueFailed, match=r"{default}:inline'.* exists with another type"):
         await double.enqueue(1)
-    with pytest.raises(ImproperlyConfigured, match="exists with another type"):
+    with pytest.raises(BrokerUnavailable, match=r"{default}:inline'.* exists with another type"):
         async with app.worker():
             pass
+
+
+async def test_a_step_waits_for_as_long_as_its_queues_key_is_taken(
+    app, double, conf, raw_redis, caplog
+):
+    raw_redis.set(key := f"{conf['namespace']}:{{other}}:inline", "taken")
+    async with app.worker():
+        job = await double.call(1).then(double.options(queue="other")).enqueue()
+        await until(lambda: key in caplog.text)
+        raw_redis.delete(key)
+        async with app.worker(queues=["other"]):
+            assert await job.result(20) == 4
 
 
 async def test_a_worker_that_is_pointed_at_a_replica_says_so_and_ends(own_redis, kind):

@@ -17,6 +17,7 @@ from aqworker.urls import Server, Url
 _WORTH_A_WRITE = 50
 """A command of more words than this keeps the server busy for longer than a write takes."""
 _WARM = 0.02
+_KEYS_NAMED = 8
 _CLOSED = "the connection was closed"
 _MISCONFIGURED = ("NOAUTH", "WRONGPASS", "NOPERM", "DENIED", "ERR AUTH", "ERR DB index")
 
@@ -141,6 +142,11 @@ class Line:
             return
         if "against a read only replica" in text:  # which a script's error may wrap
             self._guide.doubt(demoted=True)
+        if "WRONGTYPE" in text:
+            text = (
+                f"WRONGTYPE {_name_keys(command)} exists with another type. "
+                "Delete that key, or change the namespace setting"
+            )
         reply.set_exception(self._explain(text.partition(", with args")[0]))  # or a password
 
     def on_end(self, wire: Wire, reason: str, unanswered: Sequence[Request]) -> None:
@@ -220,11 +226,6 @@ class Line:
             return ImproperlyConfigured(
                 f"{self._url} is a node of a Redis Cluster. Write redis+cluster://"
             )
-        if "WRONGTYPE" in refusal:  # which a script's error may wrap
-            return ImproperlyConfigured(
-                f"cannot use {self._url}: a key that aqworker needs exists with another type. "
-                "Delete it, or change the namespace setting"
-            )
         if refusal.startswith("LOADING"):
             return BrokerUnavailable(f"cannot reach {self._url}: it is loading its data")
         return Refused(self._url, refusal)
@@ -240,6 +241,15 @@ class Line:
         silent = isinstance(error, TimeoutError)
         reason = f"no answer within {self._timeout:g} s" if silent else str(error) or _CLOSED
         return BrokerUnavailable(f"cannot reach {self._url}: {reason}")
+
+
+def _name_keys(command: Command) -> str:
+    """Redis does not say which of a command's keys it means."""
+    if command[0] in (b"EVALSHA", "EVAL"):
+        keys = command[3 : 3 + int(command[2])]
+    else:
+        keys = () if command[0] == "XREADGROUP" else command[1:2]
+    return " or ".join(map(repr, keys)) if 0 < len(keys) <= _KEYS_NAMED else "one of its keys"
 
 
 def _fail(requests: Sequence[Request], error: AqworkerError) -> None:
