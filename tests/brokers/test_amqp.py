@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import time
 
 import aiormq
@@ -57,6 +58,25 @@ async def test_a_delay_is_served_in_full_although_one_of_its_queues_was_deleted(
         (delivery,) = await take(consumer, 1)
     assert time.monotonic() - sent >= 1.9
     assert (delivery.body, delivery.crashes) == (b"patient", 0)
+
+
+async def test_a_message_that_came_early_holds_up_no_other_and_survives_a_stop(
+    make_backend, conf, channel, caplog
+):
+    sender, receiver = make_backend().broker, make_backend().broker
+    await publish(sender, b"tomorrow", delay=86_400)
+    await channel.queue_delete(rung := f"{conf['namespace']}.delay-15")
+    await channel.queue_declare(rung, durable=True)  # in the way of the repair
+    await publish(sender, b"early", delay=3276.75)
+    await publish(sender, b"ready")
+    async with consuming(receiver) as consumer:
+        await until(lambda: "other arguments" in caplog.text)
+        (ready,) = await take(consumer, 1)
+        await consumer.settle([(ready, ACK)])
+        await channel.queue_delete(rung)
+        await consumer.assign([], 0)
+    assert ready.body == b"ready"
+    assert (await channel.basic_get(rung)).body == b"early"
 
 
 async def test_a_deleted_queue_of_dead_letters_is_declared_again(make_backend, conf, channel):
@@ -142,7 +162,8 @@ async def test_in_a_memory_alarm_enqueue_fails_in_time_and_workers_drain(make_ap
 
     await app.enqueue_many(map(job.call, range(50)))
     await job.options(queue="unserved").enqueue(50)
-    async with app.worker(worker_coroutines=2):
+    async with app.worker(worker_coroutines=2), contextlib.AsyncExitStack() as later:
+        await app.control.revoke("known", timeout=20)
         await asyncio.to_thread(rabbit_server.ctl, "set_vm_memory_high_watermark", "0.000001")
         try:
 
@@ -158,8 +179,8 @@ async def test_in_a_memory_alarm_enqueue_fails_in_time_and_workers_drain(make_ap
             assert not (await refused()).outcome_unknown
             gate.set()
             await until(lambda: set(ran) >= set(range(50)))
-            async with app.worker(queues=["unserved"]):  # one that starts only now
-                await until(lambda: 50 in ran)
+            await later.enter_async_context(app.worker(queues=["unserved"], hostname="late@host"))
+            await until(lambda: 50 in ran)
         finally:
             gate.set()
             await asyncio.to_thread(rabbit_server.ctl, "set_vm_memory_high_watermark", "0.4")
@@ -167,7 +188,11 @@ async def test_in_a_memory_alarm_enqueue_fails_in_time_and_workers_drain(make_ap
         async def accepted():
             return not await refused()
 
+        async def caught_up():
+            return await app.control.inspect("late@host").revoked() == {"late@host": ["known"]}
+
         await until(accepted)
+        await until(caught_up)
 
 
 async def test_a_restart_and_the_consumer_timeout_rerun_nothing(

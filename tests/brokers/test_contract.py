@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
+from aqworker import BrokerUnavailable
 from aqworker.brokers.base import ACK, RELEASE, Bury, Lane, Member, Outgoing, Replace
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.waiting import until
@@ -351,6 +352,19 @@ async def test_a_cancellation_that_is_pending_as_a_call_begins_is_kept(broker):
 
     await asyncio.wait([task := asyncio.create_task(interrupted())])
     assert task.cancelled()
+
+
+@pytest.mark.on("redis", "amqp")
+async def test_a_task_that_cleans_up_after_its_cancellation_gets_ordinary_errors(proxy, broker):
+    async def tidy():
+        asyncio.current_task().cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.sleep(0)
+        await broker.depth("jobs", TRACKS)
+
+    proxy.go_down()
+    with pytest.raises(BrokerUnavailable):
+        await asyncio.create_task(tidy())
 
 
 @pytest.mark.on("sqlite", "redis")

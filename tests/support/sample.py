@@ -131,6 +131,13 @@ async def fail_if_first(log: Path, gate: Path, later_gate: Path) -> int:
     return attempt
 
 
+@app.task(name="hold_if_first")
+async def hold_if_first(log: Path, gate: Path) -> str:
+    is_first = not log.exists()
+    await hold(log, gate if is_first else log)
+    return "stale" if is_first else "fresh"
+
+
 @app.task(name="stubborn")
 async def stubborn(log: Path) -> None:
     note(log)

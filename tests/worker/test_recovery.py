@@ -51,19 +51,19 @@ async def pause(worker, folder):
 async def test_a_paused_worker_cannot_overwrite_the_result_of_its_successor(
     sample, start_worker, log, gate, tmp_path
 ):
-    sleeper = await start_worker("-c", 1, worker_lease=0.8)
-    job = await sample.fail_if_first.enqueue(log, gate, later_gate=log)
+    sleeper = await start_worker("-c", 1, "-l", "info", worker_lease=0.8)
+    job = await sample.hold_if_first.enqueue(log, gate)
     await until(lambda: lines(log))
     await pause(sleeper, tmp_path)
     async with sample.app.worker(worker_concurrency=1, worker_lease=2):
-        assert await job.result(20) == 1
+        assert await job.result(20) == "fresh"
     gate.touch()
     sleeper.signal(signal.SIGCONT)
-    await sleeper.logs("will be retried")  # or so it thought
+    await sleeper.logs("succeeded")
     sleeper.signal(signal.SIGTERM)
     assert await sleeper.exit_status() == 0
     await until_stats(sample.app, ready=0, unacked=0, delayed=0, dead=0)
-    assert (await sample.app.job(job.id).result(0), len(lines(log))) == (1, 2)
+    assert (await sample.app.job(job.id).result(0), len(lines(log))) == ("fresh", 2)
 
 
 @pytest.mark.on("sqlite", "redis")
@@ -383,9 +383,9 @@ async def test_term_to_the_whole_process_group_spends_nothing(
 
 @pytest.mark.on("sqlite", "redis", "amqp+store")
 async def test_a_task_that_is_delayed_past_every_timeout_runs_once(make_app):
-    app, seen = make_app(result_expires=1, worker_lease=1, broker_connection_timeout=2), []
+    app, seen = make_app(result_expires=2, worker_lease=2, broker_connection_timeout=2), []
 
-    @app.task(time_limit=1)
+    @app.task(time_limit=2)
     async def late() -> None:
         seen.append(time.monotonic())
 

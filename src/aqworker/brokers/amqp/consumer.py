@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from aiormq.exceptions import ChannelNotFoundEntity
 
+from aqworker.batching import Backlog
 from aqworker.brokers.amqp.precedence import REFILL_TIME
 from aqworker.brokers.amqp.publisher import Publisher
 from aqworker.brokers.amqp.session import ChannelSession, Receipt
@@ -27,7 +28,8 @@ from aqworker.brokers.base import (
 )
 from aqworker.brokers.rota import Rota
 from aqworker.connections.amqp import AmqpConnection
-from aqworker.timing import spawn, stop, wait_for_event
+from aqworker.errors import AqworkerError
+from aqworker.timing import pauses, spawn, stop, wait_for_event
 
 logger = logging.getLogger("aqworker")
 
@@ -53,6 +55,7 @@ class AmqpConsumer(Consumer):
         self._session: ChannelSession | None = None
         self._wake = asyncio.Event()
         self._request: asyncio.Task[None] | None = None
+        self._early = Backlog(self._delay_again)
 
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:
         if self._request is not None:
@@ -66,8 +69,6 @@ class AmqpConsumer(Consumer):
             session = self._session
             if session is None or not self._is_ready(session):
                 await self._shielded(self._open)
-            elif session.early:
-                await self._shielded(functools.partial(self._delay_again, session))
             elif deliveries := session.take(limit, self._lanes):
                 return deliveries
             elif session.is_holding_back:
@@ -97,8 +98,11 @@ class AmqpConsumer(Consumer):
     async def close(self) -> None:
         await stop(self._request)
         session, self._session = self._session, None
-        if session is not None:
-            await self._connection.close_channel(session.channel)
+        try:
+            if session is not None:
+                await self._connection.close_channel(session.channel)
+        finally:
+            await self._early.close()  # last, when no more can come
 
     def _is_ready(self, session: ChannelSession) -> bool:
         return session.is_open and (not self._window or all(map(session.is_consuming, self._lanes)))
@@ -120,6 +124,8 @@ class AmqpConsumer(Consumer):
             await self.settle([(each, RELEASE) for each in self._session.take_all(but=lanes)])
         if lanes:
             await self._open()
+        else:
+            await self._early.flush()
 
     async def _open(self) -> None:
         session = self._session if self._session and self._session.is_open else None
@@ -131,7 +137,9 @@ class AmqpConsumer(Consumer):
         async with self._connection.guard(patience=3):
             if session is None:
                 channel = await self._connection.open_channel()
-                self._session = session = ChannelSession(channel, self._topology, self._wake.set)
+                self._session = session = ChannelSession(
+                    channel, self._detain_if_early, self._wake.set
+                )
                 channel.closing.add_done_callback(lambda end: self._on_closed(session, end))
             await session.channel.basic_qos(prefetch_count=self._window)
             lowest = {of_queue[-1] for of_queue in self._lanes.by_queue()}
@@ -152,16 +160,27 @@ class AmqpConsumer(Consumer):
                     await asyncio.sleep(DELETION_GRACE)
                     return
 
-    async def _delay_again(self, session: ChannelSession) -> None:
-        """These fell past a delay queue that was deleted, which their publishing brings back."""
+    def _detain_if_early(self, delivery: Delivery, headers: dict[str, Any]) -> bool:
+        if delay := self._topology.unserved_delay(headers):
+            self._early.add((delivery, Replace(Outgoing(delivery.lane, delivery.body, delay))))
+        return bool(delay)
+
+    async def _delay_again(self, batch: list[tuple[Delivery, Action]]) -> None:
+        """Apart from `fetch`, since an alarm holds up publishing and must not hold up the rest."""
+        logger.warning(
+            "a delay queue has been deleted from RabbitMQ, with any tasks that waited in it. "
+            "It will be declared again, for %d that skipped it",
+            len(batch),
+        )
         await asyncio.sleep(DELETION_GRACE)
-        self._publisher.forget_declarations()
-        batch = [
-            (delivery, Replace(Outgoing(delivery.lane, delivery.body, delay)))
-            for delivery, delay in session.early
-        ]
-        await self.settle(batch)
-        del session.early[: len(batch)]
+        for tries, pause in enumerate(pauses()):
+            self._publisher.forget_declarations()
+            try:
+                await self.settle(batch)
+                return
+            except AqworkerError as error:
+                logger.log(logging.DEBUG if tries else logging.WARNING, "%s", error)
+            await asyncio.sleep(pause)
 
     def _on_closed(self, session: ChannelSession, end: asyncio.Future[object]) -> None:
         reason = None if end.cancelled() else end.exception()

@@ -11,7 +11,7 @@ from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from aqworker.brokers.amqp.precedence import Precedence
-from aqworker.brokers.amqp.topology import CRASHES_HEADER, Topology
+from aqworker.brokers.amqp.topology import CRASHES_HEADER
 from aqworker.brokers.base import Delivery, Lane
 from aqworker.brokers.rota import Rota
 
@@ -24,11 +24,15 @@ class Receipt(NamedTuple):
 
 
 class ChannelSession:
-    def __init__(self, channel: Channel, topology: Topology, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        detain: Callable[[Delivery, dict[str, Any]], bool],
+        wake: Callable[[], None],
+    ) -> None:
+        """`detain` sees each delivery with its headers, and says whether it has taken it over."""
         self.channel = channel
-        self.early: list[tuple[Delivery, float]] = []
-        """Deliveries that came before their time, each with the rest of its delay."""
-        self._topology = topology
+        self._detain = detain
         self._wake = wake
         self._consumers: dict[Lane, str] = {}
         self._arrived: dict[Lane, deque[Delivery]] = {}
@@ -123,9 +127,7 @@ class ChannelSession:
         self._precedence.on_delivery(lane, tag)
         self._unsettled[tag] = headers = message.header.properties.headers
         delivery = Delivery(lane, message.body, Receipt(self, tag), _crashes(headers))
-        if headers and (delay := self._topology.unserved_delay(headers)):
-            self.early.append((delivery, delay))
-        else:
+        if not (headers and self._detain(delivery, headers)):
             self._arrived.setdefault(lane, deque()).append(delivery)
         self._wake()
 
