@@ -44,7 +44,7 @@ BARE = Contender("bare", scale=10)
 _CELERY = (
     "celery -A on_celery worker -l error --without-mingle --without-gossip --without-heartbeat"
 )
-CELERY = Contender("celery", "celery redis hiredis", f"{_CELERY} -P solo")
+CELERY = Contender("celery", "celery redis hiredis packaging", f"{_CELERY} -P solo")
 PREFORK = CELERY._replace(worker=f"{_CELERY} -P prefork -c 2")
 DRAMATIQ = Contender(
     "dramatiq", "dramatiq redis hiredis pika", "dramatiq on_dramatiq --processes 1 --threads 1"
