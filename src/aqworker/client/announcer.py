@@ -46,7 +46,7 @@ class Announcer:
         event["hostname"] = self._hostname
         event["pid"] = pid or self._pid
         event["timestamp"] = time.time()
-        event["clock"] = self._clock.tick()
+        event["clock"] = self._clock.value = self._clock.value + 1  # `tick`, without a call
         waiting = self._waiting
         if not waiting or len(waiting[-1].body) >= _BATCH_BYTES:
             self._open_batch()
