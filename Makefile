@@ -5,20 +5,26 @@ SLOT_TESTS := tests/drivers/test_*_contract.py tests/client/test_unique.py tests
 VALKEY_TESTS := tests/drivers/test_*_contract.py tests/drivers/redis tests/formats/test_version_1.py \
 	-k 'not amqp and not sqlite and not rabbitmq'
 
-.PHONY: demo photos lint bench bench-growth chaos soak
-.PHONY: test-fast test test-brokers test-faults test-clusters test-valkey
+.PHONY: demo docs photos lint bench bench-growth chaos soak
+.PHONY: test-fast test test-libraries test-brokers test-faults test-clusters test-valkey
 
 demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
+
+docs: .venv/docs.stamp
+	$(BIN)/mkdocs build --strict
 
 photos: .venv/examples.stamp
 	PYTHONPATH=examples $(BIN)/python -m photos
 
 test-fast: .venv/dev.stamp
-	$(BIN)/pytest --numprocesses 4 -m 'not slow and not faults'
+	$(BIN)/pytest --numprocesses 4 -m 'not slow and not faults and not libraries'
 
 test: lint
-	$(BIN)/pytest --numprocesses 4 -m 'not faults'
+	$(BIN)/pytest --numprocesses 4 -m 'not faults and not libraries'
+
+test-libraries: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 4 -m 'libraries and not faults'
 
 test-brokers: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 4 -m 'not faults' --brokers=others
@@ -70,6 +76,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[examples,monitor]'
 	@touch $@ .venv/runtime.stamp
 
+.venv/docs.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[docs]'
+	@touch $@ .venv/runtime.stamp
+
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,examples,monitor,otel,testing]'
-	@touch $@ .venv/runtime.stamp .venv/examples.stamp
+	$(BIN)/pip install --quiet --editable '.[dev,docs,examples,monitor,otel,testing]'
+	@touch $@ .venv/runtime.stamp .venv/examples.stamp .venv/docs.stamp

@@ -40,6 +40,7 @@ from aqworker.errors import SoftTimeLimitExceeded as SoftTimeLimitExceeded
 from aqworker.errors import TaskFailed as TaskFailed
 from aqworker.errors import TaskRevoked as TaskRevoked
 from aqworker.errors import TimeLimitExceeded as TimeLimitExceeded
+from aqworker.errors import WouldDeadlock as WouldDeadlock
 from aqworker.events import Camera as Camera
 from aqworker.events import State as State
 from aqworker.events import Subscription as Subscription

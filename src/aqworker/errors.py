@@ -23,6 +23,13 @@ class PayloadTooLarge(InvalidArgument):
     """A message or result is larger than the `max_message_size` setting, or the server's limit."""
 
 
+class UnknownArgument(InvalidArgument):
+    """A message does not match this process's version of its task, and may match another version.
+
+    It has other parameters, or a class, field or enum member that is not defined here.
+    """
+
+
 class BrokerUnavailable(AqworkerError, ConnectionError):
     """The broker or the store did not do what was asked. A later call may succeed."""
 
@@ -109,6 +116,10 @@ class ResultUnavailable(AqworkerError):
 
 class DeadLetterNotFound(AqworkerError, LookupError):
     """No dead letter has the given id."""
+
+
+class WouldDeadlock(AqworkerError):
+    """A task waits for a job that may never start, because waiting tasks hold all the slots."""
 
 
 class SoftTimeLimitExceeded(AqworkerError):

@@ -97,10 +97,13 @@ def _autoscale(value: object) -> tuple[int, int]:
     return max(numbers), min(numbers) if len(numbers) == 2 else 0
 
 
-def _log_format(value: object) -> str:
-    if (text := str(value).strip().lower()) not in ("text", "json"):
-        raise ValueError(f"must be text or json, not {value!r}")
-    return text
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def choose(value: object) -> str:
+        if (text := str(value).strip().lower()) not in choices:
+            raise ValueError(f"must be {' or '.join(choices)}, not {value!r}")
+        return text
+
+    return choose
 
 
 def _with_credentials(url: Url, setting: str, credentials: Credentials | None) -> Url:
@@ -182,6 +185,10 @@ class Settings:
     """Pool processes. Without it, the CPUs available. When set, it also caps coroutines."""
     worker_coroutines: int | None = _setting(None, units.count)
     """Coroutines and thread tasks at once. Without it, `worker_concurrency` or else 100."""
+    worker_max_waiting: int = _setting(10_000, units.count)
+    """Coroutine tasks that may wait for other jobs at once, each without holding a slot."""
+    worker_loop: str = _setting("uvloop", _one_of("uvloop", "asyncio"))
+    """The event loop of `aqworker run`: `uvloop`, or `asyncio` for libraries that need it."""
     worker_prefetch_multiplier: int = _setting(2, units.count)
     """Tasks that a worker holds per slot, the running one included."""
     worker_prefetch_bytes: int = _setting(48 * 2**20, units.size)
@@ -220,7 +227,7 @@ class Settings:
     """Cancel running tasks when the broker has taken them back."""
     worker_enable_prefetch_count_reduction: bool = _setting(True, _boolean)
     """Whether tasks that are still running after a reconnection count against the prefetch."""
-    worker_log_format: str = _setting("text", _log_format)
+    worker_log_format: str = _setting("text", _one_of("text", "json"))
     """`text` or `json`."""
     worker_autoreload_polling: bool = _setting(False, _boolean)
     """Have `--autoreload` poll, for file systems that send no events."""
