@@ -1,6 +1,9 @@
+import asyncio
+
 import pytest
 
-from aqworker import ImproperlyConfigured, Retry
+from aqworker import ImproperlyConfigured, Retry, RetryLater, TaskFailed, current_job
+from tests.support.waiting import until
 
 
 def test_backoff_doubles_up_to_its_cap_and_jitter_only_shortens_it():
@@ -15,3 +18,43 @@ def test_backoff_doubles_up_to_its_cap_and_jitter_only_shortens_it():
 def test_a_bad_retry_policy_is_named(options):
     with pytest.raises(ImproperlyConfigured, match=f"Retry: {next(iter(options))}"):
         Retry(**options)
+
+
+@pytest.mark.on("sqlite")
+@pytest.mark.parametrize("grouped", [False, True])
+async def test_retry_later_can_be_capped_alone_and_ends_with_its_cause(app, grouped):
+    last = []
+
+    async def call_api():
+        try:
+            raise ConnectionError("429")
+        except ConnectionError as error:
+            raise RetryLater(0) from error
+
+    @app.task(retry=Retry(attempts=3, on=RetryLater))
+    async def poll(broken: bool):
+        last.append(current_job().is_last_attempt)
+        assert not broken
+        async with asyncio.TaskGroup() as tasks:
+            if grouped:
+                tasks.create_task(call_api())
+        await call_api()
+
+    async with app.worker():
+        with pytest.raises(TaskFailed, match="with ConnectionError: 429") as failed:
+            await (await poll.enqueue(False)).result(20)
+        assert "in call_api" in failed.value.traceback
+        assert last == [False, False, True]
+        with pytest.raises(TaskFailed, match="AssertionError"):
+            await (await poll.enqueue(True)).result(20)
+        assert len(last) == 4
+
+
+@pytest.mark.on("sqlite")
+async def test_an_attempt_is_the_last_once_its_job_has_expired(app):
+    @app.task(retry=Retry(attempts=3))
+    async def outlast() -> bool:
+        return await until(lambda: current_job().is_last_attempt) and current_job().attempt == 1
+
+    async with app.worker():
+        assert await (await outlast.options(expires=1.5).enqueue()).result(20)

@@ -64,7 +64,7 @@ class App:
         self.name = name
         self._tasks: dict[str, Task[..., Any]] = {}
         project = Project(sys._getframe(1).f_globals, self._tasks)
-        self.middleware = Stack()
+        self.middleware = Stack(self._tasks)
         """What `add_middleware` and the settings have added."""
         self._client = Client(Settings.load(given, project), self.middleware)
         self.tasks: Mapping[str, Task[..., Any]] = MappingProxyType(self._tasks)

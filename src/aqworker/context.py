@@ -1,40 +1,45 @@
 """What a running task can know and say about its own job."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
+from typing import Any, Protocol
 
-from aqworker.errors import InvalidArgument
+from aqworker.errors import BadData, InvalidArgument
+from aqworker.formats.codec import TaskCodec, read_plain
 from aqworker.formats.message import Message, Stamp
 from aqworker.formats.records import Progress, clip
 
+Decoded = tuple[list[Any], dict[str, Any]]
 
-class CurrentJob:
-    """The job that is being run. Get it from `current_job()`."""
 
-    __slots__ = ("_message", "_report", "queue")
+class Declaration(Protocol):
+    """What a job needs to know of its task."""
 
-    def __init__(self, message: Message, queue: str, report: Callable[[Progress], None]) -> None:
+    @property
+    def codec(self) -> TaskCodec: ...
+    @property
+    def max_attempts(self) -> int: ...
+
+
+class JobInfo:
+    """What a job's message says, for the sender and the worker alike."""
+
+    __slots__ = ("_decoded", "_message", "_task", "queue")
+
+    def __init__(self, message: Message, queue: str, task: Declaration | None) -> None:
         self._message = message
-        self._report = report
+        self._task = task
+        self._decoded: Decoded | None = None
         self.queue = queue
-        """The queue that the job came from."""
+        """The name of the job's queue."""
 
     @property
     def id(self) -> str:
-        """The job's id, the same in every attempt."""
+        """The job's id. It is the same in every attempt."""
         return self._message.id
-
-    @property
-    def parent_id(self) -> str | None:
-        """The job that enqueued this one, or the step before it."""
-        return self._message.parent
-
-    @property
-    def root_id(self) -> str:
-        """The job that started it all: this one, unless it has a parent or is in a workflow."""
-        return self._message.root or self._message.id
 
     @property
     def task(self) -> str:
@@ -42,9 +47,70 @@ class CurrentJob:
         return self._message.task
 
     @property
+    def args(self) -> tuple[Any, ...]:
+        """The positional arguments, as the task receives them. Hidden ones are included."""
+        return tuple(self._arguments()[0])
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        """The keyword arguments, as the task receives them. Hidden ones are included."""
+        return MappingProxyType(self._arguments()[1])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self}>"
+
+    def __str__(self) -> str:
+        return f"{self.task}[{self.id}]"
+
+    def _arguments(self) -> Decoded:
+        if self._decoded is None:
+            args, kwargs = self._message.args, self._message.kwargs
+            try:
+                if self._task is None:
+                    self._decoded = read_plain(args), read_plain(kwargs)
+                else:
+                    self._decoded = self._task.codec.decode_arguments(args, kwargs)
+            except Exception as error:
+                raise BadData(error) from None
+        return self._decoded
+
+
+class CurrentJob(JobInfo):
+    """The job that is being run. A task gets it from `current_job()`, and so does middleware."""
+
+    __slots__ = ("_report",)
+    _task: Declaration
+
+    def __init__(
+        self, message: Message, queue: str, report: Callable[[Progress], None], task: Declaration
+    ) -> None:
+        self._message, self.queue, self._task, self._decoded = message, queue, task, None
+        self._report = report
+
+    @property
+    def parent_id(self) -> str | None:
+        """The id of the job that enqueued this one, or of the workflow step before it."""
+        return self._message.parent
+
+    @property
+    def root_id(self) -> str:
+        """The id of the job's first ancestor. A job with no parent or workflow is its own root."""
+        return self._message.root or self._message.id
+
+    @property
     def attempt(self) -> int:
-        """Which try this is, counted from 1."""
+        """The number of this attempt, counted from 1."""
         return self._message.attempt
+
+    @property
+    def is_last_attempt(self) -> bool:
+        """Whether an exception would now end the job, with no retry.
+
+        That is so if the task has no `Retry` policy, has used up its attempts, or has expired.
+        """
+        message = self._message
+        expired = message.expires is not None and message.expires < time.time()
+        return expired or message.attempt >= self._task.max_attempts
 
     @property
     def stamps(self) -> Mapping[str, Stamp | list[Stamp]]:
@@ -53,11 +119,11 @@ class CurrentJob:
 
     @property
     def headers(self) -> Mapping[str, str]:
-        """What the sender's middleware has passed on."""
+        """The headers that the sender's middleware added."""
         return MappingProxyType(self._message.headers or {})
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
-        """Tell watchers how far the job has come. It never waits, so call it freely."""
+        """Report how far the job has come. This never blocks, so it is safe in a tight loop."""
         self._report(
             Progress(
                 _number("done", done),
@@ -65,9 +131,6 @@ class CurrentJob:
                 clip(str(message), 1000),
             )
         )
-
-    def __str__(self) -> str:
-        return f"{self.task}[{self.id}]"
 
 
 def _number(name: str, value: float) -> float:

@@ -118,6 +118,14 @@ class DeadLetterNotFound(AqworkerError, LookupError):
     """No dead letter has the given id."""
 
 
+class BadData(AqworkerError):
+    """A job's arguments or result do not fit its task, so a retry would fail the same way."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error.with_traceback(None)
+        super().__init__(f"{type(error).__name__}: {error}")
+
+
 class WouldDeadlock(AqworkerError):
     """A task waits for a job that may never start, because waiting tasks hold all the slots."""
 
@@ -131,7 +139,12 @@ class TimeLimitExceeded(AqworkerError):
 
 
 class RetryLater(Exception):
-    """Raise this in a task to run it again after `delay` seconds. It counts as an attempt."""
+    """Raise this in a task to run the task again after `delay`. That spends an attempt.
+
+    The task's `Retry` policy caps the attempts, and with no policy there is no cap.
+    `Retry(attempts=5, on=RetryLater)` caps them and retries nothing else.
+    After `raise RetryLater(...) from error`, the attempt's failure is recorded as `error`.
+    """
 
     def __init__(self, delay: float | timedelta | str = 0) -> None:
         super().__init__(delay)

@@ -9,10 +9,12 @@ from aqworker.errors import ImproperlyConfigured, read
 class Retry:
     """A task's retry policy.
 
-    `attempts` counts every try, the first included. Only exceptions that match `on` are retried,
-    and exception groups that hold one.
+    `attempts` counts every try, the first included. An exception is retried if it matches `on`,
+    or is an exception group with such a member. `RetryLater` is retried whatever `on` says, so
+    `Retry(attempts=5, on=RetryLater)` caps it and retries nothing else.
+
     The wait starts at `backoff` seconds and doubles each time, up to `max_backoff`. With `jitter`,
-    each wait is shortened by up to half, so that tasks which failed together do not return so.
+    each wait is shortened by up to half, so that tasks which failed together retry apart.
     """
 
     def __init__(

@@ -206,6 +206,11 @@ class Task(Sender[P, R]):
         """A secret that is sent by name is plain text, which only its parameter gives away."""
         return self.spec.hide_arguments or self.codec.takes_secret()
 
+    @property
+    def max_attempts(self) -> int:
+        """How many times an exception lets the task be tried: 1 if it has no `Retry` policy."""
+        return self.spec.retry.attempts if self.spec.retry else 1
+
     def job(self, id: str) -> Job[R]:
         """Return a handle for a job of this task, in any process."""
         return Job(read("a job's id", names.name, id), self._task.client, self._task.find_codec)
@@ -214,11 +219,13 @@ class Task(Sender[P, R]):
         return f"<Task {self.name}>"
 
     @contextlib.contextmanager
-    def _called_directly(self) -> Iterator[None]:
+    def _called_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
         """Let `current_job()` work in a direct call. Inside another task, it stays that task's."""
         envelope = message.Message(v=message.VERSION, id=message.new_id(), task=self.name)
         queue = self.spec.queue or self._task.client.settings.task_default_queue
-        token = running_job.set(running_job.get() or CurrentJob(envelope, queue, lambda _: None))
+        job = CurrentJob(envelope, queue, lambda _: None, self)
+        job._decoded = list(args), kwargs
+        token = running_job.set(running_job.get() or job)
         try:
             yield
         finally:
@@ -229,7 +236,7 @@ class AsyncTask(Task[P, R]):
     """A task made from a coroutine function."""
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with self._called_directly():
+        with self._called_directly(args, kwargs):
             result: R = await self.function(*args, **kwargs)
         return result
 
@@ -238,7 +245,7 @@ class SyncTask(Task[P, R]):
     """A task made from a plain function."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with self._called_directly():
+        with self._called_directly(args, kwargs):
             result: R = self.function(*args, **kwargs)
         return result
 

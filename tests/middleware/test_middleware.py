@@ -35,6 +35,61 @@ async def test_a_request_id_reaches_each_kind_of_task_and_errors_are_reported(eq
             assert any(f"reported {task.name} 1" in line for line in lines(log))
 
 
+async def test_it_sees_the_arguments_and_the_result_of_each_kind_of_task(equipped, log):
+    async with equipped.app.worker(worker_concurrency=1):
+        for place, is_last in [("on_loop", True), ("in_thread", True), ("in_pool", False)]:
+            job = await equipped.app.send(f"audited_{place}", ["1.5"], {"count": 2})
+            await job.result(20)
+            seen = f"audited_{place} (Decimal('1.5'),) {{'count': 2}} Decimal('3.0') {is_last}"
+            assert lines(log)[-1].endswith(seen)
+
+
+async def test_it_sees_the_arguments_of_what_is_enqueued_even_by_name(app, double):
+    seen = []
+
+    def hook(self, enqueueing):
+        seen.extend((job.task, job.args, dict(job.kwargs)) for job in enqueueing.jobs)
+        yield
+
+    add(app, around_enqueue=hook)
+    await app.enqueue_many([double.call(1), double.call(x=2)])
+    await app.send("elsewhere", [b"3"])
+    assert seen == [
+        (double.name, (1,), {}),
+        (double.name, (), {"x": 2}),
+        ("elsewhere", (b"3",), {}),
+    ]
+
+
+async def test_it_gets_the_result_of_a_task_that_keeps_none_and_the_tasks_own_objects(app):
+    seen = []
+
+    def hook(self, job):
+        (rows,) = job.args
+        seen.append((yield) is rows)
+
+    @app.task(ignore_result=True)
+    async def same(rows: list[int]):
+        return rows
+
+    add(app, around_run=hook)
+    await same.enqueue([1])
+    async with app.worker():
+        assert await until(lambda: seen) == [True]
+
+
+async def test_a_stop_iteration_passes_through_it_as_the_tasks_own_error(app, caplog):
+    @app.task(executor="thread")
+    def exhausted():
+        next(iter(()))
+
+    add(app)
+    async with app.worker():
+        with pytest.raises(TaskFailed, match="with StopIteration"):
+            await (await exhausted.enqueue()).result(20)
+    assert "the middleware" not in caplog.text
+
+
 async def test_the_first_added_is_outermost_even_if_added_after_first_use(app, double):
     diary = []
     await double.options(countdown=60).enqueue(0)

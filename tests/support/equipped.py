@@ -2,8 +2,9 @@
 
 import os
 from contextvars import ContextVar
+from decimal import Decimal
 
-from aqworker import App, Middleware, current_job
+from aqworker import App, Middleware, Retry, current_job
 from tests.support.sample import note
 
 app = App("equipped")
@@ -28,7 +29,15 @@ class Requests(Middleware):
             raise
 
 
+class Audit(Middleware):
+    def around_run(self, job):
+        result = yield
+        if job.task.startswith("audited"):
+            tell(f"{job.task} {job.args} {dict(job.kwargs)} {result!r} {job.is_last_attempt}")
+
+
 app.add_middleware(Requests())
+app.add_middleware(Audit())
 
 
 @app.resource
@@ -69,6 +78,19 @@ def in_thread() -> list[str]:
 def in_pool(fail: bool = False) -> list[str]:
     assert not fail, current_job().attempt
     return [request.get(), database.get(), model.get()]
+
+
+def audited(price: Decimal, count: int) -> Decimal:
+    return price * count
+
+
+app.task(audited, name="audited_in_thread", executor="thread")
+app.task(audited, name="audited_in_pool", retry=Retry(2))
+
+
+@app.task(name="audited_on_loop")
+async def audited_on_loop(price: Decimal, count: int) -> Decimal:
+    return price * count
 
 
 @app.task(name="misplaced")

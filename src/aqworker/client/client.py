@@ -20,7 +20,7 @@ from aqworker.client.sessions import Session, Sessions
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import SETTINGS_OF_ONE_DRIVER
 from aqworker.errors import no_store
-from aqworker.middleware import Enqueueing, NewJob, Stack
+from aqworker.middleware import Enqueueing, Stack
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Client:
             yield
             return
         enqueueing = Enqueueing(
-            [NewJob(each.message.id, each.message.task, each.lane.queue) for each in plan.starts]
+            [self.middleware.new_job(each.message, each.lane.queue) for each in plan.starts]
         )
         with self.middleware.around_enqueue(enqueueing):
             for draft in plan.starts:

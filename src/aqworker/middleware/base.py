@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from aqworker.context import CurrentJob
+from aqworker.context import CurrentJob, JobInfo
 
 
-class NewJob(NamedTuple):
+class NewJob(JobInfo):
     """A job that is about to be enqueued."""
 
-    id: str
-    task: str
-    queue: str
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,25 +17,28 @@ class Enqueueing:
     """One call of `enqueue` or `enqueue_many`, or one tick of a schedule."""
 
     jobs: Sequence[NewJob]
-    """For a workflow, the steps that start at once."""
+    """The jobs that are being sent. For a workflow, these are the steps that start at once."""
     headers: dict[str, str] = field(default_factory=dict)
-    """What is put here travels with the jobs, their retries and their workflows' later steps."""
+    """Text to send with the jobs. It also reaches their retries and later workflow steps."""
 
 
 class Middleware:
     """Subclass this for `app.add_middleware`. Each method is a plain generator that yields once.
 
-    An error before the `yield` fails the enqueue or the attempt. One after it is only logged, and
-    catching the error that the `yield` raises does not undo it.
+    An error that a hook raises before its `yield` fails the enqueue or the attempt. An error that
+    it raises afterwards is only logged. If the `yield` itself raises, the enqueue or the attempt
+    has failed, even if the hook catches that error.
     """
 
     def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
-        """The `yield` returns when the broker or a `deferred` block has the jobs, or raises."""
+        """Wrap an enqueue. The `yield` returns once the jobs are sent, or held by `deferred`."""
         yield
 
     def around_run(self, job: CurrentJob) -> Iterator[None]:
-        """The `yield` is one attempt, in the process and thread that run the task.
+        """Wrap one attempt, in the process and thread that run the task.
 
-        Raise RetryLater or Reject, before or after it, to steer the job as its task could.
+        `result = yield` gives what the task returned; annotate such a hook as returning
+        `Generator[None, Any, None]`. A hook may raise `RetryLater` or `Reject`, before or after
+        the `yield`, with the same effect as if the task had raised it.
         """
         yield

@@ -3,24 +3,27 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Iterator
-from types import TracebackType
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from aqworker.config.plugins import require_extra
 from aqworker.config.settings import Settings
-from aqworker.context import CurrentJob
+from aqworker.context import CurrentJob, Declaration
 from aqworker.errors import EnqueueFailed, ImproperlyConfigured, Reject, RetryLater
+from aqworker.formats.message import Message
 from aqworker.formats.records import Failure
-from aqworker.middleware.base import Enqueueing, Middleware
+from aqworker.middleware.base import Enqueueing, Middleware, NewJob
 
 logger = logging.getLogger("aqworker")
 
 T = TypeVar("T")
+Returns = Callable[[object], None]
+"""Takes the task's return value, which each hook then gets from its `yield`."""
 
 
 class Stack:
-    def __init__(self) -> None:
+    def __init__(self, tasks: Mapping[str, Declaration]) -> None:
+        self._tasks = tasks
         self.layers: list[Middleware] = []
         """From the outermost. Where there is none, callers skip the stack altogether."""
         self.added: list[Middleware] = []
@@ -51,12 +54,15 @@ class Stack:
     def names(self) -> list[str]:
         return [type(each).__qualname__ for each in self.added]
 
+    def new_job(self, message: Message, queue: str) -> NewJob:
+        return NewJob(message, queue, self._tasks.get(message.task))
+
     @contextlib.contextmanager
     def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
         with contextlib.ExitStack() as nest:
             for layer in self.layers:
                 try:
-                    nest.enter_context(_Contained(layer.around_enqueue, enqueueing, steers=False))
+                    nest.enter_context(_contained(layer.around_enqueue, enqueueing))
                     _check_headers(enqueueing.headers)
                 except Exception as error:
                     raise EnqueueFailed(
@@ -66,43 +72,49 @@ class Stack:
             yield
 
     @contextlib.contextmanager
-    def around_run(self, job: CurrentJob) -> Iterator[None]:
+    def around_run(self, job: CurrentJob) -> Iterator[Returns]:
+        result: list[object] = []
         with contextlib.ExitStack() as nest:
             for layer in self.layers:
-                nest.enter_context(_Contained(layer.around_run, job, steers=True))
-            yield
+                nest.enter_context(_contained(layer.around_run, job, result, (RetryLater, Reject)))
+            yield result.append
 
 
-class _Contained(Generic[T]):
+@contextlib.contextmanager
+def _contained(
+    hook: Callable[[T], Iterator[None]],
+    subject: T,
+    result: Sequence[object] = (),
+    may_raise: tuple[type[Exception], ...] = (),
+) -> Iterator[None]:
     """A hook as a context manager that can neither swallow an error nor add one on the way out."""
+    name, steps = hook.__qualname__, cast(Generator[None, object, None], hook(subject))
 
-    def __init__(self, hook: Callable[[T], Iterator[None]], subject: T, steers: bool) -> None:
-        self._name = hook.__qualname__
-        self._context = contextlib.contextmanager(hook)(subject)
-        self._steers = steers
-
-    def __enter__(self) -> None:
+    def finish(resume: Callable[[Any], None], value: object) -> None:
         try:
-            self._context.__enter__()
-        except RuntimeError as error:
-            if error.args == ("generator didn't yield",):
-                raise RuntimeError(
-                    f"the middleware {self._name} returned before its yield"
-                ) from None
+            with contextlib.closing(steps), contextlib.suppress(StopIteration):
+                resume(value)
+                raise RuntimeError("it must yield only once")
+        except may_raise:
             raise
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            self._context.__exit__(kind, error, traceback)
         except Exception as own:
-            if self._steers and isinstance(own, RetryLater | Reject):
-                raise
-            logger.exception("the middleware %s failed, which changes nothing", self._name)
+            # A generator turns a StopIteration that passes through it into a RuntimeError.
+            passed_on = own.__cause__ if isinstance(value, StopIteration) else own
+            if passed_on is not value:
+                logger.exception("the middleware %s failed, which changes nothing", name)
+
+    try:
+        next(steps)
+    except StopIteration:
+        raise RuntimeError(f"the middleware {name} returned before its yield") from None
+    try:
+        yield
+    except BaseException as error:
+        traceback = error.__traceback__
+        finish(steps.throw, error)
+        error.__traceback__ = traceback
+        raise
+    finish(steps.send, result[0] if result else None)
 
 
 def _check_headers(headers: dict[str, str]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from aqworker.context import CurrentJob
+from aqworker.context import CurrentJob, JobInfo
 from aqworker.errors import RetryLater
 from aqworker.middleware.base import Enqueueing, Middleware
 
@@ -19,7 +19,7 @@ class Tracing(Middleware):
         jobs = enqueueing.jobs
         attributes: dict[str, str | int] = {"messaging.batch.message_count": len(jobs)}
         if len(jobs) == 1:
-            attributes = _about(*jobs[0])
+            attributes = _about(jobs[0])
         alike = all(job.task == jobs[0].task for job in jobs)
         with self._tracer.start_as_current_span(
             f"send {jobs[0].task}" if alike else "send",
@@ -30,7 +30,7 @@ class Tracing(Middleware):
             yield
 
     def around_run(self, job: CurrentJob) -> Iterator[None]:
-        attributes = _about(job.id, job.task, job.queue) | _operation("process")
+        attributes = _about(job) | _operation("process")
         attributes |= {"aqworker.attempt": job.attempt, "process.pid": os.getpid()}
         # Attached, and not only named as the parent, so that the sender's baggage arrives too.
         token = context.attach(propagate.extract(job.headers))
@@ -68,5 +68,9 @@ def _operation(kind: str) -> dict[str, str | int]:
     }
 
 
-def _about(id: str, task: str, queue: str) -> dict[str, str | int]:
-    return {"messaging.message.id": id, "messaging.destination.name": queue, "aqworker.task": task}
+def _about(job: JobInfo) -> dict[str, str | int]:
+    return {
+        "messaging.message.id": job.id,
+        "messaging.destination.name": job.queue,
+        "aqworker.task": job.task,
+    }

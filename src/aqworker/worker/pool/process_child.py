@@ -64,8 +64,8 @@ class _Child:
     def _run(self, request: protocol.Start) -> outcomes.OwnOutcome:
         envelope = message.decode(bytes(request.message))
         with self._progress.reporting(request.serial) as report:
-            running_job.set(CurrentJob(envelope, request.queue, report))
             task, limit = self._app.tasks[envelope.task], request.soft_time_limit
+            running_job.set(CurrentJob(envelope, request.queue, report, task))
             return attempts.of_plain_call(
                 task, envelope, self._app.conf, self._app.middleware, self._soft_limit(limit)
             )

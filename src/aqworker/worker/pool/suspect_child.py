@@ -86,7 +86,7 @@ class _Child:
         task = self._app.tasks[envelope.task]
         terms = task, envelope, self._app.conf, self._app.middleware
         with self._progress.reporting(order.serial) as report:
-            running_job.set(CurrentJob(envelope, order.queue, report))
+            running_job.set(CurrentJob(envelope, order.queue, report, task))
             if task.spec.executor == "loop":
                 return await run_coroutine(*terms, order.soft_time_limit, explain)
             context = contextvars.copy_context()

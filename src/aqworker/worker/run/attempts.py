@@ -6,42 +6,41 @@ from typing import Any
 
 from aqworker.config import units
 from aqworker.config.settings import Settings
-from aqworker.context import current_job
+from aqworker.context import Decoded, current_job
 from aqworker.errors import (
-    AqworkerError,
+    BadData,
     InvalidArgument,
     Reject,
     RetryLater,
     SoftTimeLimitExceeded,
+    UnknownArgument,
 )
 from aqworker.formats.message import Message
-from aqworker.formats.records import Failure
-from aqworker.middleware import Stack
+from aqworker.formats.records import Failure, clip
+from aqworker.middleware import Returns, Stack
 from aqworker.tasks import Task
-from aqworker.worker.run.outcomes import OwnOutcome, Raised, Rejected, RetryRequested, Returned
+from aqworker.worker.run.outcomes import (
+    Mismatched,
+    OwnOutcome,
+    Raised,
+    Rejected,
+    RetryRequested,
+    Returned,
+)
 
 _NOTHING_KEPT = Returned()
 _NO_BLOCK = nullcontext()
+_NO_MIDDLEWARE = nullcontext(lambda value: None)
 _SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)
 
 
-class BadData(AqworkerError):
-    """The arguments or the result do not fit. That is never retried: it would end the same way."""
-
-    def __init__(self, error: Exception) -> None:
-        self.failure = Failure.of(error.with_traceback(None))
-        super().__init__(str(self.failure))
+def within(middleware: Stack) -> AbstractContextManager[Returns]:
+    return middleware.around_run(current_job()) if middleware.layers else _NO_MIDDLEWARE
 
 
-def within(middleware: Stack) -> AbstractContextManager[object]:
-    return middleware.around_run(current_job()) if middleware.layers else _NO_BLOCK
-
-
-def arguments_of(task: Task[..., Any], message: Message) -> tuple[list[Any], dict[str, Any]]:
-    try:
-        return task.codec.decode_arguments(message.args, message.kwargs)
-    except Exception as error:
-        raise BadData(error) from None
+def arguments() -> Decoded:
+    """Decoded once, so that the task gets the very objects that its middleware has seen."""
+    return current_job()._arguments()
 
 
 def of_value(task: Task[..., Any], message: Message, value: object, settings: Settings) -> Returned:
@@ -58,12 +57,15 @@ def of_value(task: Task[..., Any], message: Message, value: object, settings: Se
 def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
     """Judge an exception where it was raised, since it cannot travel to another process."""
     if isinstance(error, BadData):
-        return Raised(error.failure)
+        if isinstance(error.error, UnknownArgument):
+            return Mismatched(Failure(InvalidArgument.__name__, clip(str(error.error))))
+        return Raised(Failure.of(error.error))
     parts = list(_flattened(error))
     decisive = min(parts, key=_precedence)
     # A task group wraps even the exceptions that are meant for the worker.
     only_signals = isinstance(error, BaseExceptionGroup) and error.split(_SIGNALS)[1] is None
-    failure = _failure(decisive if only_signals else error)
+    cause = decisive.__cause__ if isinstance(decisive, RetryLater) else None
+    failure = _failure((cause or decisive) if only_signals or error is decisive else error)
     if isinstance(decisive, Reject):
         return Rejected(failure, bool(decisive.requeue))
     if delays := [each.delay for each in parts if isinstance(each, RetryLater)]:
@@ -105,10 +107,11 @@ def of_plain_call(
 ) -> OwnOutcome:
     """Run a plain function to its end, in a thread or in a pool process."""
     try:
-        with within(middleware):
-            args, kwargs = arguments_of(task, message)
+        with within(middleware) as returns:
+            args, kwargs = arguments()
             with limit:
                 value = task.function(*args, **kwargs)
+            returns(value)
             return of_value(task, message, value, settings)
     except BaseException as error:
         return of_error(task, error)

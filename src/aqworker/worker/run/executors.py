@@ -61,13 +61,14 @@ async def run_coroutine(
 ) -> OwnOutcome:
     """`explain` gives the error that a cancellation stands for."""
     try:
-        with attempts.within(middleware):
-            args, kwargs = attempts.arguments_of(task, message)
+        with attempts.within(middleware) as returns:
+            args, kwargs = attempts.arguments()
             work = task.function(*args, **kwargs)
             try:
                 value = await (_soft_limited(work, soft_limit) if soft_limit else work)
             except asyncio.CancelledError as cancellation:
                 raise explain(cancellation)  # noqa: B904 (it is most often the same one)
+            returns(value)
             return attempts.of_value(task, message, value, settings)
     except BaseException as error:  # SystemExit and CancelledError are failures like any other
         return attempts.of_error(task, error)

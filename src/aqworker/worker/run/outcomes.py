@@ -27,6 +27,12 @@ class Rejected(Struct, tag=True, frozen=True):
     requeue: bool
 
 
+class Mismatched(Struct, tag=True, frozen=True):
+    """The arguments may be for another version of the task, whose code has not run here."""
+
+    failure: Failure
+
+
 class Crashed(Struct, frozen=True):
     """The task's process died under it."""
 
@@ -63,13 +69,14 @@ class Expired(Struct, frozen=True):
     """Its time to start had passed."""
 
 
-OwnOutcome = Returned | Raised | RetryRequested | Rejected
+OwnOutcome = Returned | Raised | RetryRequested | Rejected | Mismatched
 """The outcomes that a task brings about itself, in whichever process it runs."""
 
 NoResult = (
     Raised
     | RetryRequested
     | Rejected
+    | Mismatched
     | Crashed
     | Interrupted
     | Revoked

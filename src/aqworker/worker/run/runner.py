@@ -134,7 +134,7 @@ class Runner:
         expires = run.message.expires
         if expires is not None and expires < time.time():
             return self._end(run, outcomes.Expired())
-        running_job.set(CurrentJob(run.message, run.queue, run.set_progress))
+        running_job.set(CurrentJob(run.message, run.queue, run.set_progress, run.task.declared))
         outcome = None
         try:
             if run.message.deaths and run.most_suspects() < math.inf:

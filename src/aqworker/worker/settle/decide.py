@@ -173,15 +173,29 @@ def _rerouted(job: Arrival, spec: TaskSpec, settings: Settings) -> Verdict | Non
 
 
 def _unknown(job: Arrival, settings: Settings) -> Verdict:
-    """During a deploy a newer worker may know the task, so it is offered again for a while."""
+    failure = Failure("UnknownTask", f"no worker has a task named {job.message.task!r}")
+    offered = _for_another_version(job, job.track, "is not a task of this worker", settings)
+    return offered or _bury(job, DeathReason.UNKNOWN_TASK, failure)
+
+
+def _mismatched(job: RunEnd, failure: Failure, settings: Settings) -> Verdict:
+    why = f"has arguments that this worker does not know ({failure.message})"
+    if (offered := _for_another_version(job, job.spec.track, why, settings)) is None:
+        return _bury(job, DeathReason.FAILED, failure)
+    again = replace(job.message, turn=job.message.turn + 1)
+    delay = offered.successors()[0].delay
+    return replace(offered, statuses=_status(again, JobState.PENDING, delay, failure=failure))
+
+
+def _for_another_version(job: Facts, track: str, why: str, settings: Settings) -> Verdict | None:
+    """During a deploy another worker may understand the job, so it is offered again for a while."""
     deferred = job.message.deferred
     if (left := settings.task_unknown_grace - deferred) < 0.001:
-        failure = Failure("UnknownTask", f"no worker has a task named {job.message.task!r}")
-        return _bury(job, DeathReason.UNKNOWN_TASK, failure)
+        return None
     delay = min(max(1.0, deferred), _LONGEST_DEFERRAL, left)
-    text = f"is not a task of this worker. It will be offered again for {left:g} s"
-    action = _next_turn(job, job.track, delay, deferred=deferred + delay)
-    return Verdict(action, event=_RELEASED, log=LogLine(DEBUG if deferred else WARNING, text))
+    log = LogLine(DEBUG if deferred else WARNING, f"{why}. It will be offered again for {left:g} s")
+    action = _next_turn(job, track, delay, deferred=deferred + delay)
+    return Verdict(action, event=_RELEASED, log=log)
 
 
 def _already_ended(job: Facts, record: Record) -> Verdict:
@@ -208,6 +222,8 @@ def _without_result(job: RunEnd, outcome: outcomes.NoResult, settings: Settings)
             return _requeue(job, failure, LogLine(INFO, "requeued itself"))
         case outcomes.Rejected(failure):
             return _bury(job, DeathReason.REJECTED, failure)
+        case outcomes.Mismatched(failure):
+            return _mismatched(job, failure, settings)
         case outcomes.Crashed(failure, cell, alone):
             crashes = message.crashes + alone
             if crashes >= settings.task_max_crashes or not spec.acks_late:
@@ -294,7 +310,7 @@ def _retry(job: RunEnd, failure: Failure, delay: float) -> Verdict:
     again = replace(job.message, attempt=attempt + 1, turn=job.message.turn + 1)
     text = f"will be retried in {delay:.3g} s, after attempt {attempt} ended in {failure}"
     # An attempt that ended by itself killed no worker, so the job is no longer a suspect.
-    changes = {"attempt": again.attempt, "due": time.time(), "deaths": 0, "cell": ""}
+    changes = {"attempt": again.attempt, "due": time.time(), "deaths": 0, "cell": "", "deferred": 0}
     action = _next_turn(job, job.spec.track, delay, **changes)
     statuses = _status(again, JobState.RETRY, delay, failure=failure)
     return Verdict(action, statuses, None, VerdictEvent("retried", failure), LogLine(WARNING, text))
