@@ -1,9 +1,10 @@
 import asyncio
+import time
 
 import pytest
+import time_machine
 
 from aqworker import ImproperlyConfigured, Retry, RetryLater, TaskFailed, current_job
-from tests.support.waiting import until
 
 
 def test_backoff_doubles_up_to_its_cap_and_jitter_only_shortens_it():
@@ -53,8 +54,10 @@ async def test_retry_later_can_be_capped_alone_and_ends_with_its_cause(app, grou
 @pytest.mark.on("sqlite")
 async def test_an_attempt_is_the_last_once_its_job_has_expired(app):
     @app.task(retry=Retry(attempts=3))
-    async def outlast() -> bool:
-        return await until(lambda: current_job().is_last_attempt) and current_job().attempt == 1
+    async def outlast() -> list[bool]:
+        before = current_job().is_last_attempt
+        with time_machine.travel(time.time() + 7200):
+            return [before, current_job().is_last_attempt]
 
     async with app.worker():
-        assert await (await outlast.options(expires=1.5).enqueue()).result(20)
+        assert await (await outlast.options(expires="1h").enqueue()).result(20) == [False, True]
