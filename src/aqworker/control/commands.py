@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from aqworker.control.shapes import RequestInfo
 from aqworker.errors import ImproperlyConfigured
-from aqworker.formats.codec import TaskCodec
+from aqworker.formats.codec import TaskCodec, signature_of
 
 Kind = Literal["control", "inspect"]
 Handler = TypeVar("Handler", bound=Callable[..., object])
@@ -49,7 +49,7 @@ class Command:
     """A command or parameter whose name starts with an underscore is kept off the command line."""
 
     def __init__(self, function: Callable[..., object], kind: Kind) -> None:
-        if not inspect.isfunction(function) or not inspect.signature(function).parameters:
+        if not inspect.isfunction(function) or not signature_of(function).parameters:
             raise ImproperlyConfigured(
                 f"a command is a function whose first parameter takes the worker, not {function!r}"
             )

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import inspect
 import re
-import sys
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ import msgspec
 
 from aqworker.config.names import importable_name
 from aqworker.formats.codec import models
+from aqworker.formats.codec.annotations import field_hints
 from aqworker.formats.codec.scalars import SCALARS
 
 Check = Callable[[Any], bool]
@@ -22,17 +22,6 @@ Check = Callable[[Any], bool]
 _UNIONS = (typing.Union, types.UnionType)
 _WRAPPERS = (typing.Annotated, typing.Required, typing.NotRequired, typing.Final)
 _PROMOTIONS: dict[type, tuple[type, ...]] = {float: (float, int), complex: (complex, float, int)}
-
-
-def resolve(annotation: object, namespace: dict[str, Any]) -> object:
-    """Evaluate one annotation. One that exists only for type checkers counts as Any."""
-    if annotation is inspect.Parameter.empty:
-        return Any
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
-    try:
-        return typing.get_type_hints(holder, namespace, include_extras=True)["it"]
-    except (NameError, AttributeError, TypeError, SyntaxError):
-        return Any
 
 
 def optional(hint: object) -> object:
@@ -85,7 +74,7 @@ def _container_check(origin: type[Any], parameters: tuple[Any, ...]) -> Check:
 
 
 def _typed_dict_check(cls: Any) -> Check:
-    hints = _field_hints(cls)
+    hints = field_hints(cls)
     # With postponed annotations, the class itself does not notice NotRequired.
     required = {k for k in cls.__required_keys__ if get_origin(hints[k]) is not typing.NotRequired}
     checks = functools.cache(lambda: {key: compile_check(hint) for key, hint in hints.items()})
@@ -106,15 +95,6 @@ def _unwrap(hint: Any) -> Any:
             hint = hint.__bound__ or Any
         else:
             return type(None) if hint is None else hint
-
-
-def _field_hints(cls: type) -> dict[str, object]:
-    return {
-        name: resolve(annotation, getattr(sys.modules.get(base.__module__), "__dict__", {}))
-        for base in reversed(cls.__mro__)
-        for name, annotation in inspect.get_annotations(base).items()
-        if not name.startswith("__")
-    }
 
 
 def convert(value: object, hint: Any) -> object:
@@ -179,13 +159,13 @@ class Classes:
             mentioned.append(hint.__value__)
         elif isinstance(hint, type) and models.family_of(hint):
             self._by_name[class_name(hint)] = hint
-            mentioned += [*_field_hints(hint).values(), *models.pydantic_field_types(hint)]
+            mentioned += [*field_hints(hint).values(), *models.pydantic_field_types(hint)]
             mentioned.append(getattr(hint, "__pydantic_generic_metadata__", {}).get("origin"))
             # A worker that has imported a class surely has the subclasses in the same module.
             subclasses: list[type] = type.__subclasses__(hint)
             mentioned += [sub for sub in subclasses if sub.__module__ == hint.__module__]
         elif hasattr(hint, "__required_keys__"):
-            mentioned += _field_hints(hint).values()
+            mentioned += field_hints(hint).values()
         for inner in mentioned:
             self._collect(inner)
 

@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from aqworker.errors import InvalidArgument, PayloadTooLarge
+from aqworker.errors import InvalidArgument, PayloadTooLarge, UnknownArgument
 from aqworker.formats.codec import hints
-from aqworker.formats.codec.values import Oversized, Packer, Unfit, unpack
+from aqworker.formats.codec.annotations import Unresolved, resolved_signature
+from aqworker.formats.codec.values import Oversized, Packer, Unfit, Unknown, unpack
 from aqworker.formats.message import NO_ARGS, NO_KWARGS, encode
 
 _NULL = Raw(b"null")
@@ -39,20 +40,28 @@ class TaskCodec:
     Errors name the parameter and the types involved, never the value, because they are logged.
     """
 
-    def __init__(self, task: str, function: Callable[..., object], skip: int = 0) -> None:
-        """The first `skip` parameters are filled by the worker, not by the sender."""
+    def __init__(
+        self,
+        task: str,
+        function: Callable[..., object],
+        skip: int = 0,
+        supplied: Collection[str] = (),
+        *,
+        hidden: bool = False,
+    ) -> None:
+        """The worker fills the first `skip` parameters, and a decorator those in `supplied`."""
+        self._supplied = supplied
+        self._hidden = hidden
         self._task = task
-        signature = inspect.signature(function)
-        self._signature = signature.replace(parameters=list(signature.parameters.values())[skip:])
-        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        self._signature = resolved_signature(function, skip, supplied)
         self._parameters: dict[str, _Parameter] = {}
         for name, parameter in self._signature.parameters.items():
-            hint = hints.resolve(parameter.annotation, namespace)
+            hint = Any if isinstance(parameter.annotation, Unresolved) else parameter.annotation
             if parameter.default is None and hint is not Any:  # as in `limit: int = None`
                 hint = hints.optional(hint)
             label = f"{task}: the parameter {name!r}"
             self._parameters[name] = _Parameter(label, hint, hints.compile_check(hint))
-        returns = hints.resolve(self._signature.return_annotation, namespace)
+        returns = self._signature.return_annotation
         self._classes = hints.Classes([returns, *(p.hint for p in self._parameters.values())])
         # Signature.bind is slow, and its answer depends only on the shape of the call.
         self._bind = functools.lru_cache(maxsize=64)(self._bind_shape)
@@ -69,7 +78,10 @@ class TaskCodec:
         self, args: Sequence[object], kwargs: Mapping[str, object], max_size: int, to_come: int = 0
     ) -> Arguments:
         """`to_come` positional arguments will be put in front of these later."""
-        parameters = self._bind(to_come + len(args), *kwargs)[to_come:]
+        try:
+            parameters = self._bind(to_come + len(args), *kwargs)[to_come:]
+        except UnknownArgument as error:  # a sender has only its own version of the task
+            raise InvalidArgument(str(error)) from None
         return _encode(parameters, args, kwargs, Packer(self._classes, max_size), max_size)
 
     def decode_arguments(self, args: Raw, kwargs: Raw) -> tuple[list[Any], dict[str, Any]]:
@@ -98,12 +110,19 @@ class TaskCodec:
 
     def _bind_shape(self, positional: int, /, *keywords: str) -> list[_Parameter]:
         """Return the parameter that takes each argument of such a call, in the call's order."""
+        for name in keywords:
+            if name in self._supplied:
+                raise UnknownArgument(
+                    f"{self._task}: a decorator supplies {name!r}, so a sender cannot pass it"
+                )
         places = {keyword: positional + index for index, keyword in enumerate(keywords)}
         try:
             bound = self._signature.bind(*range(positional), **places)
         except TypeError as error:
             takes = ", ".join(name for name in self._parameters if name[0] != "_") or "no arguments"
-            raise InvalidArgument(f"{self._task}: {error} (it takes {takes})") from None
+            if self._supplied:
+                takes += f"; a decorator supplies {', '.join(self._supplied)}"
+            raise UnknownArgument(f"{self._task}: {error} (it takes {takes})") from None
         found: dict[int, _Parameter] = {}
         for name, taken in bound.arguments.items():
             if isinstance(taken, int):
@@ -201,6 +220,8 @@ def _read_value(label: str, data: Raw, classes: hints.Classes | None) -> Any:
 def _unpack(label: str, data: object, classes: hints.Classes | None) -> Any:
     try:
         return unpack(data, classes)
+    except Unknown as error:
+        raise UnknownArgument(f"{label} {error}") from None
     except Unfit as error:
         raise InvalidArgument(f"{label} {error}") from None
     except RecursionError:

@@ -31,6 +31,10 @@ class Unfit(Exception):
     """A value cannot be sent. The text ends a sentence that starts with the value's name."""
 
 
+class Unknown(Unfit):
+    """A message has something that this process lacks, and that another version may have."""
+
+
 class Oversized(Unfit):
     """A value is certain to be larger than the limit."""
 
@@ -153,12 +157,12 @@ def _rebuild(name: str, state: Any, classes: Classes | None) -> object:
         return state
     cls = classes.find(name)
     if cls is None or (family := models.family_of(cls)) is None:
-        raise Unfit(f"holds a {name!r:.200}, which the task's annotations do not mention")
+        raise Unknown(f"holds a {name!r:.200}, which the task's annotations do not mention")
     try:
         return family.load(cls, state)
     except Exception as error:
         # A TypeError names a missing or extra field. Any other may quote a value.
         cause = error if isinstance(error, TypeError) else type(error).__name__
-        raise Unfit(
+        raise Unknown(
             f"holds a {cls.__qualname__} that cannot be rebuilt from its fields: {cause}"
         ) from None
