@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import processes
 
-PAGE = (processes.ROOT / "docs/applications.md").read_text()
+PAGE = (processes.ROOT / "docs/django.md").read_text()
 PROJECT = {
     "shop/settings.py": """
 SECRET_KEY, ALLOWED_HOSTS, ROOT_URLCONF = "test", ["*"], "shop.urls"
