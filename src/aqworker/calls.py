@@ -80,6 +80,10 @@ class Work(ABC, Generic[R_co]):
     def _calls(self) -> Iterator["Call[Any]"]:
         """Yield every call in it, error tasks included."""
 
+    @abstractmethod
+    def _least_wait(self, before: float = 0) -> float:
+        """Return the seconds until its last call can start. Refuse one that would expire first."""
+
     def _constant(self) -> Raw | None:
         """Return the result, if it takes no task to get it."""
         return None
@@ -87,6 +91,7 @@ class Work(ABC, Generic[R_co]):
     async def _enqueue(self) -> Any:
         if (client := self._client) is None:
             return self._plan(Planner(None), [], [])()
+        self._least_wait()
         planner = Planner(client)
         if isinstance(self, Group) and client.settings.store is not None:
             planner.cohort = Cohort(planner.new_id(), size=0)
@@ -147,6 +152,9 @@ class Call(Work[R_co]):
 
     def _calls(self) -> Iterator["Call[Any]"]:
         yield self
+
+    def _least_wait(self, before: float = 0) -> float:
+        return self._options.start_after(before, self._task.name)
 
     def _job(self, sent: Draft) -> Job[R_co]:
         return Job(sent.message.id, self._task.client, self._task.find_codec, sent)
@@ -231,6 +239,11 @@ class Chain(Work[R_co]):
         for part in filter(None, [self._head, *self._steps, self._handler]):
             yield from part._calls()
 
+    def _least_wait(self, before: float = 0) -> float:
+        for part in filter(None, [self._head, *self._steps]):
+            before = part._least_wait(before)
+        return before
+
     def _followed_by(self, step: Call[R]) -> "Chain[R]":
         return Chain(self, (step,)) if self._handler else Chain(self._head, (*self._steps, step))
 
@@ -299,6 +312,9 @@ class Group(Work[list[R]]):
     def _calls(self) -> Iterator[Call[Any]]:
         for part in filter(None, [*self._members, self._handler]):
             yield from part._calls()
+
+    def _least_wait(self, before: float = 0) -> float:
+        return max((member._least_wait(before) for member in self._members), default=before)
 
     def _constant(self) -> Raw | None:
         if not self._is_constant:

@@ -9,6 +9,7 @@ from aqworker.worker.commands import BUILT_IN
     [
         ("revoke 1 b --terminate", {"task_id": ["1", "b"], "terminate": True}),
         ("time_limit add 5 --hard=1min", {"task_name": "add", "soft": "5", "hard": "1min"}),
+        ('revoke ["a","b"] c,d', {"task_id": ["a", "b", "c,d"]}),
         ("autoscale 10 3", {"max": 10, "min": 3}),
         ("add_consumer q --routing_key k x", {"queue": "q", "exchange": "x", "routing_key": "k"}),
         ("revoke_by_stamped_headers a=1 a=2 b=x=y", {"headers": {"a": ["1", "2"], "b": "x=y"}}),

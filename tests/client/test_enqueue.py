@@ -114,7 +114,7 @@ async def test_a_countdown_does_not_depend_on_the_senders_zone(app, echo, monkey
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"countdown": -1}, "'countdown' must be a duration"),
+        ({"countdown": -math.inf}, "'countdown' must be a duration"),
         ({"countdown": math.nan}, "'countdown' must be a duration"),
         ({"countdown": True}, "'countdown' must be a duration"),
         ({"expires": math.inf}, "'expires' must be a duration"),

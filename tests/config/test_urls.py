@@ -20,8 +20,10 @@ from aqworker.config.urls import parse_url
         ("amqp://mq", "amqp://mq:5672//"),
         ("sqlite:///data/q.db", str(Path.cwd() / "data/q.db")),
         ("sqlite:////nowhere/q.db", "/nowhere/q.db"),
+        ("'redis://cache//'", "redis://cache:6379/0"),
+        ("librabbitmq://u:100%@mq", "amqp://u:100%25@mq:5672//"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_url_is_read_as_meant(text, address):
     assert parse_url(text).address == address
@@ -40,6 +42,13 @@ def test_a_url_is_read_as_meant(text, address):
         ("redis://:hunter2@cache/zero", "database number"),
         ("hunter2@localhost:6379", "must start with redis://"),
         ("postgres://u:hunter2@db", "not postgres://"),
+        ("redis+socket:///run/redis.sock", "write unix:///"),
+        ("db+sqlite:///results.db", "write sqlite:///"),
+        ("rpc://", "set no store"),
+        ("memory://", "use the harness"),
+        ("redis://:hunter2%ab@cache", "Write it as %25"),
+        ("redis://:hunter2@cache # production", "Remove the comment"),
+        (" ", "is empty"),
         ("sqlite://q.db", "sqlite:///relative"),
         ("sqlite:///:memory:", "must name a file"),
         ("unix://hunter2", "must name a socket"),

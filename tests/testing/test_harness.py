@@ -81,15 +81,15 @@ async def test_the_clock_moves_past_delays_retries_and_expiry_in_order(app, harn
     @app.task(retry=Retry(3, backoff="1h", max_backoff="1 day", jitter=False))
     async def flaky(name: str) -> None:
         seen.append((name, round((datetime.now(UTC) - start) / timedelta(minutes=30)) / 2))
-        assert name != "retried" or current_job().attempt == 3
+        assert name == "delayed" or current_job().attempt == 3
 
     await flaky.enqueue("retried")
     await flaky.options(countdown="2h").enqueue("delayed")
-    late = await flaky.options(countdown="90 min", expires="1h").enqueue("expired")
+    late = await flaky.options(countdown="30 min", expires="75 min").enqueue("expired")
     await harness.advance("59 min")
-    assert seen == [("retried", 0)]
+    assert seen == [("retried", 0), ("expired", 0.5)]
     await harness.advance(start + timedelta(hours=4))
-    assert seen == [("retried", 0), ("retried", 1), ("delayed", 2), ("retried", 3)]
+    assert seen[2:] == [("retried", 1), ("delayed", 2), ("retried", 3)]
     assert len(harness.enqueued()) == 3
     with pytest.raises(TaskRevoked):
         await late.result(0)

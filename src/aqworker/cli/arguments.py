@@ -10,6 +10,7 @@ from typing import Any, Union, get_args, get_origin
 import msgspec
 
 from aqworker.config import names
+from aqworker.config.text import literal
 from aqworker.control.commands import Command
 from aqworker.errors import InvalidArgument
 
@@ -81,7 +82,7 @@ def _value(parameter: inspect.Parameter, words: list[str]) -> object:
         return _convert(parameter, words[-1], hint)
     item = (get_args(container) or [Any])[-1]
     if (get_origin(container) or container) is list:
-        return [_convert(parameter, word, item) for word in words]
+        return [_convert(parameter, each, item) for word in words for each in _listed(word)]
     pairs: dict[str, list[object]] = {}
     for word in words:
         key, separator, value = word.partition("=")
@@ -89,6 +90,12 @@ def _value(parameter: inspect.Parameter, words: list[str]) -> object:
             raise InvalidArgument(f"{parameter.name.upper()} takes key=value, not {word!r}")
         pairs.setdefault(key.strip(), []).append(_convert(parameter, value.strip(), item))
     return {key: values[0] if len(values) == 1 else values for key, values in pairs.items()}
+
+
+def _listed(word: str) -> list[str]:
+    """A word is one item, even with a comma in it, unless it is a list in JSON or Python."""
+    found = literal(word)
+    return list(map(str, found)) if isinstance(found, list) else [word]
 
 
 def _convert(parameter: inspect.Parameter, word: str, hint: Any) -> object:

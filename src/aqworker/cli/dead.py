@@ -6,7 +6,7 @@ import typer
 
 from aqworker.cli.app_source import AppSource
 from aqworker.cli.event_loop import run_connected
-from aqworker.cli.options import ForceFlag, JsonFlag
+from aqworker.cli.options import ForceFlag, JsonFlag, one_queue
 from aqworker.cli.output import as_json, confirm, counted, print_json, print_table, say, warn
 from aqworker.config.names import printable
 from aqworker.dead_letters import DeadLetter
@@ -14,7 +14,9 @@ from aqworker.errors import InvalidArgument
 from aqworker.formats.previews import HIDDEN
 from aqworker.formats.records import clip
 
-OneQueue = Annotated[str | None, typer.Option("-Q", "--queue", help="The queue. Default: all.")]
+OneQueue = Annotated[
+    str | None, typer.Option("-Q", "--queue", callback=one_queue, help="The queue. Default: all.")
+]
 Ids = Annotated[
     list[str] | None, typer.Argument(help="The keys of dead letters, or their jobs' ids.")
 ]

@@ -14,7 +14,7 @@ from aqworker.cli.app_source import AppSource, allow_local_imports
 from aqworker.cli.event_loop import run_until_signal
 from aqworker.cli.options import split_names
 from aqworker.cli.output import warn
-from aqworker.config import plugins, units
+from aqworker.config import environment, plugins, units
 from aqworker.config.names import printable
 from aqworker.errors import AqworkerError, ImproperlyConfigured, InvalidArgument, read
 from aqworker.events import Camera
@@ -67,7 +67,7 @@ def dashboard(
     ] = "127.0.0.1",
     token: Annotated[
         str | None,
-        typer.Option(envvar="AQWORKER_DASHBOARD_TOKEN", help="Ask every visitor for this."),
+        typer.Option(help="Ask every visitor for this. Also read from AQWORKER_DASHBOARD_TOKEN."),
     ] = None,
     allow_host: Annotated[
         list[str] | None,
@@ -80,6 +80,8 @@ def dashboard(
     import uvicorn
 
     app, host = source.load(), host.strip().strip("[]")
+    if token is None:
+        token = environment.variable("DASHBOARD_TOKEN")
     if token is None and not _is_loopback(host):
         raise ImproperlyConfigured(
             f"on {host or 'every address'} other machines could use the dashboard, so it needs "

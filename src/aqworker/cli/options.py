@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from aqworker.config import names, text
+from aqworker.errors import InvalidArgument, read
+
 JsonFlag = Annotated[bool, typer.Option("-j", "--json", help="Print JSON.")]
 ForceFlag = Annotated[bool, typer.Option("-f", "--force", help="Do not ask first.")]
 
@@ -18,5 +21,23 @@ class LogLevel(StrEnum):
 
 
 def split_names(options: list[str] | None) -> list[str]:
-    """Read an option that may be repeated, and that holds a comma-separated list each time."""
-    return [name.strip() for name in ",".join(options or ()).split(",") if name.strip()]
+    """Read an option that may be repeated, and that holds a list of names each time."""
+    return [name for each in options or () for name in read("the list of names", _names, each)]
+
+
+def one_queue(option: str | None) -> str | None:
+    """Read a `-Q` that takes one name. An unset shell variable must not mean every queue."""
+    if option is None:
+        return None
+    if "," not in option and not option.startswith("["):  # so any spaces are part of the name
+        return read("-Q", names.name, text.unquoted(option.removeprefix("=")))
+    match split_names([option]):
+        case [name]:
+            return name
+        case _:
+            raise InvalidArgument(f"here -Q takes one queue, not {option!r}")
+
+
+def _names(option: object) -> list[str]:
+    # The parser takes the = of -Q=mail for the start of the value.
+    return [names.name(each) for each in text.items(str(option).removeprefix("="))]

@@ -1,9 +1,11 @@
 """The options of one call."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from datetime import datetime
-from typing import Annotated, Any, Self, TypedDict, get_args
+from datetime import datetime, timedelta
+from numbers import Integral
+from typing import Annotated, Any, Self, SupportsInt, TypedDict, TypeGuard, get_args
 
 from aqworker.config import names, routes, units
 from aqworker.errors import InvalidArgument, read
@@ -11,45 +13,64 @@ from aqworker.formats.message import Stamp
 
 
 class CallOptions(TypedDict, total=False):
-    """The keywords of `options()`."""
+    """The keywords of `options()`. They apply to one call, and None unsets an earlier one."""
 
     countdown: units.Duration | None
-    """Wait this long before running."""
-    eta: datetime | None
-    """Run at this time, or at once if it has passed. It must have a time zone."""
+    """Wait this long before running. A negative duration means at once."""
+    eta: datetime | str | None
+    """Run at this time, or at once if it has passed: a datetime or ISO 8601 text, with a zone."""
     expires: units.Duration | datetime | None
-    """Do not start after this time, or this long after the enqueue."""
+    """Do not start or retry after this time, or this long after the enqueue.
+
+    It must be later than the start that `countdown` or `eta` sets.
+    """
     queue: str | None
     """Use this queue instead of the task's own."""
     id: str | None
     """Give the job this id. An id can be used again once its job has ended."""
     stamps: Mapping[str, Stamp | Sequence[Stamp]] | None
-    """Labels that travel with the job."""
+    """Labels that travel with the job: text, numbers, booleans, or lists of them."""
     priority: int | None
-    """Higher goes first. The queue must declare its priorities."""
+    """A job with a higher priority runs first. The queue must declare its priorities."""
     unique: str | None
     """While a job of this task with this key is waiting or running, return that job instead."""
     limit_key: str | int | None
-    """Count against this key's share of the task's `Limit`, such as one customer's."""
+    """Apply the task's `Limit` separately to the calls with this key, such as one customer's."""
 
 
-def _moment(value: object) -> datetime:
-    if not isinstance(value, datetime):
-        raise ValueError(f"must be a datetime, not {type(value).__name__}")
-    if value.utcoffset() is None:
-        raise ValueError("has no time zone. Give it one, as in datetime.now(UTC)")
-    return value
+def _countdown(value: object) -> float:
+    if units.is_moment(value):
+        raise ValueError(f"must be a duration, not {value!r}. To run at a time, use 'eta'")
+    return units.delay(value)
+
+
+def _eta(value: object) -> datetime:
+    if isinstance(value, int | float | timedelta):
+        raise ValueError(
+            f"must be a datetime, not {value!r}. To wait for a duration, use 'countdown'. "
+            "For a Unix timestamp, write datetime.fromtimestamp(timestamp, UTC)"
+        )
+    return units.moment(value)
 
 
 def _expiry(value: object) -> datetime | float:
-    return _moment(value) if isinstance(value, datetime) else units.seconds(value)
+    return units.moment(value) if units.is_moment(value) else units.delay(value)
+
+
+def _is_integer(value: object) -> TypeGuard[SupportsInt]:
+    """An IntEnum member or one of numpy's integers is one too, and a bool is not."""
+    return type(value) is not bool and isinstance(value, Integral) and hasattr(value, "__index__")
 
 
 def _stamp(value: object) -> Stamp:
     if isinstance(value, str):
         return value.encode().decode()
-    if isinstance(value, int | float) and type(value) in (int, float, bool) and abs(value) < 2**63:
+    if isinstance(value, bool):
         return value
+    if isinstance(value, float) and abs(value) < 2**63:
+        return float(value)
+    if _is_integer(value) and abs(int(value)) < 2**63:
+        return int(value)
     raise ValueError(f"can hold only text, numbers, booleans and lists of them, not {value!r:.80}")
 
 
@@ -63,7 +84,7 @@ def _stamps(value: object) -> dict[str, Stamp | list[Stamp]]:
 
 
 def _limit_key(value: object) -> str:
-    return names.name(str(value) if type(value) is int else value)
+    return names.name(str(int(value)) if _is_integer(value) else value)
 
 
 def readers_of(options: type) -> dict[str, Callable[[object], object]]:
@@ -73,8 +94,10 @@ def readers_of(options: type) -> dict[str, Callable[[object], object]]:
 
 @dataclass(frozen=True, slots=True)
 class CheckedOptions:
-    countdown: Annotated[float | None, units.seconds] = None
-    eta: Annotated[datetime | None, _moment] = None
+    """`CallOptions` that have been read, and that do not contradict each other."""
+
+    countdown: Annotated[float | None, _countdown] = None
+    eta: Annotated[datetime | None, _eta] = None
     expires: Annotated[datetime | float | None, _expiry] = None
     queue: Annotated[str | None, names.name] = None
     id: Annotated[str | None, names.name] = None
@@ -84,6 +107,7 @@ class CheckedOptions:
     limit_key: Annotated[str | None, _limit_key] = None
 
     def merged(self, given: Mapping[str, object]) -> Self:
+        """Return these options with `given` added. Raises InvalidArgument for a bad one."""
         changes: dict[str, Any] = {}
         for name, value in given.items():
             if name not in _READERS:
@@ -95,7 +119,30 @@ class CheckedOptions:
         merged = replace(self, **changes)
         if merged.countdown is not None and merged.eta is not None:
             raise InvalidArgument("give either the option 'countdown' or 'eta', not both")
+        if merged.expires is not None:
+            merged.start_after(0, "the job")
         return merged
+
+    def start_after(self, before: float, job: str) -> float:
+        """Return the seconds until a job can start, if the steps before it wait for `before`.
+
+        Raises InvalidArgument if the job would expire while it waits. One that has nothing to wait
+        for is accepted even past its expiry, and ends as expired: whether a deadline passes just
+        before the enqueue or just after is chance, and must not decide whether the sender fails.
+        """
+        now, left = time.time(), self.expires
+        if isinstance(left, datetime):
+            left = max(left.timestamp() - now, 0)
+        wait = before + (self.countdown or 0)
+        if self.eta is not None:
+            wait = max(before, self.eta.timestamp() - now)
+        if left is not None and wait > 0 and left <= wait:
+            raise InvalidArgument(
+                f"{job} could never run: it waits {wait:g} s to start, and expires in {left:g} s. "
+                "The option 'expires' counts from the enqueue, so make it longer than the wait "
+                "that 'countdown' or 'eta' sets"
+            )
+        return wait
 
 
 _READERS = readers_of(CheckedOptions)

@@ -1,9 +1,10 @@
 """Declaring queues, and which tasks go to them."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aqworker.config import names
+from aqworker.config import names, text, units
 from aqworker.errors import ImproperlyConfigured, read
 
 MAX_PRIORITIES = 10
@@ -11,10 +12,12 @@ MAX_PRIORITIES = 10
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """An entry of `task_queues`. With `priorities=3` it takes 0, 1 and 2, highest first."""
+    """Declares a queue in the setting `task_queues`, as in `Queue("mail", priorities=3)`."""
 
     name: str
+    """The queue's name: any text of up to 200 bytes."""
     priorities: int = 1
+    """How many priorities it has, at most 10. With 3, a job has 0, 1 or 2, and 2 runs first."""
 
     def __post_init__(self) -> None:
         read("a queue's name", names.name, self.name, ImproperlyConfigured)
@@ -26,40 +29,54 @@ class Queue:
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """The queue and the priority that `task_routes` gives to the tasks that match a pattern."""
+
     queue: str | None = None
     priority: int | None = None
 
 
 def priority(value: object) -> int:
-    if type(value) is not int or not 0 <= value < MAX_PRIORITIES:
-        raise ValueError(f"must be a whole number from 0 to {MAX_PRIORITIES - 1}, not {value!r}")
-    return value
+    """Read a job's priority."""
+    with contextlib.suppress(ValueError):
+        if (level := units.count(value, least=0)) < MAX_PRIORITIES:
+            return level
+    raise ValueError(f"must be a whole number from 0 to {MAX_PRIORITIES - 1}, not {value!r}")
 
 
 def read_queues(value: object) -> tuple[Queue, ...]:
-    if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
-    if not isinstance(value, Iterable):
-        raise ValueError(f"must be a list of names or of Queue(...), not {value!r}")
-    queues = dict.fromkeys(map(_queue, value))
+    """Read `task_queues`: names, `Queue` objects, or dicts of a queue's fields."""
+    queues = dict.fromkeys(map(_queue, text.items(value)))
     if len({queue.name for queue in queues}) < len(queues):
         raise ValueError("must not declare a queue twice with different priorities")
     return tuple(queues)
 
 
 def read_routes(value: object) -> dict[str, Route]:
-    if isinstance(value, str):
-        pairs = [part.partition("=") for part in value.split(",") if part.strip()]
-        value = {pattern.strip(): queue.strip() for pattern, _, queue in pairs}
-    if not isinstance(value, Mapping):
-        raise ValueError(f"must be a dict such as {{'mail.*': 'mail'}}, not {value!r}")
-    return {names.name(pattern): _route(route) for pattern, route in value.items()}
+    """Read `task_routes`: a dict, the same as JSON, or text such as `mail.*=mail, pdf.*=slow`."""
+    found = text.literal(value) if isinstance(value, str) else value
+    if isinstance(found, str):
+        pairs = [text.unquoted(part).partition("=") for part in text.split(found)]
+        if all(map(all, pairs)):
+            found = {text.listed_name(glob): text.listed_name(queue) for glob, _, queue in pairs}
+    if not isinstance(found, Mapping):
+        raise ValueError(
+            'must be a dict such as {"mail.*": "mail"}, or text such as mail.*=mail,pdf.*=slow, '
+            f"not {value!r}"
+        )
+    return {names.name(pattern): _route(route) for pattern, route in found.items()}
 
 
 def _queue(value: object) -> Queue:
-    if isinstance(value, Mapping) and value.keys() == {"name", "priorities"}:
-        return Queue(value["name"], value["priorities"])
-    return value if isinstance(value, Queue) else Queue(names.name(value))
+    if isinstance(value, Queue):
+        return value
+    if isinstance(value, str):
+        return Queue(names.name(value))
+    if isinstance(value, Mapping) and value.keys() - {"priorities"} == {"name"}:
+        return Queue(**value)
+    raise ValueError(
+        'must hold names, aqworker.Queue(...) or dicts such as {"name": "mail", "priorities": 3}, '
+        f"not {value!r:.80}"
+    )
 
 
 def _route(value: object) -> Route:

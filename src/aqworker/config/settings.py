@@ -3,14 +3,13 @@
 import contextlib
 import copy
 import functools
-import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aqworker.config import names, routes, units
+from aqworker.config import environment, names, readers, routes, text, units
 from aqworker.config.credentials import Credentials
 from aqworker.config.project import Project
 from aqworker.config.routes import Queue, Route
@@ -19,91 +18,11 @@ from aqworker.errors import ImproperlyConfigured, no_store, read
 
 T = TypeVar("T")
 
-ENV_PREFIX = "AQWORKER_"
-
-# Kubernetes sets these for any service whose name starts with "aqworker".
-_SERVICE_LINK = re.compile(
-    r"(\w+_)?("
-    r"(service_host|service_port(_\w+)?|port_\d+_\w+)=.*"
-    r"|port=(tcp|udp|sctp)://.*"  # a setting's port is a bare number
-    r")"
-)
-_OF_THE_CLI = ("app", "dashboard_token")
 _OTHER_NAMES = {"result_backend": "store_url", "backend": "store_url"}
 _RIVALS = {
     "control_queue_durable": "control_queue_exclusive",
     "control_queue_exclusive": "control_queue_durable",
 }
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
-
-
-def _boolean(value: object) -> bool:
-    try:
-        return _BOOLEANS[str(value).strip().lower()]
-    except KeyError:
-        raise ValueError(f"must be true or false, not {value!r}") from None
-
-
-def _name_list(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
-    if not isinstance(value, Iterable):
-        raise ValueError(f"must be a list of names, not {value!r}")
-    return tuple(dict.fromkeys(map(names.name, value)))
-
-
-def _namespace(value: object) -> str:
-    if not (isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,40}", value)):
-        raise ValueError(f"must be 1 to 40 letters, digits, dashes or underscores, not {value!r}")
-    return value
-
-
-def _broker_url(value: object) -> str:
-    url = parse_url(value)
-    # A relative path is fixed now, so that a later chdir cannot split one queue in two.
-    if url.driver == "sqlite":
-        return url.masked
-    return ";".join(value) if isinstance(value, list | tuple) else str(value).strip()
-
-
-def _store_url(value: object) -> str:
-    if not parse_url(value).can_store:
-        raise ValueError("must be a Redis or SQLite URL, because RabbitMQ cannot look up by key")
-    return _broker_url(value)
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise ValueError(f"must be text, not {value!r}")
-    return str(value).strip()
-
-
-def _reference(value: object) -> str:
-    """Read `module:name`, or the class or function itself. Pool children get settings as text."""
-    if inspect.isclass(value) or inspect.isfunction(value):
-        if "<" in value.__qualname__:
-            raise ValueError("must be defined at the top level of a module")
-        return f"{value.__module__}:{value.__qualname__}"
-    return _text(value)
-
-
-def _autoscale(value: object) -> tuple[int, int]:
-    parts = value if isinstance(value, tuple | list) else str(value).split(",")
-    numbers = [int(text) for part in parts if re.fullmatch(r"\d{1,6}", text := str(part).strip())]
-    if len(numbers) != len(parts) or len(parts) > 2 or not any(numbers):
-        raise ValueError(f"must be MAX or MAX,MIN, such as 10,3, not {value!r}")
-    return max(numbers), min(numbers) if len(numbers) == 2 else 0
-
-
-def _one_of(*choices: str) -> Callable[[object], str]:
-    def choose(value: object) -> str:
-        if (text := str(value).strip().lower()) not in choices:
-            raise ValueError(f"must be {' or '.join(choices)}, not {value!r}")
-        return text
-
-    return choose
 
 
 def _with_credentials(url: Url, setting: str, credentials: Credentials | None) -> Url:
@@ -120,17 +39,17 @@ def _setting(default: T, reader: Callable[[object], T]) -> T:
 class Settings:
     """An app's settings. Durations are in seconds; text such as `"5 min"` is understood too."""
 
-    broker_url: str | None = _setting(None, _broker_url)
+    broker_url: str | None = _setting(None, readers.broker_url)
     """Where tasks wait. Without one, an SQLite file at the root of the project."""
-    store_url: str | None = _setting(None, _store_url)
+    store_url: str | None = _setting(None, readers.store_url)
     """Where states and results are kept. Without one, the broker's server, if it can."""
     broker_credentials: Any = _setting(None, Credentials.read)
     """A function or redis-py `CredentialProvider` that is asked for the login at each connect."""
     store_credentials: Any = _setting(None, Credentials.read)
     """The same for the store. Without it, the broker's, if both URLs name one server and user."""
-    namespace: str = _setting("aq", _namespace)
+    namespace: str = _setting("aq", readers.namespace)
     """The prefix that keeps deployments on one server apart."""
-    imports: tuple[str, ...] = _setting((), _name_list)
+    imports: tuple[str, ...] = _setting((), readers.name_list)
     """Modules that a worker imports for the tasks that they declare."""
     max_message_size: int = _setting(8 * 2**20, units.size)
     """The most bytes in one message or result."""
@@ -138,37 +57,37 @@ class Settings:
     """How long a job's final state and result are kept."""
     dead_letter_expires: float = _setting(30 * units.DAY, units.positive_seconds)
     """How long a dead letter is kept."""
-    tracing: bool = _setting(False, _boolean)
+    tracing: bool = _setting(False, readers.boolean)
     """Make OpenTelemetry spans for enqueueing and running."""
 
     broker_connection_timeout: float = _setting(5.0, units.positive_seconds)
     """How long the broker or store may take to connect, or to answer."""
-    broker_connection_retry: bool = _setting(True, _boolean)
+    broker_connection_retry: bool = _setting(True, readers.boolean)
     """Whether a running worker waits out an outage. Otherwise it stops."""
-    broker_connection_retry_on_startup: bool = _setting(False, _boolean)
+    broker_connection_retry_on_startup: bool = _setting(False, readers.boolean)
     """Whether a starting worker waits for a broker that it cannot reach."""
-    broker_allow_eviction: bool = _setting(False, _boolean)
+    broker_allow_eviction: bool = _setting(False, readers.boolean)
     """Let a worker start on a Redis whose eviction policy can delete tasks and results."""
     redis_min_replicas: int | None = _setting(None, functools.partial(units.count, least=0))
     """How many replicas must have a task before `enqueue` returns. Unset, the live ones."""
-    redis_address_remap: str | None = _setting(None, _reference)
+    redis_address_remap: str | None = _setting(None, readers.reference)
     """A function from the `(host, port)` that a cluster or sentinel names to the one to use."""
-    control_queue_durable: bool = _setting(False, _boolean)
+    control_queue_durable: bool = _setting(False, readers.boolean)
     """On RabbitMQ, keep broadcasts for a minute for a process that is reconnecting."""
-    control_queue_exclusive: bool = _setting(False, _boolean)
+    control_queue_exclusive: bool = _setting(False, readers.boolean)
     """On RabbitMQ, delete a process's broadcast queue when its connection closes (the default)."""
 
     task_queues: tuple[Queue, ...] = _setting((), routes.read_queues)
     """Further queues of the app, as names or as `Queue(name, priorities=3)`."""
     task_routes: dict[str, Route] | None = _setting(None, routes.read_routes)
     """Globs of task names, each with a queue's name or a dict of `queue` and `priority`."""
-    task_create_missing_queues: bool = _setting(True, _boolean)
+    task_create_missing_queues: bool = _setting(True, readers.boolean)
     """Whether any other queue may be sent to or consumed."""
-    task_acks_late: bool = _setting(True, _boolean)
+    task_acks_late: bool = _setting(True, readers.boolean)
     """Run a task again if its worker is lost, for tasks that do not say."""
     task_default_queue: str = _setting("default", names.name)
     """The queue of tasks that name none."""
-    task_ignore_result: bool = _setting(False, _boolean)
+    task_ignore_result: bool = _setting(False, readers.boolean)
     """Keep no state or result, for tasks that do not say."""
     task_soft_time_limit: float | None = _setting(None, units.positive_seconds)
     """The soft time limit of tasks that have none of their own."""
@@ -178,7 +97,7 @@ class Settings:
     """How often a task may kill the process that it has to itself before it is given up."""
     task_unknown_grace: float = _setting(300.0, units.seconds)
     """How long a task that a worker does not know is offered again before it is given up."""
-    task_send_sent_event: bool = _setting(False, _boolean)
+    task_send_sent_event: bool = _setting(False, readers.boolean)
     """Whether a process that enqueues sends the event `task-sent`."""
 
     worker_concurrency: int | None = _setting(None, units.count)
@@ -187,7 +106,7 @@ class Settings:
     """Coroutines and thread tasks at once. Without it, `worker_concurrency` or else 100."""
     worker_max_waiting: int = _setting(10_000, units.count)
     """Coroutine tasks that may wait for other jobs at once, each without holding a slot."""
-    worker_loop: str = _setting("uvloop", _one_of("uvloop", "asyncio"))
+    worker_loop: str = _setting("uvloop", readers.one_of("uvloop", "asyncio"))
     """The event loop of `aqworker run`: `uvloop`, or `asyncio` for libraries that need it."""
     worker_prefetch_multiplier: int = _setting(2, units.count)
     """Tasks that a worker holds per slot, the running one included."""
@@ -199,47 +118,47 @@ class Settings:
     """How long a warm shutdown waits for running tasks before it requeues them."""
     worker_successful_max: int = _setting(10_000, units.count)
     """How many successes with no stored result a worker remembers, so as not to repeat one."""
-    worker_pool: str = _setting("processes", _reference)
+    worker_pool: str = _setting("processes", readers.reference)
     """For plain functions: `processes`, `threads`, `solo`, an entry point or `module:Class`."""
-    worker_pool_restarts: bool = _setting(False, _boolean)
+    worker_pool_restarts: bool = _setting(False, readers.boolean)
     """Whether `pool_restart` is obeyed."""
-    worker_reloader: str | None = _setting(None, _reference)
+    worker_reloader: str | None = _setting(None, readers.reference)
     """The function with which `pool_restart` reloads a module. Without it, `importlib.reload`."""
-    worker_autoscale: tuple[int, int] | None = _setting(None, _autoscale)
+    worker_autoscale: tuple[int, int] | None = _setting(None, readers.autoscale)
     """The most and the fewest pool processes, if their number is to follow the work."""
     worker_autoscale_keepalive: float = _setting(30.0, units.seconds)
     """How long an autoscaled pool is too large before it shrinks."""
-    worker_autoscaler: str | None = _setting(None, _reference)
+    worker_autoscaler: str | None = _setting(None, readers.reference)
     """A subclass of `Autoscaler`, with a rule of its own."""
     worker_max_tasks_per_child: int | None = _setting(None, units.count)
     """Replace a pool process after this many tasks."""
     worker_max_memory_per_child: int | None = _setting(None, units.kibibytes)
     """Replace a pool process that has more resident memory after a task. In KiB, or with a unit."""
-    worker_disable_rate_limits: bool = _setting(False, _boolean)
+    worker_disable_rate_limits: bool = _setting(False, readers.boolean)
     """Apply no rate limits."""
     worker_revoke_expires: float = _setting(10_800.0, units.positive_seconds)
     """How long a revocation is kept, unless a store shows that its job is still waiting."""
     worker_revoke_max: int = _setting(50_000, units.count)
     """How many revocations a worker keeps in memory."""
-    worker_state_db: str | None = _setting(None, _text)
+    worker_state_db: str | None = _setting(None, readers.text_or_path)
     """A file in which a worker keeps its revocations across restarts."""
-    worker_cancel_long_running_tasks_on_connection_loss: bool = _setting(False, _boolean)
+    worker_cancel_long_running_tasks_on_connection_loss: bool = _setting(False, readers.boolean)
     """Cancel running tasks when the broker has taken them back."""
-    worker_enable_prefetch_count_reduction: bool = _setting(True, _boolean)
+    worker_enable_prefetch_count_reduction: bool = _setting(True, readers.boolean)
     """Whether tasks that are still running after a reconnection count against the prefetch."""
-    worker_log_format: str = _setting("text", _one_of("text", "json"))
+    worker_log_format: str = _setting("text", readers.one_of("text", "json"))
     """`text` or `json`."""
-    worker_autoreload_polling: bool = _setting(False, _boolean)
+    worker_autoreload_polling: bool = _setting(False, readers.boolean)
     """Have `--autoreload` poll, for file systems that send no events."""
     worker_cancel_timeout: float = _setting(5.0, units.positive_seconds)
     """How long a cancelled coroutine may take to end before it is abandoned."""
-    worker_send_task_events: bool = _setting(False, _boolean)
+    worker_send_task_events: bool = _setting(False, readers.boolean)
     """Send task events even while no monitor is watching."""
     worker_heartbeat_interval: float = _setting(2.0, units.positive_seconds)
     """The time between a worker's heartbeat events."""
     worker_http_port: int | None = _setting(None, units.port)
     """Serve /metrics, /healthz and /readyz on this port."""
-    worker_http_host: str = _setting("127.0.0.1", _text)
+    worker_http_host: str = _setting("127.0.0.1", readers.text_or_path)
     """The address on which they are served."""
     worker_health_timeout: float = _setting(10.0, units.positive_seconds)
     """How long the event loop may be blocked before /healthz fails."""
@@ -249,14 +168,11 @@ class Settings:
         """Build settings from `given`, then `AQWORKER_*` variables, then the defaults."""
         settings = cls()
         vars(settings)["_project"] = project or Project()
-        for variable, text in os.environ.items():
-            if not variable.upper().startswith(ENV_PREFIX) or not text.strip():
-                continue
-            name = variable[len(ENV_PREFIX) :].lower()
-            in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
-            injected = in_pod and _SERVICE_LINK.fullmatch(f"{name}={text}")
-            if name not in given and name not in _OF_THE_CLI and not injected:
-                settings._set(name, text.strip(), label=f"the variable {variable}")
+        for name, variable in environment.settings().items():
+            if name not in given:
+                # A URL that a template rendered as None must not come to mean the default file.
+                unset = variable.is_null and not name.endswith("_url")
+                settings._set(name, None if unset else variable.text, label=str(variable))
         settings.update(**given)
         return settings
 
@@ -337,6 +253,8 @@ class Settings:
         if name not in known:
             hint = names.suggestion(_OTHER_NAMES.get(name, name.lower()), known)
             raise ImproperlyConfigured(f"{label or repr(name)} is not a setting.{hint}")
+        if isinstance(value, str):  # it may have come from a variable of the application's own
+            value = text.unquoted(value)
         if not (value is None and known[name].default is None):
             value = read(label or name, known[name].metadata["reader"], value, ImproperlyConfigured)
         if value and name in _RIVALS and vars(self).get(_RIVALS[name]):

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from aqworker.config.credentials import Credentials, Login
+from aqworker.config.text import QUOTES, literal, unquoted
 
 DriverName = Literal["redis", "amqp", "sqlite"]
 Topology = Literal["single", "sentinel", "cluster"]
@@ -37,7 +38,17 @@ _SCHEMES = {
     "amqps": _Scheme("amqp", "amqps", 5671, can_store=False, equal_nodes=True),
 }
 _ALIASES = {"pyamqp": "amqp", "pyamqps": "amqps", "sentinel": "redis+sentinel"}
+_ALIASES |= {"librabbitmq": "amqp"}
 _ALIASES |= {name.replace("redis", "valkey"): name for name in _SCHEMES if "redis" in name}
+_INSTEAD_OF = {
+    r"(redis\+)?(socket|unix)": "For Redis on a socket, write unix:///path/to/redis.sock?db=0",
+    r"(db|sqla|sqlalchemy)\+sqlite|sqlite\+\w+": "For SQLite, write sqlite:///path.db",
+    r"(redis|amqp)\+(ssl|tls)": "For TLS, write rediss:// or amqps://",
+    r"rabbit(mq)?": "For RabbitMQ, write amqp://",
+    r"rpc": "For results that come back over RabbitMQ, set no store",
+    r"(cache\+)?memory": "For tests, use the harness in aqworker.testing",
+}
+"""What to write for the schemes of kombu, Celery and SQLAlchemy."""
 _HOST = re.compile(r"[\w.:%-]+")
 _LOGIN_OPTION = re.compile(r"(?:^|&)((?:username|password)=[^&]*)")
 _BETWEEN_URLS = re.compile(r"\s*[;,]\s*(?=[A-Za-z+]{4,15}://)")
@@ -128,13 +139,7 @@ def parse_url(text: object) -> Url:
 
     Raises ValueError with the end of a sentence that starts with its name.
     """
-    if isinstance(text, list | tuple) and all(isinstance(each, str) for each in text):
-        text = ";".join(text)
-    if not isinstance(text, str):
-        raise ValueError(f"must be a str, not {type(text).__name__}")
-    if len(text) > 20_000:
-        raise ValueError("is too long")
-    first, *others = map(_one, _BETWEEN_URLS.split(text.strip().rstrip(";")))
+    first, *others = map(_one, _BETWEEN_URLS.split(joined(text).rstrip(";")))
     addresses = tuple(dict.fromkeys(each for url in (first, *others) for each in url.addresses))
     if len({(url.driver, url.topology, url.service) for url in (first, *others)}) > 1:
         raise ValueError("must have URLs of one kind only")
@@ -148,6 +153,21 @@ def parse_url(text: object) -> Url:
     return replace(first, addresses=addresses, masked=";".join(map(str, (first, *others))))
 
 
+def joined(value: object) -> str:
+    """Return a URL without its quotes, or a list of URLs as one text."""
+    if isinstance(value, str):
+        if len(value) > 20_000:
+            raise ValueError("is too long")
+        value = literal(unquoted(value))
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        value = ";".join(value)
+    if not isinstance(value, str):
+        raise ValueError(f"must be a str, not {type(value).__name__}")
+    if not value:
+        raise ValueError("is empty. Give a URL such as redis://localhost:6379/0, or leave it out")
+    return value
+
+
 def _shared_parts(address: str, equal_nodes: bool) -> tuple[str, ...]:
     """Return what must be the same for all the servers of one URL."""
     parts = urlsplit(address)
@@ -156,6 +176,8 @@ def _shared_parts(address: str, equal_nodes: bool) -> tuple[str, ...]:
 
 
 def _one(text: str) -> Url:
+    if re.search(f"^[{QUOTES}]|^[^?]*[{QUOTES}]$", text):
+        raise ValueError("has a quote at one end. Remove it")
     scheme, separator, rest = text.partition("://")
     scheme = _ALIASES.get(scheme.lower(), scheme.lower()) if separator else ""
     if scheme == "sqlite":
@@ -165,9 +187,10 @@ def _one(text: str) -> Url:
     if scheme in _SCHEMES:
         return _network(scheme, rest)
     found = f", not {scheme}://" if re.fullmatch(r"[a-z+]{1,20}", scheme) else ""
+    hint = "".join(f". {hint}" for old, hint in _INSTEAD_OF.items() if re.fullmatch(old, scheme))
     raise ValueError(
         "must start with redis://, rediss://, redis+sentinel://, redis+cluster://, valkey://, "
-        f"unix://, amqp://, amqps:// or sqlite:///{found}"
+        f"unix://, amqp://, amqps:// or sqlite:///{found}{hint}"
     )
 
 
@@ -191,6 +214,8 @@ def _unix(rest: str) -> Url:
 def _network(name: str, rest: str) -> Url:
     scheme = _SCHEMES[name]
     credentials, _, location = rest.rpartition("@")
+    if re.search(r"\s#", location):
+        raise ValueError("has a comment after it. Remove the comment")
     if re.search("[/?#]", credentials) or "#" in location:
         # Read by the rules, part of the password would become the host.
         raise ValueError(
@@ -206,6 +231,8 @@ def _network(name: str, rest: str) -> Url:
     servers = [_server(name, host.strip(), alone="," not in hosts) for host in hosts.split(",")]
     service, path = _redis_path(scheme, path) if scheme.driver == "redis" else ("", path or "/")
 
+    if "\ufffd" in unquote(credentials):
+        raise ValueError("has a % in its user name or password that is no escape. Write it as %25")
     user, _, password = (quote(unquote(part), safe="") for part in credentials.partition(":"))
     if scheme.driver == "redis" and user and not password:
         raise ValueError(
@@ -245,7 +272,7 @@ def _redis_path(scheme: _Scheme, path: str) -> tuple[str, str]:
         service, _, path = path.partition("/")
         if not service or service.isdecimal():
             raise ValueError("must name the primary, as in redis+sentinel://host1,host2/mymaster/0")
-    if not re.fullmatch(r"(\d{1,9}/?)?", path):
+    if not re.fullmatch(r"\d{0,9}/?", path):
         raise ValueError("must end with a database number, as in redis://localhost:6379/0")
     if (database := int(path.strip("/") or 0)) and scheme.topology == "cluster":
         raise ValueError("must have no database number, since a cluster has only one database")

@@ -5,15 +5,18 @@ from aqworker.errors import ImproperlyConfigured, read
 
 
 class Limit:
-    """How many runs of a task there may be at once, and how often one may start, in all workers.
+    """Limits a task across all workers, as in `@app.task(limit=Limit(concurrency=2))`.
 
-    `rate` is written as `"5/s"`, `"200/m"` or `"100/h"`. A call with `options(limit_key=...)`
-    counts against that key's own limit. It needs a store.
+    `concurrency` is how many of the task's jobs may run at once. `rate` is how often one may
+    start, written as `"5/s"`, `"200/m"` or `"100/h"`. Give either or both. With
+    `options(limit_key=...)`, the limit applies to each key separately. A limit needs a store.
     """
 
     def __init__(self, *, concurrency: int | None = None, rate: str | float | None = None) -> None:
         self.concurrency: int | None = None
+        """How many jobs may run at once, or None for any number."""
         self.per_second: float | None = None
+        """How many jobs may start each second, or None for any number."""
         if concurrency is not None:
             self.concurrency = read(
                 "Limit: concurrency", units.count, concurrency, ImproperlyConfigured

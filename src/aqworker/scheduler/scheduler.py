@@ -39,11 +39,17 @@ class Clock:
 
 
 class ScheduleStatus(NamedTuple):
+    """A schedule with the times of its last and next run, from `Scheduler.status`."""
+
     schedule: Schedule
+    """The schedule as it was declared."""
     last: datetime | None
+    """The time of the last tick that was sent, or None if none is on record."""
     next: datetime | None
+    """The time of the next tick, in the schedule's time zone."""
 
     def as_row(self) -> dict[str, str | None]:
+        """Return the status as text, as `aqworker schedules` shows it."""
         return {
             "name": self.schedule.name,
             "runs": str(self.schedule.work),

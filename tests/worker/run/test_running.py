@@ -118,7 +118,7 @@ async def test_an_expired_task_does_not_start_or_retry(app):
     async with app.worker():
         jobs = [
             await late.options(expires=datetime(2020, 1, 1, tzinfo=UTC)).enqueue("past"),
-            await late.options(countdown=0.2, expires=0.1).enqueue("delayed"),
+            await late.options(expires=0).enqueue("at once"),
             await late.options(expires=1).enqueue("retried"),
         ]
         for job in jobs:
