@@ -38,11 +38,17 @@ class DeadLetter:
     id: str
     """The id that the job had, or one made up for a message that could not be read."""
     queue: str
+    """The queue that the message came from."""
     task: str | None
+    """The task's name, or None if the message could not be read."""
     reason: DeathReason
+    """Why the message was set aside."""
     failure: Failure
+    """The last error, as text."""
     attempt: int
+    """The number of the job's last attempt, counted from 1."""
     died: datetime
+    """When the message was set aside."""
     _body: bytes | None = field(repr=False, compare=False)
     hides_arguments: bool = False
     """Whether its task has `hide_arguments` set, or takes a secret."""

@@ -1,7 +1,8 @@
 """The handles by which a sender follows a job, or a group of them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+import functools
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
@@ -16,6 +17,7 @@ from aqworker.errors import (
     ResultUnavailable,
     TaskFailed,
     TaskRevoked,
+    WouldDeadlock,
     no_store,
     read,
 )
@@ -33,10 +35,13 @@ class JobStatus:
     """A job at one moment."""
 
     id: str
+    """The job's id."""
     state: JobState
+    """Where the job stands."""
     attempt: int = 0
     """The attempt that is waiting, is running or was the last. 0 if the job is UNKNOWN."""
     progress: Progress | None = None
+    """What the task last reported through `current_job().progress()`, if anything."""
     failure: Failure | None = None
     """Why the job failed or was revoked, or in RETRY, why the previous attempt failed."""
 
@@ -50,6 +55,7 @@ class Job(Generic[R_co]):
         self, id: str, client: Client, find_codec: FindCodec, sent: Draft | None = None
     ) -> None:
         self.id = id
+        """The job's id, by which `task.job(id)` finds the job in any process."""
         self._client = client
         self._find_codec = find_codec
         self._token = sent.message.token if sent else None
@@ -63,12 +69,7 @@ class Job(Generic[R_co]):
 
     async def status(self) -> JobStatus:
         """Return where the job stands now."""
-        if self._held or not self._tracked:
-            return self._status(None)
-        if self._mailbox is not None:
-            return self._status(self._mailbox.read())
-        record = await following.read(self._store(), self.id)
-        return self._status(record if record and self._is_mine(record) else None)
+        return self._status(await self._read())
 
     async def watch(self) -> AsyncGenerator[JobStatus]:
         """Yield the job's status now and as it changes, until it ends. Brief states may be skipped.
@@ -113,8 +114,59 @@ class Job(Generic[R_co]):
         """
         await revoking.revoke_known(self._client, [self._known()], terminate, signal)
 
+    async def forget(self) -> None:
+        """Delete the stored result or failure now. The job then reads as UNKNOWN everywhere.
+
+        Raises InvalidArgument if the job has not ended. Does nothing if there is no record.
+        A dead letter stays, and so does a revocation.
+        """
+        await _forget(self._client, [self])
+
+    def status_sync(self) -> JobStatus:
+        """Like `status`, for code that cannot await. It blocks the calling thread."""
+        return self._client.run_sync(self.status)
+
+    def watch_sync(self) -> Generator[JobStatus]:
+        """Like `watch`, for a plain `for` loop. Each step blocks the calling thread.
+
+        Raises WouldDeadlock on a thread that is running an event loop.
+        """
+        _refuse_on_loop("watch_sync", "async for status in job.watch()")
+        last = None
+        while last is None or not last.state.final:
+            yield (last := self._client.run_sync(functools.partial(self._status_after, last)))
+
+    def result_sync(self, timeout: units.Duration | None = None) -> R_co:
+        """Like `result`, for code that cannot await. It blocks the calling thread.
+
+        Raises WouldDeadlock on a thread that is running an event loop.
+        """
+        _refuse_on_loop("result_sync", "await job.result()")
+        return self._client.run_sync(lambda: self.result(timeout))
+
+    def revoke_sync(self, *, terminate: bool = False, signal: str | int = "SIGTERM") -> None:
+        """Like `revoke`, for code that cannot await. It blocks the calling thread."""
+        self._client.run_sync(lambda: self.revoke(terminate=terminate, signal=signal))
+
+    def forget_sync(self) -> None:
+        """Like `forget`, for code that cannot await. It blocks the calling thread."""
+        self._client.run_sync(self.forget)
+
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
+
+    async def _read(self) -> Record | None:
+        if self._held or not self._tracked:
+            return None
+        if self._mailbox is not None:
+            return self._mailbox.read()
+        record = await following.read(self._store(), self.id)
+        return record if record and self._is_mine(record) else None
+
+    async def _status_after(self, last: JobStatus | None) -> JobStatus:
+        async with aclosing(self.watch()) as statuses:
+            now = await anext(statuses)
+            return await anext(statuses) if now == last else now
 
     def _on_release(self, sent: Draft) -> None:
         self.id, self._token = sent.message.id, sent.message.token
@@ -151,8 +203,8 @@ class Job(Generic[R_co]):
     def _require(self, record: Record | None) -> Record:
         if record is None:
             raise ResultUnavailable(
-                f"job {self.id!r} is UNKNOWN: its id was never issued, its record has expired, "
-                "or its task keeps no result"
+                f"job {self.id!r} is UNKNOWN: its id was never issued, its record has expired "
+                "or been forgotten, or its task keeps no result"
             )
         if not self._is_mine(record):
             raise ResultUnavailable(f"job {self.id!r} has ended, and a later job has taken its id")
@@ -201,6 +253,10 @@ class GroupJob(Generic[R_co]):
             await stop(*waits)
         return results
 
+    async def status(self) -> list[JobStatus]:
+        """Return where each member stands now, in order. A nested group counts as its members."""
+        return await asyncio.gather(*(job.status() for job in self._jobs()))
+
     async def progress(self) -> Progress:
         """Count the members that have ended, in any way. A nested group counts as its members."""
         ended = await asyncio.gather(*(job._has_ended() for job in self._jobs()))
@@ -213,9 +269,69 @@ class GroupJob(Generic[R_co]):
                 self._client, [job._known() for job in self._jobs()], terminate, signal
             )
 
+    async def forget(self) -> None:
+        """Delete every member's stored result or failure now.
+
+        Raises InvalidArgument, and deletes nothing, if a member has not ended.
+        """
+        if self._client is not None:
+            await _forget(self._client, list(self._jobs()))
+
+    def result_sync(self, timeout: units.Duration | None = None) -> list[R_co]:
+        """Like `result`, for code that cannot await. It blocks the calling thread.
+
+        Raises WouldDeadlock on a thread that is running an event loop.
+        """
+        _refuse_on_loop("result_sync", "await job.result()")
+        if self._client is None:  # it has no members, except for other empty groups
+            return [cast(R_co, member.result_sync(timeout)) for member in self.members]
+        return self._client.run_sync(lambda: self.result(timeout))
+
+    def status_sync(self) -> list[JobStatus]:
+        """Like `status`, for code that cannot await. It blocks the calling thread."""
+        return self._client.run_sync(self.status) if self._client else []
+
+    def progress_sync(self) -> Progress:
+        """Like `progress`, for code that cannot await. It blocks the calling thread."""
+        return self._client.run_sync(self.progress) if self._client else Progress(0, 0)
+
+    def revoke_sync(self, *, terminate: bool = False, signal: str | int = "SIGTERM") -> None:
+        """Like `revoke`, for code that cannot await. It blocks the calling thread."""
+        if self._client is not None:
+            self._client.run_sync(lambda: self.revoke(terminate=terminate, signal=signal))
+
+    def forget_sync(self) -> None:
+        """Like `forget`, for code that cannot await. It blocks the calling thread."""
+        if self._client is not None:
+            self._client.run_sync(self.forget)
+
     def __repr__(self) -> str:
         return f"<GroupJob of {len(self.members)}>"
 
     def _jobs(self) -> Iterator[Job[Any]]:
         for member in self.members:
             yield from member._jobs() if isinstance(member, GroupJob) else [member]
+
+
+async def _forget(client: Client, jobs: Sequence[Job[Any]]) -> None:
+    records = await asyncio.gather(*(job._read() for job in jobs))
+    for job, record in zip(jobs, records, strict=True):
+        if job._held or (record and not record.state.final):
+            raise InvalidArgument(
+                f"job {job.id!r} has not ended, so it has no result to forget. Wait for it or "
+                "revoke it first. To store no result at all, set ignore_result on its task"
+            )
+    for job in jobs:
+        if job._mailbox is not None:
+            job._mailbox.forget()
+    await following.forget(client.session().backend.store, list(filter(None, records)))
+
+
+def _refuse_on_loop(method: str, instead: str) -> None:
+    """The loop may be the one that has to run the job, or to receive its result."""
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        raise WouldDeadlock(
+            f"{method}() would block this thread's event loop, which the job may need. "
+            f"Write `{instead}`, or call the synchronous code through asyncio.to_thread()"
+        )

@@ -15,9 +15,13 @@ class QueueStats:
     """How many tasks a queue has in each condition. None where a server cannot tell."""
 
     ready: int
+    """Tasks that are due, and wait for a worker to take them."""
     unacked: int | None
+    """Tasks that workers hold, whether they are running or prefetched."""
     delayed: int | None
+    """Tasks that wait for a later time, such as a countdown's end or a retry."""
     dead: int
+    """Dead letters."""
 
 
 class Queues:

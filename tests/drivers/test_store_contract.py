@@ -35,6 +35,16 @@ async def test_equal_ids_in_different_spaces_have_nothing_in_common(store):
     assert [await store.read("id", space) for space in Space] == [s.name.encode() for s in Space]
 
 
+async def test_only_a_final_entry_with_the_token_is_overwritten_and_it_stays_final(store):
+    ended = [entry(b"old", id=id, token="a", final=True) for id in ("ended", "other")]
+    await store.write([*ended, entry(b"old", id="open", token="a")])
+    wanted = {"ended": "a", "other": "b", "open": "a", "absent": "a"}
+    await store.overwrite([(token, id, b"new") for id, token in wanted.items()])
+    await store.write(ended)
+    assert [await store.read(id) for id in wanted] == [b"new", b"old", b"old", None]
+    assert 0 < await store.time_left("ended") <= 60
+
+
 async def test_a_job_never_goes_back_a_step(store):
     await store.write([entry(b"third", step=3), entry(b"second", step=2)])
     assert await store.read("job") == b"third"

@@ -1,4 +1,4 @@
-"""Following a job's record in the store."""
+"""Reading, following and forgetting a job's record in the store."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,15 @@ from aqworker.client.result_channel import Mailbox
 from aqworker.drivers.store import Store
 from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
 from aqworker.formats.message import Undecodable
-from aqworker.formats.records import Record, decode_record
+from aqworker.formats.records import JobState, Record, decode_record
+from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.runtime.timing import Backoff, wait_for_event
 
 _RECHECK_INTERVAL = 10.0
 """A record that expires or is flushed away sends no notice."""
 
 _READ = b""
+_TOMBSTONE = b"forgotten "
 
 
 class KnownJob(NamedTuple):
@@ -50,8 +52,25 @@ class _Notices:
 
 
 async def read(store: Store, id: str) -> Record | None:
-    body = await store.read(id)
-    return None if body is None else _decode(id, body)
+    return record_in(id, await store.read(id))
+
+
+def record_in(id: str, body: bytes | None) -> Record | None:
+    return None if body is None or body.startswith(_TOMBSTONE) else _decode(id, body)
+
+
+def tombstone(state: JobState, token: str) -> bytes:
+    """Return what takes the place of a forgotten record, until that would have expired.
+
+    With no entry at all, a late write would bring the record back, and a redelivery the job.
+    """
+    return _TOMBSTONE + f"{state} {token}".encode()
+
+
+async def forget(store: Store, ended: Sequence[Record]) -> None:
+    rows = [(each.token, each.id, tombstone(each.state, each.token)) for each in ended]
+    for start in range(0, len(rows), MAX_ITEMS):
+        await store.overwrite(rows[start : start + MAX_ITEMS])
 
 
 async def records_of(store: Store, jobs: Sequence[KnownJob]) -> list[Record | None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import weakref
 from collections.abc import AsyncGenerator
@@ -11,25 +12,29 @@ from aqworker.drivers.subscriptions import AwaitedListener
 from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
 from aqworker.formats.message import Undecodable
 from aqworker.formats.records import Record, decode_record
+from aqworker.runtime.timing import wait_for_event
+
+_LOOK_INTERVAL = 1.0
 
 
 class Mailbox:
     """The latest record of one job. It lives as long as its Job, and any loop may wait on it."""
 
     def __init__(self, record: Record) -> None:
-        self._record = record
+        self._record: Record | None = record
+        self._pid, self._loop = os.getpid(), asyncio.get_running_loop()
         self._lost: str | None = None
         self._watchers: set[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = set()
 
-    def read(self) -> Record:
-        if self._lost and not self._record.state.final:
-            raise ResultUnavailable(
-                f"the outcome of job {self._record.id!r} is unknown, because its reply channel "
-                f"was lost ({self._lost}). The task still runs. Set store= to keep results"
-            )
+    def read(self) -> Record | None:
+        """Return None once the record has been forgotten."""
+        if self._lost:
+            self._require_end(f"its reply channel was lost ({self._lost})")
+        if self._pid != os.getpid():
+            self._require_end("its replies go to the process that sent it, and this is a fork")
         return self._record
 
-    async def watch(self) -> AsyncGenerator[Record]:
+    async def watch(self) -> AsyncGenerator[Record | None]:
         changed = asyncio.Event()
         watcher = asyncio.get_running_loop(), changed
         self._watchers.add(watcher)
@@ -37,20 +42,38 @@ class Mailbox:
             while True:
                 changed.clear()
                 yield self.read()
-                await changed.wait()
+                await self._until_set(changed)
         finally:
             self._watchers.discard(watcher)
 
     def put(self, record: Record) -> None:
-        if not self._record.state.final and (
-            record.state.final or record.step >= self._record.step
-        ):
+        known = self._record
+        if known and not known.state.final and (record.state.final or record.step >= known.step):
             self._record = record
             self._wake()
+
+    def forget(self) -> None:
+        self._record = None
 
     def lose(self, reason: str) -> None:
         self._lost = reason
         self._wake()
+
+    async def _until_set(self, changed: asyncio.Event) -> None:
+        """Replies arrive on the sender's loop, which a waiter on another loop can outlast."""
+        if asyncio.get_running_loop() is self._loop:
+            await changed.wait()
+        while not changed.is_set():
+            await wait_for_event(changed, _LOOK_INTERVAL)
+            if not (changed.is_set() or self._loop.is_running()):
+                self._require_end("the event loop that sent it, and gets its replies, has stopped")
+
+    def _require_end(self, why: str) -> None:
+        if (record := self._record) and not record.state.final:
+            raise ResultUnavailable(
+                f"the outcome of job {record.id!r} is unknown, because {why}. "
+                "The task still runs. Set store= to keep results"
+            )
 
     def _wake(self) -> None:
         for loop, changed in tuple(self._watchers):

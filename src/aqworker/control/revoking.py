@@ -33,6 +33,7 @@ from aqworker.runtime.batching import MAX_ITEMS
 logger = logging.getLogger("aqworker")
 
 Headers = Mapping[str, Stamp | Sequence[Stamp]]
+"""Stamps to look for: each name with one value, or with several of which any may match."""
 
 COMMANDS = {
     "revoke": {"task_id", "terminate", "signal"},

@@ -43,7 +43,7 @@ class NoStore(Store):
     def __init__(self) -> None:
         self.gates = _NoGates()
 
-    connect = read = expire = unlist_claim = _nothing
+    connect = read = expire = overwrite = unlist_claim = _nothing
     claims = _empty
     claim = list_claim = time_left = follow = join = joined = _refuse
 

@@ -165,6 +165,10 @@ class Store(ABC):
     async def expire(self, jobs: Sequence[tuple[str, str]], ttl: float) -> None:
         """Keep the final entries with these tokens and ids for at most that many seconds."""
 
+    @abstractmethod
+    async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
+        """Give the final entries with these tokens and ids new bodies, and change nothing else."""
+
     async def count_in(self, entry: Entry) -> None:
         """Add an entry to its membership's set. The last one starts the expiry of them all."""
         assert entry.membership is not None

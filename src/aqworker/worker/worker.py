@@ -52,7 +52,9 @@ class Worker:
         self.is_embedded = embedded
         """Whether it runs inside another program, rather than as `aqworker run`."""
         self.app = app
+        """The app whose tasks it runs."""
         self.settings = settings = copy.copy(app.conf)
+        """The worker's own copy of the app's settings, with its overrides."""
         self._overrides = dict(overrides or {})
         settings.update(**self._overrides)
         for name in overrides or ():
@@ -63,6 +65,7 @@ class Worker:
         for module in settings.imports:
             importlib.import_module(module)
         self.hostname = node.node_name(hostname)
+        """The name by which remote control and events know the worker."""
         self._queues = app.choose_queues(queues, settings)
         if not self._queues:
             raise ImproperlyConfigured("a worker needs at least one queue")
@@ -76,6 +79,7 @@ class Worker:
 
     @property
     def stopping(self) -> bool:
+        """Whether a shutdown has begun."""
         return self._warm.is_set()
 
     def stop(self, *, cold: bool = False) -> None:

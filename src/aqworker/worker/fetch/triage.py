@@ -12,7 +12,7 @@ from aqworker.errors import AqworkerError
 from aqworker.flow_control import parking
 from aqworker.flow_control.limiter import Limiter
 from aqworker.formats.message import Message, Undecodable, decode
-from aqworker.formats.records import Record
+from aqworker.formats.records import JobState, Record, record_of
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
 from aqworker.worker.reservations import Reservation
@@ -78,7 +78,11 @@ class Triage:
 
     async def _read_record(self, message: Message) -> Record | None:
         with contextlib.suppress(AqworkerError):  # running the job again is allowed
-            record = await following.read(self.backend.store, message.id)
+            body = await self.backend.store.read(message.id)
+            # If a forgotten result has yet to be passed on, only another run can supply it.
+            if body == following.tombstone(JobState.SUCCESS, message.token) and not message.next:
+                return record_of(message, JobState.SUCCESS)
+            record = following.record_in(message.id, body)
             return record if record and record.token == message.token else None
         return None
 

@@ -59,6 +59,13 @@ class RedisStore(Store):
 
         await asyncio.gather(*map(expire, self._per_request(jobs)))
 
+    async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
+        def overwrite(part: Sequence[tuple[str, str, bytes]]) -> asyncio.Future[Any]:
+            args: list[Word] = [word for token, _, body in part for word in (token, body)]
+            return self._run("overwrite", [self._prefix + id for _, id, _ in part], args)
+
+        await asyncio.gather(*map(overwrite, self._per_request(jobs)))
+
     async def read(self, id: str, space: Space = Space.JOB) -> bytes | None:
         value: bytes | None = await self._redis.call("GET", self._prefix + space + id)
         return value and value.partition(b"\n")[2]

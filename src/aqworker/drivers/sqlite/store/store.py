@@ -57,6 +57,11 @@ class SqliteStore(Store):
         rows = [(time.time() + ttl, self._ns, *job) for job in jobs]
         await self._sqlite.execute(statement, *rows)
 
+    async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
+        statement = "UPDATE jobs SET body = ? WHERE ns = ? AND token = ? AND id = ? AND final"
+        rows = [(body, self._ns, token, id) for token, id, body in jobs]
+        await self._sqlite.execute(statement, *rows)
+
     async def read(self, id: str, space: Space = Space.JOB) -> bytes | None:
         query = "SELECT body FROM jobs WHERE ns = ? AND id = ? AND expires > ?"
         found = await self._sqlite.select(query, (self._ns, space + id, time.time()))
