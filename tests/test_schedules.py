@@ -1,7 +1,7 @@
 """Declaring schedules. Sending them is in scheduler/."""
 
 import asyncio
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -28,6 +28,15 @@ def test_a_scheduler_that_starts_in_the_repeated_hour_does_not_repeat_its_tick()
         ({"cron": "@reboot"}, "the names are @hourly"),
         ({"cron": "@daily", "tz": "Europe/Berlim"}, "Did you mean 'Europe/Berlin'"),
         ({"cron": "@daily", "tz": "../etc"}, "must be a time zone"),
+        ({"cron": "@daily", "tz": "berlin"}, "Did you mean 'Europe/Berlin'"),
+        ({"cron": "@daily", "tz": "EST"}, "such as 'America/New_York'"),
+        ({"cron": "TZ=Asia/Tokyo @daily", "tz": "UTC"}, "one zone in cron and another in tz"),
+        ({"every": "1d", "tz": "UTC"}, "takes no tz"),
+        *(
+            ({"every": each}, "write cron=")
+            for each in ("*/5 * * * *", "daily", "1 month", "Monday")
+        ),
+        ({"every": "1M"}, "minutes or months"),
         ({"every": 0}, "at least 0.1 s"),
         ({"every": "often"}, "must be a duration"),
         ({"every": 1, "cron": "@daily"}, "either cron"),
@@ -49,6 +58,37 @@ def test_a_schedule_needs_a_name_of_its_own_and_a_call():
         ("other", task, "takes a call"),
         ("other", task.options(id="fixed").call(0), "fixed id"),
         ("other", group(task.call(0).then(task.options(eta=datetime.now(UTC)))), "fixed id, eta"),
+        ("other", task.options(countdown=9).call(0).then(task.options(expires=5)), "never run"),
     ]:
         with pytest.raises(ImproperlyConfigured, match=cause):
             app.schedule(name, work, every=1)
+
+
+class PytzZone(tzinfo):
+    """As in pytz, its name is in `zone`, and its offset is wrong until it localizes a time."""
+
+    zone = "Europe/Berlin"
+
+    def utcoffset(self, moment):
+        return timedelta(minutes=53)
+
+
+@pytest.mark.parametrize(
+    ("options", "first"),
+    [
+        *(
+            ({"cron": "0 9 * * *", "tz": zone}, "07:00")
+            for zone in (" europe/berlin", "UTC+2", "gmt+02:00", "+0200", PytzZone())
+        ),
+        ({"cron": "0 9 * * *", "tz": "UTC-3:30"}, "12:30"),
+        ({"cron": "0 9 * * *", "tz": "america/new york"}, "13:00"),
+        ({"cron": "CRON_TZ=Europe/Berlin 0 9 * * *"}, "07:00"),
+        ({"cron": "TZ='Europe/Berlin'\n0 9 * * *", "tz": BERLIN}, "07:00"),
+        *(({"every": each}, "01:00") for each in ("hour", "Every Hour", "@every 1h", "PT1H")),
+    ],
+)
+def test_zones_and_intervals_are_read_as_meant(options, first):
+    app = App()
+    app.schedule("job", app.task(asyncio.sleep).call(0), **options)
+    tick = next(app.schedules["job"].ticks_after(datetime(2031, 7, 1, tzinfo=UTC).timestamp()))
+    assert f"{datetime.fromtimestamp(tick, UTC):%H:%M}" == first

@@ -2,32 +2,27 @@
 
 import itertools
 import math
-import zoneinfo
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, tzinfo
-from typing import Any
+from typing import Any, TypeVar
 
 from aqworker.calls import Work
 from aqworker.client import Client
 from aqworker.client.plans import Plan
-from aqworker.config import names, units
-from aqworker.errors import ImproperlyConfigured, read
+from aqworker.config import names, units, zones
+from aqworker.config.cron import read_cron
+from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
 from aqworker.workflows.planner import Planner
 
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
+T = TypeVar("T")
+
 _SHORTEST_INTERVAL = 0.1
+_OF_THE_CALENDAR = re.compile(r"(?i)[*@]|ly\b|month|year|[a-z]{3}day")
 
 
 class Schedule:
-    """Made by `app.schedule`."""
+    """Work that is sent again and again. Declare one with `app.schedule`."""
 
     def __init__(
         self,
@@ -39,21 +34,37 @@ class Schedule:
         grace: units.Duration,
     ) -> None:
         self.name = read("a schedule's name", names.name, name, ImproperlyConfigured)
+        """The schedule's name, under which its last run is remembered."""
         label = f"the schedule {self.name!r}"
-        if (cron is None) == (every is None) or (every is not None and tz is not None):
-            raise ImproperlyConfigured(f"{label} needs either cron, with or without tz, or every")
+
+        def checked(argument: str, reader: Callable[[object], T], value: object) -> T:
+            return read(f"{label}: {argument}", reader, value, ImproperlyConfigured)
+
+        if (cron is None) == (every is None):
+            raise ImproperlyConfigured(f"{label} needs either cron or every, and not both")
+        if every is not None and tz is not None:
+            raise ImproperlyConfigured(
+                f"{label}: every is the same in all zones, and takes no tz. "
+                "For a time of day, write cron='0 3 * * *' in its place"
+            )
+        self._cron = None if cron is None else checked("cron", read_cron, cron)
+        own_zone = self._cron.zone if self._cron else None
+        self.zone = (own_zone or UTC) if tz is None else checked("tz", zones.zone, tz)
+        """The time zone in which `cron` is read."""
+        if own_zone not in (None, self.zone):
+            raise ImproperlyConfigured(f"{label} has one zone in cron and another in tz. Give one")
+        self.cron = self._cron.text if self._cron else None
+        """The cron expression, or None if the schedule has an interval."""
+        self.every = 0 if every is None else checked("every", _interval, every)
+        """The seconds between ticks, or 0 if the schedule has a cron expression."""
+        self.grace = checked("grace", units.seconds, grace)
+        """How many seconds late a missed tick may still be sent."""
         self.work = read(label, _work, work, ImproperlyConfigured)
-        self.zone = read(f"{label}: tz", _zone, tz, ImproperlyConfigured)
-        self.grace = read(f"{label}: grace", units.seconds, grace, ImproperlyConfigured)
-        self.cron = (
-            None if cron is None else read(f"{label}: cron", _cron, cron, ImproperlyConfigured)
-        )
-        self.every = (
-            0 if every is None else read(f"{label}: every", _interval, every, ImproperlyConfigured)
-        )
+        """The call or workflow that each tick sends."""
 
     @property
     def has_unique_call(self) -> bool:
+        """Whether any of its calls has the option `unique`."""
         return any(call._options.unique for call in self.work._calls())
 
     def plan(self, client: Client, tick: float) -> Plan:
@@ -64,19 +75,15 @@ class Schedule:
         return planner.finish()
 
     def ticks_after(self, moment: float) -> Iterator[float]:
-        """Intervals count from 1970, so that every scheduler finds the same ticks."""
-        if self.cron is None:
-            step = round(self.every * 1000)
-            tick = math.floor(moment * 1000 + 0.001) // step * step
-            while True:
-                tick += step
-                yield tick / 1000
-        from cronsim import CronSim
+        """Return the Unix times of the ticks after a moment, in order.
 
-        for local in CronSim(self.cron, datetime.fromtimestamp(moment, self.zone)):
-            # In the hour that repeats when clocks go back, a tick that has been can come up again.
-            if local.timestamp() > moment:
-                yield (moment := local.timestamp())
+        Intervals count from 1970, so that every scheduler finds the same ticks.
+        """
+        if self._cron is not None:
+            return self._cron.times_after(moment, self.zone)
+        step = round(self.every * 1000)
+        last = math.floor(moment * 1000 + 0.001) // step * step
+        return (tick / 1000 for tick in itertools.count(last + step, step))
 
     def __str__(self) -> str:
         return f"{self.cron} ({self.zone})" if self.cron else f"every {self.every:g} s"
@@ -90,39 +97,23 @@ def _work(value: object) -> Work[Any]:
             raise ValueError(
                 "cannot have a fixed id, eta or time of expiry, since it runs many times"
             )
+    try:
+        value._least_wait()
+    except InvalidArgument as error:
+        raise ValueError(f"cannot be sent: {error}") from None
     return value
 
 
-def _zone(value: object) -> tzinfo:
-    if value is None or isinstance(value, tzinfo):
-        return value or UTC
-    wanted = str(value).strip().replace(" ", "_")
-    try:
-        return zoneinfo.ZoneInfo(wanted)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        known = {name.lower(): name for name in zoneinfo.available_timezones()}
-    if wanted.lower() not in known:
-        hint = names.suggestion(wanted, known.values())
-        raise ValueError(f"must be a time zone such as 'Europe/Berlin', not {value!r}.{hint}")
-    return zoneinfo.ZoneInfo(known[wanted.lower()])
-
-
-def _cron(value: object) -> str:
-    from cronsim import CronSim, CronSimError
-
-    text = " ".join(str(value).split())
-    text = _NICKNAMES.get(text.lower(), text)
-    try:
-        next(CronSim(text, datetime.now(UTC)))
-    except (CronSimError, StopIteration) as error:
-        cause = str(error).lower() or "it never comes"
-        if text.startswith("@"):
-            cause = f"the names are {', '.join(_NICKNAMES)}"
-        raise ValueError(f"must be like '0 3 * * *' or '@daily', not {value!r}: {cause}") from None
-    return text
-
-
 def _interval(value: object) -> float:
+    if isinstance(value, str):
+        value = re.sub(r"(?i)^\s*@?every\s+", "", value)
+        if _OF_THE_CALENDAR.search(value):
+            raise ValueError(
+                f"must be a duration such as '5min', not {value!r}. To follow the calendar, write "
+                "cron='0 3 * * MON' or cron='@monthly' in its place"
+            )
+        if value.lower() in ("second", "minute", "hour", "day", "week"):
+            value = f"1 {value}"
     if (seconds := units.seconds(value)) < _SHORTEST_INTERVAL:
         raise ValueError(f"must be at least {_SHORTEST_INTERVAL} s, not {value!r}")
     return seconds
