@@ -24,25 +24,38 @@ from aqworker.control.shapes import (
 from aqworker.errors import InvalidArgument, read
 
 Acknowledgements = Replies[Acknowledgement]
+"""What a control command returns: one `{node: {"ok": text}}` or error for each worker."""
 
 
 class _PingOptions(TypedDict, total=False):
     reply: bool
+    """Whether to wait for the workers' replies. Without it, the returned list is empty."""
     timeout: units.Duration
+    """The longest time to wait for replies. The default is 1 second."""
     limit: int | None
+    """Stop waiting once this many workers have replied."""
     pattern: str | None
+    """Address only the workers whose node names match this glob, such as `web*@*`."""
     callback: Callback | None
+    """Called with each `{node: reply}` as it arrives. It implies `reply=True`."""
 
 
 class BroadcastOptions(_PingOptions, total=False):
-    """The keywords that every control method takes. See `Control.broadcast`."""
+    """The keywords that choose which workers get a control command, and how to wait for them."""
 
     destination: str | Iterable[str] | None
+    """Address only the workers with these full node names. An empty list addresses nobody."""
 
 
 @dataclass(eq=False, repr=False)
 class Control:
-    """Commands to the running workers of this namespace, whatever their app's name."""
+    """Sends commands to running workers. Use it as `app.control`.
+
+    A command reaches every worker with the same broker and namespace, whatever its app's name. The
+    keywords in `BroadcastOptions` narrow that down. Most methods return at once with an empty list:
+    pass `reply=True` to learn whether the command worked. A change to a worker's limits, queues or
+    pool lasts until that worker restarts.
+    """
 
     _client: Client
     _queue_names: Callable[[], Awaitable[list[str]]]
@@ -59,10 +72,12 @@ class Control:
         pattern: str | None = None,
         callback: Callback | None = None,
     ) -> Replies[Any]:
-        """Send a command to all workers, to those in `destination`, or to those matching a glob.
+        """Send any command by name, such as one declared with `App.control_command`.
 
-        With `reply` or a `callback`, wait until every worker that is meant has answered, `limit`
-        have, or the time is up. `callback` gets each `{node: reply}` as it comes.
+        It goes to all workers, unless `destination` names some or `pattern` is a glob of their node
+        names. With `reply` or a `callback`, wait until every addressed worker has replied, `limit`
+        workers have, or `timeout` has passed. `callback` gets each `{node: reply}` as it arrives. A
+        worker that stays silent is listed in the result's `missing`.
         """
         to = Audience.checked(destination, pattern, timeout, limit, callback)
         wait = reply or callback is not None
@@ -78,13 +93,17 @@ class Control:
         limit: int | None = None,
         pattern: str | None = None,
     ) -> "Inspect":
-        """Choose the workers to ask, as in `await app.control.inspect().active()`."""
+        """Choose which workers to question, as in `await app.control.inspect().active()`.
+
+        The parameters mean the same as in `broadcast`. Nothing is sent until you call one of the
+        result's methods.
+        """
         return Inspect(self._client, Audience.checked(destination, pattern, timeout, limit))
 
     async def ping(
         self, destination: str | Iterable[str] | None = None, **options: Unpack[_PingOptions]
     ) -> Acknowledgements:
-        """Return `{node: {"ok": "pong"}}` for each worker. It always waits for replies."""
+        """Wait for `{node: {"ok": "pong"}}` from each worker, with or without `reply=True`."""
         options["reply"] = True
         return await self.broadcast("ping", destination=destination, **options)
 
@@ -95,7 +114,12 @@ class Control:
         signal: str | int = "SIGTERM",
         **options: Unpack[BroadcastOptions],
     ) -> Acknowledgements:
-        """Keep jobs from starting or retrying. With `terminate`, stop those that are running."""
+        """Keep the jobs with these ids from starting or retrying.
+
+        A job that is already running goes on, unless `terminate` is true: see `terminate`. With no
+        `destination` or `pattern` the revocation is stored, so it also holds for workers that start
+        later.
+        """
         arguments = {"task_id": task_id, "terminate": terminate, "signal": signal}
         return await self.broadcast("revoke", arguments, **options)
 
@@ -105,7 +129,12 @@ class Control:
         signal: str | int = "SIGTERM",
         **options: Unpack[BroadcastOptions],
     ) -> Acknowledgements:
-        """Revoke jobs, and stop those that are running."""
+        """Revoke the jobs with these ids, and stop any of them that is running.
+
+        A coroutine is cancelled. A pool process gets `signal`, and SIGKILL 5 seconds later. A
+        thread cannot be stopped. If a job may still be running, the result's `not_terminated` says
+        why.
+        """
         return await self.broadcast("terminate", {"task_id": task_id, "signal": signal}, **options)
 
     async def revoke_by_stamped_headers(
@@ -115,14 +144,22 @@ class Control:
         signal: str | int = "SIGTERM",
         **options: Unpack[BroadcastOptions],
     ) -> Acknowledgements:
-        """Revoke the jobs, later ones too, that have any of these stamps with any of its values."""
+        """Revoke jobs by their stamps, such as `{"customer": [7, 8]}`.
+
+        A job matches if it has any of these stamps with any of the given values, compared as text.
+        Jobs that are enqueued later match too, until `worker_revoke_expires` has passed.
+        `terminate` and `signal` are as in `revoke`.
+        """
         arguments = {"headers": headers, "terminate": terminate, "signal": signal}
         return await self.broadcast("revoke_by_stamped_headers", arguments, **options)
 
     async def rate_limit(
         self, task_name: str, rate_limit: str | float | None, **options: Unpack[BroadcastOptions]
     ) -> Acknowledgements:
-        """Set how often each worker may start a task, such as `"200/m"`. 0 lifts the limit."""
+        """Set how often each worker may start a task.
+
+        Give a rate such as `"200/m"`, or a number of starts a second. 0 or None removes the limit.
+        """
         arguments = {"task_name": task_name, "rate_limit": rate_limit}
         return await self.broadcast("rate_limit", arguments, **options)
 
@@ -133,7 +170,10 @@ class Control:
         hard: units.Duration | None = None,
         **options: Unpack[BroadcastOptions],
     ) -> Acknowledgements:
-        """Set both time limits of a task, for runs that start later."""
+        """Replace both time limits of a task, for attempts that start from now on.
+
+        A limit that is left out, or is 0, is removed.
+        """
         arguments = {"task_name": task_name, "soft": soft, "hard": hard}
         return await self.broadcast("time_limit", arguments, **options)
 
@@ -145,30 +185,37 @@ class Control:
         routing_key: str | None = None,
         **options: Unpack[BroadcastOptions],
     ) -> Acknowledgements:
-        """Start taking from a queue. On RabbitMQ, also bind it to an exchange."""
+        """Have workers start taking tasks from a queue.
+
+        On RabbitMQ, `exchange` also binds the queue to that exchange. The binding's `routing_key`
+        defaults to the queue's name.
+        """
         binding = {"exchange": exchange, "exchange_type": exchange_type, "routing_key": routing_key}
         return await self.broadcast("add_consumer", {"queue": queue, **binding}, **options)
 
     async def cancel_consumer(
         self, queue: str, **options: Unpack[BroadcastOptions]
     ) -> Acknowledgements:
-        """Stop taking from a queue. Its reserved tasks go back, and running ones finish."""
+        """Have workers stop taking tasks from a queue.
+
+        Prefetched tasks go back to the queue, and running tasks finish.
+        """
         return await self.broadcast("cancel_consumer", {"queue": queue}, **options)
 
     async def pool_grow(self, n: int = 1, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
-        """Add processes to the pool."""
+        """Add `n` processes to each worker's pool. The prefetch grows with the pool."""
         return await self.broadcast("pool_grow", {"n": n}, **options)
 
     async def pool_shrink(
         self, n: int = 1, **options: Unpack[BroadcastOptions]
     ) -> Acknowledgements:
-        """Remove processes from the pool, each after its task."""
+        """Remove `n` processes from each worker's pool. A busy process finishes its task first."""
         return await self.broadcast("pool_shrink", {"n": n}, **options)
 
     async def autoscale(
         self, max: int, min: int, **options: Unpack[BroadcastOptions]
     ) -> Acknowledgements:
-        """Let the pool's size follow the work, within these bounds."""
+        """Turn autoscaling on, or change its bounds: the pool has `min` to `max` processes."""
         return await self.broadcast("autoscale", {"max": max, "min": min}, **options)
 
     async def pool_restart(
@@ -177,7 +224,12 @@ class Control:
         reload: bool = False,
         **options: Unpack[BroadcastOptions],
     ) -> Acknowledgements:
-        """Import modules, or `reload` them, and replace each pool process after its task."""
+        """Import `modules`, and replace each pool process once it has finished its task.
+
+        `modules` defaults to the tasks' own. With `reload`, the worker also reloads modules that it
+        has already imported, which is the only way for coroutine tasks to get new code. The worker
+        needs the setting `worker_pool_restarts`.
+        """
         return await self.broadcast(
             "pool_restart", {"modules": modules, "reload": reload}, **options
         )
@@ -195,11 +247,14 @@ class Control:
         return await self.broadcast("heartbeat", **options)
 
     async def shutdown(self, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
-        """Shut workers down warmly."""
+        """Start a warm shutdown: workers give prefetched tasks back, and finish running ones."""
         return await self.broadcast("shutdown", **options)
 
     async def purge(self) -> int:
-        """Remove the waiting tasks of every queue that is known or consumed, and count them."""
+        """Remove all waiting and delayed tasks, and return how many there were.
+
+        This covers the queues in `app.queues.names()`, and any other that a live worker consumes.
+        """
         replies = await self.inspect().active_queues()
         consumed = [
             queue["name"] for each in replies.values() if isinstance(each, list) for queue in each
@@ -208,65 +263,79 @@ class Control:
 
 
 class Inspect:
-    """Questions to workers. Each method returns the replies by node."""
+    """Asks workers about their state. Get one from `app.control.inspect()`.
+
+    Each method waits for the replies, and returns them as a dict by node name.
+    """
 
     def __init__(self, client: Client, to: Audience) -> None:
         self._client = client
         self._to = to
 
     async def ask(self, command: str, /, **arguments: object) -> NodeReplies[Any]:
-        """Send any inspect command, such as one of your own."""
+        """Send any inspect command by name, such as one declared with `App.inspect_command`."""
         answers = await _send(self._client, command, arguments, self._to, wait=True)
         replies = NodeReplies(answers.replies)
         replies.missing = answers.missing
         return replies
 
     async def active(self) -> NodeReplies[list[RequestInfo]]:
-        """The tasks that are running."""
+        """List the tasks that each worker is running."""
         return await self.ask("active")
 
     async def reserved(self) -> NodeReplies[list[RequestInfo]]:
-        """The tasks that a worker holds and has not started."""
+        """List the tasks that each worker has prefetched and not yet started."""
         return await self.ask("reserved")
 
     async def scheduled(self) -> NodeReplies[list[ScheduledInfo]]:
-        """Up to 1,000 delayed tasks, each under one node that consumes its queue."""
+        """List up to 1,000 delayed tasks.
+
+        Delayed tasks wait in the broker and not in a worker. Each is listed once, under one of the
+        workers that consume its queue.
+        """
         return await self.ask("scheduled")
 
     async def revoked(self) -> NodeReplies[list[str]]:
-        """The ids that a worker knows to be revoked."""
+        """List the job ids that each worker knows to be revoked."""
         return await self.ask("revoked")
 
     async def registered(self, *attributes: str) -> NodeReplies[list[str]]:
-        """The tasks' names, with their rate limits or else with the given task options."""
+        """List the names of the tasks that each worker has, as in `"shop.bill [rate_limit=5/s]"`.
+
+        `attributes` names the task options to show in the brackets. The default is `rate_limit`.
+        """
         return await self.ask("registered", attributes=list(attributes))
 
     async def active_queues(self) -> NodeReplies[list[QueueInfo]]:
-        """The queues that a worker consumes."""
+        """List the queues that each worker consumes."""
         return await self.ask("active_queues")
 
     async def query_task(self, *ids: str) -> NodeReplies[dict[str, tuple[str, RequestInfo]]]:
-        """`[state, request]` for each of these jobs that is `active` or `reserved`."""
+        """Find jobs by id among those that each worker holds.
+
+        A reply maps each id that was found to `[state, request]`. The state is `"active"` or
+        `"reserved"`.
+        """
         return await self.ask("query_task", ids=list(ids))
 
     async def stats(self) -> NodeReplies[Stats]:
-        """Totals, the pool, the broker and resource usage."""
+        """Return each worker's task counts, pool, broker and resource usage."""
         return await self.ask("stats")
 
     async def ping(self) -> NodeReplies[Acknowledgement]:
-        """`{"ok": "pong"}`."""
+        """Return `{"ok": "pong"}` for each worker that answers."""
         return await self.ask("ping")
 
     async def clock(self) -> NodeReplies[ClockInfo]:
-        """The logical clock."""
+        """Return each worker's logical clock."""
         return await self.ask("clock")
 
     async def conf(self) -> NodeReplies[dict[str, Any]]:
-        """The settings, with passwords hidden."""
+        """Return each worker's settings, with passwords masked."""
         return await self.ask("conf")
 
     async def report(self) -> NodeReplies[Acknowledgement]:
-        """Versions and settings as text, for a bug report."""
+        """Return each worker's versions and settings as `{"ok": text}`, for a bug report."""
         return await self.ask("report")
 
 

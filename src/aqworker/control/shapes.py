@@ -9,46 +9,67 @@ T = TypeVar("T")
 
 
 class Replies(list[dict[str, T]], Generic[T]):
-    """One `{node: reply}` for each worker that answered."""
+    """The replies to a control command: a list with one `{node: reply}` for each worker."""
 
     missing: list[str]
-    """Workers that were named or are known, and stayed silent."""
+    """The workers that did not reply, of those that were named or are known to be alive."""
     not_terminated: str | None = None
-    """After a termination, why a job may still be running, if one may."""
+    """Why a job may still be running after a request to terminate it, or else None."""
 
 
 class NodeReplies(dict[str, T], Generic[T]):
-    """The replies by node. A worker whose handler failed has `{"error": text}`."""
+    """The replies to an inspect command: a dict by node name.
+
+    If the command raised in a worker, that worker's reply is `{"error": text}`.
+    """
 
     missing: list[str]
-    """Workers that were named or are known, and stayed silent."""
+    """The workers that did not reply, of those that were named or are known to be alive."""
 
 
 class Acknowledgement(TypedDict, total=False):
-    """Has one of the two keys."""
+    """A worker's reply to a control command. It has either `ok` or `error`."""
 
     ok: str
+    """What the worker did."""
     error: str
+    """Why the command failed."""
 
 
 class DeliveryInfo(TypedDict):
+    """How a task reached its worker."""
+
     routing_key: str
-    """The queue."""
+    """The name of the queue."""
     priority: int
+    """The job's priority, from 0 to 9."""
     redelivered: bool
+    """Whether an earlier worker took the message and was lost before it acknowledged it."""
 
 
 class RequestInfo(TypedDict):
+    """A job that is running, prefetched or delayed, as inspect commands describe it."""
+
     id: str
+    """The job's id."""
     name: str
+    """The task's name."""
     type: str
+    """The task's name again, as in Celery's replies."""
     args: list[Any]
+    """The first 20 positional arguments, each cut at 500 bytes. Secret ones are hidden."""
     kwargs: dict[str, Any]
+    """The first 20 keyword arguments, cut and hidden in the same way."""
     hostname: str
+    """The worker's node name."""
     time_start: float | None
+    """When the attempt started, in Unix seconds. None if it has not started."""
     acknowledged: bool
+    """Whether the broker has it marked as started, which happens only with `acks_late=False`."""
     worker_pid: int | None
+    """The id of the process that runs it. None if it has not started."""
     delivery_info: DeliveryInfo
+    """Its queue and priority, and whether it is a redelivery."""
 
 
 def describe_request(message: Message, queue: str, node: str) -> RequestInfo:
@@ -69,37 +90,64 @@ def describe_request(message: Message, queue: str, node: str) -> RequestInfo:
 
 
 class ScheduledInfo(TypedDict):
+    """A delayed task, as `Inspect.scheduled` lists it."""
+
     eta: str | None
+    """When it is due, in ISO 8601, or None if that is not known."""
     priority: int
+    """The job's priority, from 0 to 9."""
     request: RequestInfo
+    """The job's id, task and arguments."""
 
 
 class ExchangeInfo(TypedDict):
+    """A RabbitMQ exchange that a queue is bound to."""
+
     name: str
+    """The exchange's name."""
     type: str
+    """The exchange's type, such as `direct` or `topic`."""
 
 
 class QueueInfo(TypedDict):
+    """A queue that a worker consumes, as `Inspect.active_queues` lists it."""
+
     name: str
+    """The queue's name."""
     routing_key: str
+    """The key that binds the queue to `exchange`. With no exchange, the queue's name."""
     durable: bool
+    """Always true."""
     exchange: NotRequired[ExchangeInfo]
-    """Only for a queue that `add_consumer` has bound to one."""
+    """Present only if `Control.add_consumer` has bound the queue to an exchange."""
 
 
 class ClockInfo(TypedDict):
+    """A worker's reply to `Inspect.clock`."""
+
     clock: int
+    """The worker's logical clock: a counter that orders its events and replies."""
 
 
 class BrokerInfo(TypedDict):
+    """The broker that a worker uses. If its URL lists several servers, this is the first."""
+
     transport: str
+    """`redis`, `amqp` or `sqlite`."""
     hostname: str
+    """The server's host, or the path of the SQLite file or Unix socket."""
     port: int | None
+    """The server's port, if there is one."""
     userid: str | None
+    """The user name in the URL, if there is one."""
     virtual_host: str | None
+    """The URL's path: RabbitMQ's virtual host, or Redis's database number."""
     ssl: bool
+    """Whether the connection uses TLS."""
     connect_timeout: float
+    """The setting `broker_connection_timeout`, in seconds."""
     uri_prefix: None
+    """Always None. Celery's replies have this key."""
 
 
 PoolInfo = TypedDict(
@@ -112,32 +160,59 @@ PoolInfo = TypedDict(
         "timeouts": list[float],
     },
 )
+"""A worker's pool, as a dict.
+
+`implementation` names the kind of pool, `max-concurrency` is its size, and `processes` lists its
+process ids. `max-tasks-per-child` is `"N/A"` if there is no such limit. `timeouts` has the worker's
+default soft and hard time limits in seconds, with 0 for none.
+"""
 
 
 class AutoscalerInfo(TypedDict):
+    """The state of a worker's autoscaler."""
+
     max: int
+    """The largest size that the pool may have."""
     min: int
+    """The smallest size that the pool may have."""
     current: int
+    """The pool's size now."""
     qty: int
+    """The demand: how many tasks are running in the pool or waiting for it in this worker."""
 
 
 class CoroutineInfo(TypedDict):
+    """A worker's slots for coroutines and thread tasks."""
+
     max: int
+    """How many slots there are."""
     active: int
+    """How many slots are in use."""
 
 
 class Stats(TypedDict):
+    """A worker's reply to `Inspect.stats`."""
+
     total: dict[str, int]
-    """How many times each task has started."""
+    """How many times the worker has started each task, by the task's name."""
     pid: int
+    """The id of the worker's main process."""
     uptime: int
+    """The seconds since the worker started."""
     clock: str
+    """The worker's logical clock, as text."""
     prefetch_count: int
+    """How many tasks the worker may hold at once, running ones included."""
     broker: BrokerInfo
+    """The broker that the worker uses."""
     pool: PoolInfo
+    """The pool that runs plain functions."""
     autoscaler: NotRequired[AutoscalerInfo]
+    """Present only while autoscaling is on."""
     rusage: dict[str, float]
+    """The main process's `resource.getrusage()`, with no `ru_` before the names."""
     coroutines: CoroutineInfo
+    """How many coroutines may run at once, and how many do."""
     loop_lag: float
     """How many seconds late the event loop was at its last check."""
 

@@ -16,22 +16,32 @@ from aqworker.events.views import TYPES
 
 
 class Camera(ABC):
-    """Subclass this for `aqworker events --camera` or `app.events.record(camera)`."""
+    """Takes a snapshot of the workers and their tasks at a regular interval.
+
+    Subclass it and write `on_shutter`. Run it with `aqworker events --camera module:Class`, or with
+    `await app.events.record(camera)`.
+    """
 
     clear_after = False
-    """Whether the state, with its `event_count`, starts afresh after each snapshot."""
+    """Set this to True to clear the state, and its `event_count`, after each snapshot."""
 
     def __init__(self, freq: units.Duration = 1.0, state: State | None = None) -> None:
         self.freq = read("freq", units.positive_seconds, freq)
+        """The seconds between snapshots."""
         self.state = State() if state is None else state
+        """The `State` that collects the events, and that `on_shutter` gets."""
 
     @abstractmethod
     def on_shutter(self, state: State) -> Awaitable[None] | None:
-        """Take a snapshot. It may be a coroutine, and the state holds still until it returns."""
+        """Take a snapshot. This may be a coroutine: `state` does not change until it returns."""
 
 
 class Events:
-    """The events of this namespace's workers, whatever their app's name."""
+    """Listens to what workers and their tasks do. Use it as `app.events`.
+
+    It hears every worker with the same broker and namespace, whatever its app's name. Events can be
+    lost, so use results and dead letters for anything that must not be missed.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -43,16 +53,20 @@ class Events:
         wakeup: bool = False,
         enable: bool = False,
     ) -> Subscription:
-        """Listen, with `async with app.events.subscribe() as events: async for event in events:`.
+        """Return a subscription to enter with `async with`, and then read with `async for`.
 
-        `types` are names or globs, such as `"task-failed"` or `"worker-*"`. `wakeup` asks workers
-        for a heartbeat at the start. `enable` does too, and turns task events on until the end.
+        `types` selects events by name or glob, such as `"task-failed"` or `"worker-*"`. The default
+        is all. `wakeup=True` asks workers for a heartbeat at the start. `enable=True` does that
+        too, and has workers send task events for as long as the subscription lasts.
         """
         wanted = None if types is None else _matching([types] if isinstance(types, str) else types)
         return Subscription(self._settings, wanted, wakeup or enable, enable)
 
     async def record(self, camera: Camera, *, enable: bool = True) -> NoReturn:
-        """Show a camera the state every `camera.freq` seconds, and once more when cancelled."""
+        """Call `camera.on_shutter` every `camera.freq` seconds, and once more when cancelled.
+
+        It runs until it is cancelled. Workers send task events meanwhile, unless `enable=False`.
+        """
         async with self.subscribe(wakeup=True, enable=enable) as events:
             while True:
                 try:

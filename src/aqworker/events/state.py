@@ -11,17 +11,20 @@ from aqworker.formats.event_batch import Event
 
 
 class State:
-    """Folds events, in any order, into tables of tasks and workers that have a bounded size.
+    """The latest state of each task and worker, built from events that may come in any order.
 
-    To make room, the oldest task goes from whichever group is largest: the unfinished, the
-    succeeded or the rest. So a flood of successes pushes out neither failures nor long runs.
+    It keeps up to `max_tasks` tasks and `max_workers` workers. When it is full, it drops the oldest
+    task from the largest of three groups: unfinished tasks, successes, and the rest. So a flood of
+    successes pushes out neither failures nor tasks that are still running.
     """
 
     def __init__(self, max_tasks: int = 10_000, max_workers: int = 1000) -> None:
         self.tasks: dict[str, TaskState] = {}
-        """By id, in the order in which they were first heard of."""
+        """The tasks by job id, in the order in which their first events arrived."""
         self.workers: dict[str, WorkerState] = {}
+        """The workers by node name, including those that have gone."""
         self.event_count = 0
+        """How many events it has been given since it was made or cleared."""
         self._max_tasks = read("max_tasks", units.count, max_tasks)
         self._max_workers = read("max_workers", units.count, max_workers)
         self._unfinished: OrderedDict[str, None] = OrderedDict()
@@ -29,7 +32,7 @@ class State:
         self._others: OrderedDict[str, None] = OrderedDict()
 
     def event(self, event: Event) -> None:
-        """Take an event into account. One that is malformed, or of an unknown type, only counts."""
+        """Apply an event. A malformed event, or one of an unknown type, is only counted."""
         if typed := read_task_event(event):
             self.add(typed)
         else:
@@ -51,12 +54,15 @@ class State:
         self._group_of(task.state)[id] = None
 
     def alive_workers(self) -> list[WorkerState]:
+        """Return the workers that are `alive`."""
         return [worker for worker in self.workers.values() if worker.alive]
 
     def unfinished_tasks(self) -> list[TaskState]:
+        """Return the tasks that have not succeeded, failed, been rejected or been revoked."""
         return [self.tasks[id] for id in self._unfinished]
 
     def clear(self) -> None:
+        """Forget all tasks and workers, and set `event_count` to 0."""
         for table in (self.tasks, self.workers, self._unfinished, self._succeeded, self._others):
             table.clear()
         self.event_count = 0

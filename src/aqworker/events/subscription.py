@@ -27,9 +27,11 @@ _REMINDER_INTERVAL = 1.0
 
 
 class Subscription(AwaitedListener):
-    """An async iterator of events, as dicts, that lasts through any outage of the broker.
+    """An async iterator of events, each a dict. Get one from `app.events.subscribe()`.
 
-    It has connections of its own, so a flood of events holds up none of the app's other work.
+    Enter it with `async with` before you iterate. If the broker goes down, the subscription waits
+    and resumes by itself, and misses the events in between. It has its own connections, so a flood
+    of events does not delay the app's other work.
     """
 
     def __init__(
@@ -37,7 +39,7 @@ class Subscription(AwaitedListener):
     ) -> None:
         super().__init__()
         self.dropped = 0
-        """How many events came while too many were waiting to be read."""
+        """How many events were dropped because more than 16 MiB of them were waiting to be read."""
         self._settings = settings
         self._types = types
         self._wakeup = wakeup

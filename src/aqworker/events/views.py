@@ -23,6 +23,7 @@ Phase = Literal[
     "REVOKED",
     "UNKNOWN",
 ]
+"""The state of a task as its events show it. `UNKNOWN` is for a task that is `lost`."""
 
 FAILED: frozenset[Phase] = frozenset({"FAILURE", "REJECTED"})
 FINAL: frozenset[Phase] = FAILED | {"SUCCESS", "REVOKED"}
@@ -99,88 +100,99 @@ def read_task_event(event: object) -> TaskEvent | None:
 
 
 class TaskState:
-    """One job. What no event has told is None."""
+    """One job, as its events show it. An attribute is None until an event has supplied it."""
 
     __slots__ = ("_by_host", "_events", "_latest", "lost", "uuid")
 
     _latest: TaskEvent
     _by_host: dict[str, TaskEvent]
     lost: bool
-    """Set by a monitor that finds no worker holding it. Any later event clears it."""
+    """Whether a monitor has found that no worker holds the task. A later event clears this."""
 
     def __init__(self, first: TaskEvent) -> None:
         self.uuid = first.uuid
+        """The job's id."""
         self._start_with(first)
 
     @property
     def state(self) -> Phase:
+        """The job's state, such as `"STARTED"` or `"SUCCESS"`."""
         return "UNKNOWN" if self.lost else self._latest.phase
 
     @property
     def name(self) -> str | None:
+        """The task's name."""
         return self._latest.name or self._told("name")
 
     @property
     def hostname(self) -> str | None:
-        """The worker that had it last."""
+        """The node name of the worker that had the task last."""
         return None if self._latest.type == "task-sent" else self._latest.hostname
 
     @property
     def timestamp(self) -> float:
-        """The time of its latest event."""
+        """The time of the latest event, in Unix seconds."""
         return self._latest.timestamp
 
     @property
     def retries(self) -> int:
+        """How many times the job has been retried."""
         return self._latest.retries
 
     @property
     def sent(self) -> float | None:
+        """When the job was enqueued, in Unix seconds."""
         return self._latest.sent
 
     @property
     def started(self) -> float | None:
-        """When its latest attempt began."""
+        """When the latest attempt began, in Unix seconds."""
         event = self._events.get("task-started")
         return event.timestamp if event else None
 
     @property
     def queue(self) -> str | None:
+        """The name of the job's queue."""
         return self._told("queue")
 
     @property
     def args(self) -> str | None:
+        """The positional arguments as text. Long values are cut, and secret ones are hidden."""
         return self._told("args")
 
     @property
     def kwargs(self) -> str | None:
+        """The keyword arguments as text, cut and hidden in the same way."""
         return self._told("kwargs")
 
     @property
     def result(self) -> str | None:
+        """The result as text, if the job has succeeded and its task keeps results."""
         return self._latest.result
 
     @property
     def runtime(self) -> float | None:
+        """How many seconds the latest attempt ran, once it has ended."""
         return self._latest.runtime
 
     @property
     def exception(self) -> str | None:
-        """Why its latest failed attempt failed."""
+        """The exception of the latest failed attempt, as text."""
         return self._told("exception")
 
     @property
     def traceback(self) -> str | None:
+        """The traceback of the latest failed attempt."""
         return self._told("traceback")
 
     @property
     def progress(self) -> Progress | None:
-        """What its latest attempt has reported."""
+        """The progress that the latest attempt last reported."""
         events = [each for each in self._in_order() if each.retries == self.retries]
         return next((each.progress for each in events if each.progress), None)
 
     def as_dict(self) -> dict[str, Any]:
-        """Return all that is known, as plain data."""
+        """Return the attributes as plain data, along with event fields such as `eta` and `pid`."""
         properties = [name for name, each in vars(TaskState).items() if isinstance(each, property)]
         started = self._events.get("task-started")
         return {
@@ -228,25 +240,38 @@ class WorkerState(msgspec.Struct, kw_only=True):
     """One worker, as its latest event shows it."""
 
     type: _WorkerEventType
+    """The type of that event: `worker-online`, `worker-heartbeat` or `worker-offline`."""
     hostname: str
+    """The worker's node name."""
     id: str | None = None
-    """A destination that reaches this worker and no namesake."""
+    """A `destination` that reaches only this worker, even if another has the same node name."""
     timestamp: _Seconds = 0
+    """When the worker sent the event, in Unix seconds by the worker's clock."""
     local_received: float | None = None
+    """When the event arrived, in Unix seconds by this machine's clock."""
     clock: int = 0
+    """The worker's logical clock."""
     pid: int | None = None
+    """The id of the worker's main process."""
     freq: _Seconds = 2.0
+    """The seconds between the worker's heartbeat events."""
     active: int = 0
+    """How many tasks the worker is running."""
     processed: int = 0
+    """How many attempts the worker has started."""
     loadavg: list[float] = []
+    """The host's load average over 1, 5 and 15 minutes."""
     dropped: int = 0
-    """How many events it could not send."""
+    """How many events the worker has dropped because it could not send them."""
     sw_ident: str | None = None
+    """The worker's software: `aqworker`."""
     sw_ver: str | None = None
+    """The worker's version of aqworker."""
     sw_sys: str | None = None
+    """The worker's operating system, such as `Linux`."""
 
     @property
     def alive(self) -> bool:
-        """False once it has said that it is going, or three heartbeats have failed to come."""
+        """False once the worker has announced its shutdown, or has missed three heartbeats."""
         silence = time.time() - (self.local_received or self.timestamp)
         return self.type != "worker-offline" and silence < _MISSED_HEARTBEATS * self.freq

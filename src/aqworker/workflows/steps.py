@@ -30,15 +30,20 @@ decode_gathering = decoder(Gathering, VERSION, "a fan-in")
 
 
 class StepFailure(Struct, frozen=True):
-    """The first argument of an `on_error` task: the step that failed its workflow."""
+    """The first argument of an `on_error` task. It describes the step that failed the workflow."""
 
     workflow_id: str
+    """The id of the chain or group that failed."""
     job_id: str
+    """The job id of the step that failed."""
     task: str
+    """The name of that step's task."""
     type: str
-    """The exception's class, or `Revoked`, `Expired` or `WorkerLost`."""
+    """The name of the exception's class, or `Revoked`, `Expired` or `WorkerLost`."""
     message: str
+    """The exception's message."""
     traceback: str
+    """The traceback as text. It is empty if there is none, or if it is too large for the broker."""
 
 
 def fan_in_entry(group: str, body: bytes, ttl: float, final: bool) -> Entry:
