@@ -20,6 +20,7 @@ from aqworker.formats.codec import encode_untyped
 from aqworker.formats.message import Undecodable, encode
 
 Callback = Callable[[dict[str, Any]], Awaitable[object] | object]
+"""A function or coroutine that is called with each `{node: reply}` as it arrives."""
 
 _MAX_HEARD = 10_000
 _NAMESAKE_GRACE = 0.2

@@ -126,7 +126,7 @@ class ClockInfo(TypedDict):
     """A worker's reply to `Inspect.clock`."""
 
     clock: int
-    """The worker's logical clock: a counter that orders its events and replies."""
+    """The worker's Lamport clock: a counter that puts events and replies in order."""
 
 
 class BrokerInfo(TypedDict):

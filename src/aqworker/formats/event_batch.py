@@ -1,4 +1,4 @@
-"""How events travel. docs/monitoring.md lists their fields."""
+"""How events travel. docs/events.md lists their fields."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ MONITORS = "monitors"
 """Workers keep task events on while any subscriber is on this topic's roster."""
 
 Event = dict[str, Any]
+"""An event as a dict. Its `type` says which other fields it has."""
 
 
 class EventBatch(Versioned):

@@ -14,6 +14,7 @@ NO_ARGS = Raw(b"[]")
 NO_KWARGS = Raw(b"{}")
 
 Stamp = str | int | float | bool
+"""The value of a stamp, which is a label that the sender attaches to a job."""
 
 _Name = Annotated[str, Meta(min_length=1, max_length=200)]
 _Track = Annotated[str, Meta(pattern="^(inline|pool)(-[1-9])?\\Z")]

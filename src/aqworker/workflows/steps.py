@@ -33,7 +33,7 @@ class StepFailure(Struct, frozen=True):
     """The first argument of an `on_error` task. It describes the step that failed the workflow."""
 
     workflow_id: str
-    """The id of the chain or group that failed."""
+    """The id of the chain or group that failed. A chain has the id of its last job."""
     job_id: str
     """The job id of the step that failed."""
     task: str

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from aqworker.errors import ImproperlyConfigured
 
 Authorize = Callable[[Request], bool | Awaitable[bool]]
+"""A function or coroutine that takes a request, and says whether it may use the dashboard."""
 
 
 class Guard:
