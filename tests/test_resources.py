@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 import signal
 
 import pytest
@@ -141,3 +142,43 @@ def test_only_a_generator_is_a_resource():
         App().resource(lambda: 1)
     with pytest.raises(ImproperlyConfigured, match="no event loop"):
         App().resource(where="pool")(stream)
+
+
+async def test_only_a_worker_of_its_queues_opens_it_even_if_it_adds_one_later(equipped, log):
+    def opened():
+        return len({line for line in lines(log) if line.endswith("open weights")})
+
+    async with equipped.app.worker(queues=["default"], worker_concurrency=1):
+        with pytest.raises(TaskFailed, match="only for the queues ml"):
+            await (await equipped.predict.enqueue()).result(20)
+        assert opened() == 0
+        job = await equipped.predict.options(queue="ml").enqueue()
+        await equipped.app.control.add_consumer("ml")
+        assert await job.result(20) == "weights"
+        assert f"{os.getpid()} open weights" in lines(log)
+
+
+async def test_a_queue_is_not_added_if_its_resource_cannot_open(app):
+    @app.resource(queues="ml")
+    async def weights():
+        raise FileNotFoundError("no weights")
+        yield
+
+    async with app.worker() as worker:
+        (reply,) = await app.control.add_consumer("ml", reply=True, timeout=20)
+        assert "no weights" in str(reply)
+        assert worker.parts.queue_consumers.queues == ["default"]
+
+
+async def test_methods_of_two_objects_are_two_resources(app):
+    class Database:
+        def __init__(self, name):
+            self.name = name
+
+        async def open(self):
+            yield self.name
+
+    Database.open.__qualname__ = "Database.open"  # as if it were at the top level
+    eu, us = app.resource(Database("eu").open), app.resource(Database("us").open)
+    async with app.worker():
+        assert (eu.get(), us.get()) == ("eu", "us")

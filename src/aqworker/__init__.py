@@ -58,13 +58,14 @@ from aqworker.middleware import Enqueueing as Enqueueing
 from aqworker.middleware import Middleware as Middleware
 from aqworker.middleware import NewJob as NewJob
 from aqworker.queues import QueueStats as QueueStats
+from aqworker.registry import TaskSet as TaskSet
 from aqworker.resources import Resource as Resource
 from aqworker.retry import Retry as Retry
+from aqworker.task_options import TaskOptions as TaskOptions
 from aqworker.tasks import AsyncTask as AsyncTask
 from aqworker.tasks import Sender as Sender
 from aqworker.tasks import SyncTask as SyncTask
 from aqworker.tasks import Task as Task
-from aqworker.tasks import TaskOptions as TaskOptions
 from aqworker.worker.pool.autoscaler import Autoscaler as Autoscaler
 from aqworker.worker.pool.thread_pool import Pool as Pool
 from aqworker.worker.pool.thread_pool import ThreadPool as ThreadPool

@@ -1,18 +1,19 @@
 """The app: a set of tasks, and the settings by which they are sent and run."""
 
+import pkgutil
 import sys
 import weakref
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import tzinfo
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, Unpack
 
 from aqworker.calls import Call, TaskRef, Work, enqueue_all
 from aqworker.client import Client, lanes
 from aqworker.client.deferred import Deferred
 from aqworker.client.options import NO_OPTIONS, CallOptions
 from aqworker.config import names, units
+from aqworker.config.origins import Origin
 from aqworker.config.plugins import require_extra
 from aqworker.config.project import Project
 from aqworker.config.settings import Settings
@@ -26,20 +27,19 @@ from aqworker.formats.codec import TaskCodec, encode_untyped
 from aqworker.jobs import Job
 from aqworker.middleware import Middleware, Stack
 from aqworker.queues import Queues
-from aqworker.resources import Opener, Resource, ResourceDecorator, Where
+from aqworker.registry import Registry, TaskSet
 from aqworker.schedules import Schedule
-from aqworker.tasks import AsyncTask, SyncTask, Task, TaskDecorator, TaskOptions, TaskSpec
+from aqworker.task_options import TaskSpec
 
 if TYPE_CHECKING:
     from aqworker.monitor.web import Authorize, Dashboard
     from aqworker.scheduler import Scheduler
     from aqworker.worker.worker import Worker
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class App:
+class App(Registry):
     """Declare one at the top of a module. Nothing connects until it is used.
 
     `name` is only a label. `broker` and `store` are URLs, and any other setting can be given by
@@ -61,27 +61,31 @@ class App:
             raise ImproperlyConfigured("App takes a name first. Give a URL as App(broker=...)")
         urls = {"broker_url": broker, "store_url": store}
         given = {key: url for key, url in urls.items() if url is not None} | settings
+        super().__init__()
         self.name = name
-        self._tasks: dict[str, Task[..., Any]] = {}
+        """A label for people. It is not part of any queue's or task's name."""
+        self._factory: str | None = None
+        """The `module:function` that made this app for `aqworker -A`."""
+        self._task_sets: dict[TaskSet, Origin] = {}
         project = Project(sys._getframe(1).f_globals, self._tasks)
-        self.middleware = Stack(self._tasks)
+        self.middleware = Stack(self._find_task)
         """What `add_middleware` and the settings have added."""
         self._client = Client(Settings.load(given, project), self.middleware)
-        self.tasks: Mapping[str, Task[..., Any]] = MappingProxyType(self._tasks)
-        """The registered tasks, by name."""
         self.queues = Queues(self._client)
+        """Counts and purges the app's queues."""
         self.dead_letters = DeadLetters(
             self._client, self.queues, self._find_codec, self._hides_arguments
         )
+        """Lists, replays and discards the jobs that failed for good."""
         self.control = Control(self._client, self.queues.names, self.queues.purge)
+        """Sends control and inspect commands to the workers."""
         self.events = Events(self.conf)
-        self._schedule_places: dict[str, tuple[str, object]] = {}
+        """Subscribes to the events of tasks and workers."""
+        self._origins: dict[tuple[str, str], Origin] = {}
         self.commands: dict[str, Command] = {}
         """The app's own control and inspect commands, by name."""
         self.schedules: dict[str, Schedule] = {}
         """The declared schedules, by name."""
-        self.resources: dict[Hashable, Resource[Any]] = {}
-        """The declared resources, in the order in which they are opened."""
         App.instances.add(self)
 
     @property
@@ -89,52 +93,14 @@ class App:
         """The app's settings."""
         return self._client.settings
 
-    @overload
-    def task(  # type: ignore[overload-overlap]
-        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
-    ) -> AsyncTask[P, R]: ...
-    @overload
-    def task(
-        self, function: Callable[P, R], /, **options: Unpack[TaskOptions]
-    ) -> SyncTask[P, R]: ...
-    @overload
-    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
-    def task(
-        self, function: Callable[..., Any] | None = None, /, **options: Unpack[TaskOptions]
-    ) -> object:
-        """Register a task. A coroutine runs on the worker's loop, a plain function in its pool."""
-        if function is None:
-            return lambda function: self.task(function, **options)
-        spec = TaskSpec.of(function, options)
-        taken = self._tasks.get(spec.name)
-        if taken is not None and not _is_same_function(taken.function, function):
-            raise ImproperlyConfigured(
-                f"the task name {spec.name!r} is taken by {_origin(taken.function)}. "
-                f"Give {_origin(function)} another with name="
-            )
-        if spec.queue is not None:
-            self._client.router.queues_of_tasks.append(spec.queue)
-        kind = AsyncTask if spec.executor == "loop" else SyncTask
-        self._tasks[spec.name] = kind(function, spec, self._client, self._find_codec)
-        return self._tasks[spec.name]
-
-    @overload
-    def resource(self, function: Opener[R], /, *, where: Where | None = None) -> Resource[R]: ...
-    @overload
-    def resource(self, /, *, where: Where | None = None) -> ResourceDecorator: ...
-    def resource(
-        self, function: Opener[R] | None = None, /, *, where: Where | None = None
-    ) -> object:
-        """Declare a generator that opens something, yields it, and closes it at shutdown.
-
-        An async one is opened in each worker. A plain one is also opened in each pool process,
-        unless `where` names only the `"worker"` or only the `"pool"`. Tasks call its `.get()`.
-        """
-        if function is None:
-            return lambda function: self.resource(function, where=where)
-        resource = Resource(function, where)
-        self.resources[resource.key] = resource
-        return resource
+    def include(self, *task_sets: TaskSet) -> None:
+        """Add the tasks and resources of task sets, and whatever those sets declare later."""
+        origin = Origin.here()
+        for each in task_sets:
+            if not isinstance(each, TaskSet):
+                raise ImproperlyConfigured(f"include takes a TaskSet, not {each!r}")
+            each._join(self.name, self, origin)
+            self._task_sets[each] = origin
 
     def add_middleware(self, middleware: Middleware) -> None:
         """Wrap every enqueue and every task, inside the middleware that was added before."""
@@ -160,16 +126,10 @@ class App:
         the latest tick that was missed is sent, if that was no more than `grace` ago.
         """
         schedule = Schedule(name, work, cron, tz, every, grace)
-        # Its module declares it again when it is reloaded, or also runs as __main__.
-        caller = sys._getframe(1)
-        module = caller.f_globals.get("__name__", "")
-        place = (names.importable_name(module), caller.f_globals.get("__spec__") or module)
-        earlier = self._schedule_places.setdefault(schedule.name, place)
-        if schedule.name in self.schedules and (earlier[0] != place[0] or earlier[1] is place[1]):
-            raise ImproperlyConfigured(f"there is a schedule named {name!r} already")
+        self._claim("a schedule", schedule.name, self.schedules)
         if work._client not in (None, self._client):
             raise ImproperlyConfigured(f"the schedule {name!r} has another app's tasks")
-        self.schedules[schedule.name], self._schedule_places[schedule.name] = schedule, place
+        self.schedules[schedule.name] = schedule
 
     def scheduler(self) -> "Scheduler":
         """Return a scheduler to run in this process, with `async with app.scheduler():`."""
@@ -182,12 +142,12 @@ class App:
 
         The function or coroutine takes a `WorkerHandle`, and then the command's arguments.
         """
-        self.commands[function.__name__] = Command(function, "control")
+        self._add_command(Command(function, "control"))
         return function
 
     def inspect_command(self, function: Handler) -> Handler:
         """Like `control_command`, for `aqworker inspect` and `app.control.inspect().ask`."""
-        self.commands[function.__name__] = Command(function, "inspect")
+        self._add_command(Command(function, "inspect"))
         return function
 
     async def send(
@@ -202,20 +162,17 @@ class App:
         Plain JSON may stand for an annotated type, such as a dict for a dataclass. If this app
         does not have the task, only the worker can check the arguments.
         """
-        kwargs = {} if kwargs is None else kwargs
-        if not isinstance(args, list | tuple):
-            raise InvalidArgument(f"args must be a list, not {type(args).__name__}")
-        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-            raise InvalidArgument("kwargs must be a dict whose keys are str")
-        name = read("a task's name", names.name, name)
-        ref = TaskRef(self._client, self._find_codec, name, lanes.INLINE)
-        arguments = encode_untyped(name, args, kwargs, self.conf.max_message_size)
-        if task := self._tasks.get(name):
-            typed_args, typed_kwargs = task.codec.decode_arguments(arguments.args, arguments.kwargs)
-            call = task.call(*typed_args, **typed_kwargs)
-        else:
-            call = Call(ref, arguments, NO_OPTIONS)
-        return await call.options(**options).enqueue()
+        return await self._call_by_name(name, args, kwargs).options(**options).enqueue()
+
+    def send_sync(
+        self,
+        name: str,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Job[Any]:
+        """Like `send`, for code that cannot await. It blocks the calling thread."""
+        return self._call_by_name(name, args, kwargs).options(**options).enqueue_sync()
 
     async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """Enqueue calls in batches, and return their jobs in the same order.
@@ -225,6 +182,11 @@ class App:
         """
         return await enqueue_all(self._client, list(calls))
 
+    def enqueue_many_sync(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
+        """Like `enqueue_many`, for code that cannot await. It blocks the calling thread."""
+        listed = list(calls)  # in this thread, because a generator may query a database
+        return self._client.run_sync(lambda: enqueue_all(self._client, listed))
+
     def job(self, id: str) -> Job[Any]:
         """Return a handle for a job, in any process."""
         return Job(read("a job's id", names.name, id), self._client, self._find_codec)
@@ -233,8 +195,7 @@ class App:
         """Check the queues that a worker is asked to consume. By default they are the app's own."""
         if wanted is None:
             return self._client.router.declared_queues(settings)
-        listed = [wanted] if isinstance(wanted, str) else wanted
-        chosen = list(dict.fromkeys(read("a queue's name", names.name, each) for each in listed))
+        chosen = list(read("a queue's name", names.one_or_more, wanted))
         for queue in chosen:
             self._client.router.check_queue(queue, settings)
         return chosen
@@ -279,6 +240,8 @@ class App:
 
     def redirected(self, url: str) -> AbstractContextManager[Client]:
         """Use another broker for the length of a block. For aqworker's own test harness."""
+        for task_set, origin in self._task_sets.items():
+            task_set._join(self.name, self, origin)  # in case a factory has made a newer app since
         return self._client.redirected(url)
 
     def main(self) -> None:
@@ -309,20 +272,52 @@ class App:
     def __repr__(self) -> str:
         return f"<App {self.name!r} on {self.conf.broker}>"
 
+    @staticmethod
+    def _from_factory(reference: str) -> "App":
+        """Call `module:function`, and note it so that pool processes can do the same."""
+        if not isinstance(app := pkgutil.resolve_name(reference)(), App):
+            raise ImproperlyConfigured(f"{reference} must return an App, not {type(app).__name__}")
+        app._factory = reference
+        return app
+
+    def _call_by_name(
+        self, name: str, args: Sequence[object], kwargs: Mapping[str, object] | None
+    ) -> Call[Any]:
+        kwargs = {} if kwargs is None else kwargs
+        if not isinstance(args, list | tuple):
+            raise InvalidArgument(f"args must be a list, not {type(args).__name__}")
+        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+            raise InvalidArgument("kwargs must be a dict whose keys are str")
+        name = read("a task's name", names.name, name)
+        ref = TaskRef(self._client, self._find_codec, name, lanes.INLINE)
+        arguments = encode_untyped(name, args, kwargs, self.conf.max_message_size)
+        if task := self._find_task(name):
+            typed_args, typed_kwargs = task.codec.decode_arguments(arguments.args, arguments.kwargs)
+            return task.call(*typed_args, **typed_kwargs)
+        return Call(ref, arguments, NO_OPTIONS)
+
+    def _ref_of(self, spec: TaskSpec) -> Callable[[], TaskRef]:
+        if spec.queue is not None:
+            self._client.router.queues_of_tasks.append(spec.queue)
+        terms = spec.track, spec.queue, spec.ignore_result, bool(spec.limit), spec.hide_arguments
+        ref = TaskRef(self._client, self._find_codec, spec.name, *terms)
+        return lambda: ref
+
+    def _add_command(self, command: Command) -> None:
+        known = self.commands.get(command.name)
+        if known is None or known.function is not command.function:
+            self._claim("a command", command.name, self.commands)
+        self.commands[command.name] = command
+
+    def _claim(self, kind: str, name: str, declared: Collection[str]) -> None:
+        """A name is declared once, or again by the same module when that runs a second time."""
+        origin, earlier = Origin.here(), self._origins.get((kind, name))
+        if name in declared and not (earlier and origin.repeats(earlier)):
+            raise ImproperlyConfigured(f"there is {kind} named {name!r} already")
+        self._origins[kind, name] = origin
+
     def _find_codec(self, name: str) -> TaskCodec | None:
-        return self._tasks[name].codec if name in self._tasks else None
+        return task.codec if (task := self._find_task(name)) else None
 
     def _hides_arguments(self, name: str) -> bool:
-        return name in self._tasks and self._tasks[name].hides_arguments
-
-
-def _is_same_function(old: Callable[..., object], new: Callable[..., object]) -> bool:
-    """A function comes twice if its module is reloaded, or also runs as `__main__`.
-
-    Closures and lambdas share a qualified name with their siblings, so it says nothing of them.
-    """
-    return old is new or (_origin(old) == _origin(new) and "<" not in new.__qualname__)
-
-
-def _origin(function: Callable[..., object]) -> str:
-    return f"{names.importable_name(function.__module__)}.{function.__qualname__}"
+        return (task := self._find_task(name)) is not None and task.hides_arguments

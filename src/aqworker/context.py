@@ -15,7 +15,7 @@ from aqworker.formats.records import Progress, clip
 Decoded = tuple[list[Any], dict[str, Any]]
 
 
-class Declaration(Protocol):
+class TaskInfo(Protocol):
     """What a job needs to know of its task."""
 
     @property
@@ -29,7 +29,7 @@ class JobInfo:
 
     __slots__ = ("_decoded", "_message", "_task", "queue")
 
-    def __init__(self, message: Message, queue: str, task: Declaration | None) -> None:
+    def __init__(self, message: Message, queue: str, task: TaskInfo | None) -> None:
         self._message = message
         self._task = task
         self._decoded: Decoded | None = None
@@ -79,10 +79,10 @@ class CurrentJob(JobInfo):
     """The job that is being run. A task gets it from `current_job()`, and so does middleware."""
 
     __slots__ = ("_report",)
-    _task: Declaration
+    _task: TaskInfo
 
     def __init__(
-        self, message: Message, queue: str, report: Callable[[Progress], None], task: Declaration
+        self, message: Message, queue: str, report: Callable[[Progress], None], task: TaskInfo
     ) -> None:
         self._message, self.queue, self._task, self._decoded = message, queue, task, None
         self._report = report

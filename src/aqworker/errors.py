@@ -91,10 +91,13 @@ class TaskFailed(AqworkerError):
     def __init__(self, job_id: str, type: str, message: str, traceback: str = "") -> None:
         super().__init__(job_id, type, message, traceback)
         self.job_id = job_id
+        """The id of the job that failed."""
         self.type = type
         """The name of the remote exception's class, such as `ValueError`."""
         self.message = message
+        """The remote exception's text."""
         self.traceback = traceback
+        """The remote traceback, or empty text if no exception was raised, as after a crash."""
         if traceback:
             self.add_note(f"\nIn the worker:\n{traceback.rstrip()}")
 
@@ -127,7 +130,7 @@ class BadData(AqworkerError):
 
 
 class WouldDeadlock(AqworkerError):
-    """A task waits for a job that may never start, because waiting tasks hold all the slots."""
+    """A wait for a job could never end, so it was not begun. The message says what to do."""
 
 
 class SoftTimeLimitExceeded(AqworkerError):
@@ -149,6 +152,7 @@ class RetryLater(Exception):
     def __init__(self, delay: float | timedelta | str = 0) -> None:
         super().__init__(delay)
         self.delay = delay
+        """How long to wait: seconds, a `timedelta`, or text such as `"5m"`."""
 
     def __str__(self) -> str:
         return f"the task asked to be retried (delay: {self.delay})"
@@ -160,6 +164,7 @@ class Reject(Exception):
     def __init__(self, reason: str = "the task rejected itself", *, requeue: bool = False) -> None:
         super().__init__(reason)
         self.requeue = requeue
+        """Whether the job goes to the back of its queue, and not to the dead letters."""
 
 
 def read(

@@ -4,19 +4,22 @@ import contextlib
 import inspect
 import logging
 import traceback
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, Literal, Protocol, Self, TypeVar, cast
 
-from aqworker.config import names
-from aqworker.errors import ImproperlyConfigured
+from aqworker.config import callables, names
+from aqworker.config.origins import Origin
+from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats.records import Failure
 
 logger = logging.getLogger("aqworker")
 
 T = TypeVar("T")
 Where = Literal["worker", "pool"]
+"""The processes in which a resource is opened."""
 Opener = Callable[[], Iterator[T]] | Callable[[], AsyncIterator[T]]
+"""A generator function that opens a resource, yields it once, and then closes it."""
 
 
 class ResourceValues(dict[Hashable, object]):
@@ -43,26 +46,33 @@ _all_values: dict[object, ResourceValues] = {}
 
 
 class Resource(Generic[T]):
-    """What `@app.resource` makes of a generator."""
+    """Something that is opened once in a process and shared by its tasks. See `App.resource`."""
 
-    def __init__(self, function: Opener[T], where: Where | None) -> None:
-        self.is_async = inspect.isasyncgenfunction(function)
-        if not (self.is_async or inspect.isgeneratorfunction(function)):
+    def __init__(
+        self, function: Opener[T], where: Where | None, queues: Iterable[str] | None = None
+    ) -> None:
+        self.is_async = callables.is_async_generator(function)
+        if not (self.is_async or callables.is_generator(function)):
             raise ImproperlyConfigured(
                 f"@app.resource takes a function that yields once, with no other decorator, "
                 f"not {function!r}"
             )
-        self.name = f"{names.importable_name(function.__module__)}.{function.__qualname__}"
+        self.name = callables.describe(function)
+        """The generator's module and name."""
+        label, given = f"{self.name}: queues", () if queues is None else queues
+        self.queues = read(label, names.one_or_more, given, ImproperlyConfigured)
+        if queues is not None and not self.queues:
+            raise ImproperlyConfigured(f"{self.name}: queues is empty, so no worker would open it")
         if where not in (None, "worker", "pool"):
             raise ImproperlyConfigured(f"{self.name}: where is 'worker' or 'pool', not {where!r}")
         if self.is_async and where == "pool":
             raise ImproperlyConfigured(f"{self.name}: the pool has no event loop. Use a plain def")
         self.in_worker = where != "pool"
         self.in_pool = where != "worker" and not self.is_async
-        self.module = None if "<" in self.name else function.__module__
-        """None for one that is declared inside a function."""
-        self.key: Hashable = self.name if self.module else self
-        """The same after its module has been reloaded."""
+        self.origin = Origin.here()
+        is_named = inspect.isfunction(function) and "<" not in self.name
+        self.key: Hashable = self.name if is_named else self
+        """The same after a reload. Closures and bound methods share a name with their siblings."""
         self._function: Any = function
         self._replacements: list[T] = []
 
@@ -74,10 +84,12 @@ class Resource(Generic[T]):
             if values and self.key in values:
                 return cast(T, values[self.key])
         places = {(True, True): "workers and their pools", (False, True): "the pool"}
+        of_queues = f"only for the queues {', '.join(self.queues)}, " if self.queues else ""
         raise RuntimeError(
             f"the resource {self.name} is not open here. It is opened in "
             f"{places.get((self.in_worker, self.in_pool), 'workers, but not their pools')}, "
-            "after those that are declared before it. In a test, use its .replaced(value)"
+            f"{of_queues}after those that are declared before it. "
+            "In a test, use its .replaced(value)"
         )
 
     @contextlib.contextmanager
@@ -92,6 +104,17 @@ class Resource(Generic[T]):
     @property
     def is_replaced(self) -> bool:
         return bool(self._replacements)
+
+    @property
+    def modules(self) -> list[str]:
+        """What another process must import to have this resource."""
+        return callables.modules_for(self._function, self.origin)
+
+    def is_for(self, queues: Collection[str]) -> bool:
+        return not self.queues or any(queue in queues for queue in self.queues)
+
+    def may_replace(self, old: "Resource[Any]") -> bool:
+        return callables.may_replace(self._function, self.origin, old._function, old.origin)
 
     def needs_opening(self, values: ResourceValues) -> bool:
         return not self.is_replaced and self.key not in values
@@ -122,7 +145,7 @@ class Resource(Generic[T]):
                 logger.exception("the resource %s failed", self.name)
                 return
             frames = traceback.extract_tb(error.__traceback__)
-            own = [each for each in frames if each.name == self._function.__name__]
+            own = [each for each in frames if self.name.endswith(f".{each.name}")]
             place = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
             raise ImproperlyConfigured(
                 f"the resource {self.name} could not open: {Failure.of(error)}{place}"

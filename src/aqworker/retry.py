@@ -27,11 +27,16 @@ class Retry:
         jitter: bool = True,
     ) -> None:
         self.attempts = read("Retry: attempts", units.count, attempts, ImproperlyConfigured)
+        """The most times that a job is tried, the first included."""
         self.on = read("Retry: on", _exception_classes, on, ImproperlyConfigured)
+        """The exception classes that are retried."""
         self.backoff = read("Retry: backoff", units.seconds, backoff, ImproperlyConfigured)
+        """The seconds to wait after the first attempt."""
         longest = read("Retry: max_backoff", units.seconds, max_backoff, ImproperlyConfigured)
         self.max_backoff = max(self.backoff, longest)
+        """The longest wait, in seconds."""
         self.jitter = jitter
+        """Whether each wait is shortened at random, by up to half."""
 
     def delay_after(self, attempt: int) -> float:
         """Return the seconds to wait after the given attempt, counted from 1."""

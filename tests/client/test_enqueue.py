@@ -144,7 +144,7 @@ async def test_send_needs_no_import_and_the_worker_applies_the_annotations(app, 
 
     moment = datetime(2030, 1, 1, tzinfo=UTC)
     stranger = make_app()
-    async with app.worker():
+    async with app.worker(task_unknown_grace=0):
         job = await stranger.send("shop.price", ["1.50"], {"on": moment})
         assert await job.result(20) == (Decimal("1.50"), moment)
         with pytest.raises(TaskFailed, match="missing a required argument: 'on'"):
@@ -211,3 +211,12 @@ async def test_with_the_store_down_nothing_is_sent(make_app):
     with pytest.raises(EnqueueFailed, match="The task was not enqueued"):
         await app.send("anything")
     assert (await app.queues.stats())["default"].ready == 0
+
+
+async def test_synchronous_code_sends_by_name_and_in_batches(app, double):
+    def view():
+        return [app.send_sync(double.name, [1]), *app.enqueue_many_sync(map(double.call, (2, 3)))]
+
+    jobs = await asyncio.to_thread(view)
+    async with app.worker():
+        assert [await job.result(20) for job in jobs] == [2, 4, 6]

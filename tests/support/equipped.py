@@ -21,7 +21,7 @@ class Requests(Middleware):
         yield
 
     def around_run(self, job):
-        request.set(job.headers["request"])
+        request.set(job.headers.get("request"))
         try:
             yield
         except Exception as error:
@@ -85,7 +85,7 @@ def audited(price: Decimal, count: int) -> Decimal:
 
 
 app.task(audited, name="audited_in_thread", executor="thread")
-app.task(audited, name="audited_in_pool", retry=Retry(2))
+app.task(audited, name="audited_in_pool", aliases=["priced"], retry=Retry(2))
 
 
 @app.task(name="audited_on_loop")
@@ -96,3 +96,14 @@ async def audited_on_loop(price: Decimal, count: int) -> Decimal:
 @app.task(name="misplaced")
 def misplaced() -> str:
     return client.get()
+
+
+@app.resource(queues=["ml"])
+def weights():
+    tell("open weights")
+    yield "weights"
+
+
+@app.task(name="predict")
+def predict() -> str:
+    return weights.get()

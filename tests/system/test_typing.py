@@ -10,8 +10,10 @@ import pytest
 from tests.support.processes import ROOT
 
 TYPED = """
-from collections.abc import AsyncIterator, Iterator
-from aqworker import App, Job, StepFailure, group
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from aqworker import App, CurrentJob, Job, JobStatus, Middleware, StepFailure, TaskSet, group
 app = App()
 
 @app.task
@@ -35,6 +37,39 @@ def resources() -> None:
     text: str = client.get()  # wrong
     model.replaced("")  # wrong
     app.task(retyr=None)  # wrong
+
+P = ParamSpec("P")
+R = TypeVar("R")
+def with_db(function: Callable[Concatenate[bytes, P], R]) -> Callable[P, R]:
+    return lambda *args, **kwargs: function(b"", *args, **kwargs)
+
+billing = TaskSet()
+app.include(billing)
+@billing.task(supplied=["db"], aliases=["old"])
+@with_db
+def charge(db: bytes, order: int) -> str: return ""
+@billing.resource(queues=["ml"])
+def weights() -> Iterator[int]: yield 0
+halve = app.task(partial(scale.function, by=2), name="halve")
+
+class Audit(Middleware):
+    def around_run(self, job: CurrentJob) -> Generator[None, Any, None]:
+        result = yield
+        last: bool = job.is_last_attempt and job.args[0] == job.kwargs["x"] == result
+
+def view() -> None:
+    job = charge.enqueue_sync(1)
+    text: str = job.result_sync(timeout="5s")
+    status: JobStatus = job.status_sync()
+    job.revoke_sync(terminate=True)
+    job.forget_sync()
+    jobs: list[Job[float]] = app.enqueue_many_sync(crunch.call(x) for x in [1])
+    parts: list[float] = group(crunch.call(1)).enqueue_sync().result_sync()
+    app.send_sync("elsewhere", [weights.get() + 1], countdown=1).result_sync()
+    number: int = job.result_sync()  # wrong
+    charge.enqueue_sync(b"", 1)  # wrong
+    app.send_sync("elsewhere", countdwon=1)  # wrong
+    app.include(app)  # wrong
 
 async def flows() -> None:
     chain = fetch.call("a").then(scale, by=2).then(crunch.options(countdown=1)).on_error(alert)

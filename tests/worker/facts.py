@@ -10,7 +10,7 @@ from aqworker.flow_control.parking import Permit
 from aqworker.formats import records
 from aqworker.formats.message import Flow, Message, encode
 from aqworker.formats.records import Failure, JobState, record_of
-from aqworker.tasks import TaskSpec
+from aqworker.task_options import TaskSpec
 from aqworker.worker.run import outcomes
 from aqworker.worker.settle.decide import Arrival, RunEnd
 

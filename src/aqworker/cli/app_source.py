@@ -1,12 +1,13 @@
 """The options that say which app and which broker a command is about."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
@@ -28,7 +29,7 @@ class _Flags:
             "-A",
             "--app",
             metavar="MODULE[:ATTR]",
-            help="The module that holds the App. Also read from AQWORKER_APP.",
+            help="The module with the App, or MODULE:FACTORY. Also read from AQWORKER_APP.",
             rich_help_panel=_PANEL,
         ),
     ] = None
@@ -120,21 +121,34 @@ def allow_local_imports() -> None:
 
 
 def import_user_module(name: str) -> ModuleType:
-    """Import from the working directory too. A failure becomes one line that says where it was."""
+    """Import from the working directory too."""
     allow_local_imports()
-    try:
+    with _in_one_line(f"cannot import {name!r}", name):
         return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def _in_one_line(what: str, module: str) -> Iterator[None]:
+    """Turn a failure of the user's code into a message that says where it was."""
+    try:
+        yield
     except AqworkerError as error:
-        raise ImproperlyConfigured(f"cannot import {name!r}: {error}") from None
+        raise ImproperlyConfigured(f"{what}: {error}") from None
+    except SystemExit as error:
+        raise ImproperlyConfigured(
+            f"{what}: it exits with {error.code!r}. If it reads the command line, "
+            'put that part under `if __name__ == "__main__":`'
+        ) from None
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             cause = f"there is no such module in {Path.cwd()} or on Python's path"
         else:
             cause = f"{type(error).__name__}: {error}"
             last = traceback.extract_tb(error.__traceback__)[-1]
-            if not isinstance(error, SyntaxError) and "importlib" not in last.filename:
+            is_ours = "importlib" in last.filename or last.name == "_from_factory"
+            if not (isinstance(error, SyntaxError) or is_ours):
                 cause += f" ({last.filename}, line {last.lineno})"
-        raise ImproperlyConfigured(f"cannot import {name!r}: {cause}") from None
+        raise ImproperlyConfigured(f"{what}: {cause}") from None
 
 
 def _find_app(name: str, attribute: str) -> App:
@@ -144,6 +158,14 @@ def _find_app(name: str, attribute: str) -> App:
         return apps[attribute or "app"]
     if not attribute and len(set(apps.values())) == 1:
         return apps.popitem()[1]
-    wanted = f"App named {attribute!r}" if attribute else "single App"
+    function, _, arguments = attribute.partition("(")
+    if inspect.isroutine(members.get(function)):
+        if arguments.strip() not in ("", ")"):
+            raise ImproperlyConfigured(f"-A calls {function} with no arguments. Give it defaults")
+        with _in_one_line(f"cannot call {name}:{function}", name):
+            return App._from_factory(f"{name}:{function}")
+    wanted = f"App or function named {attribute!r}" if attribute else "single App"
     hint = f" Use -A {' or '.join(f'{name}:{key}' for key in apps)}" if apps else ""
+    if not (apps or attribute):
+        hint = f" If a function makes it, name that, as in -A {name}:create_app"
     raise ImproperlyConfigured(f"the module {name!r} has no {wanted}.{hint}")

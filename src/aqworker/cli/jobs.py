@@ -85,7 +85,7 @@ async def _print_result(job: Job[Any], timeout: float | None, traceback: bool) -
 
 
 def _check_name(app: App, name: str) -> None:
-    if app.tasks and name not in app.tasks:
+    if app.tasks and app._find_task(name) is None:
         hint = names.suggestion(name, app.tasks) or " Leave out -A to send it all the same."
         raise InvalidArgument(f"the app has no task named {name!r}.{hint}")
 

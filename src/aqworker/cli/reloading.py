@@ -17,7 +17,7 @@ class Changes:
 
     def __init__(self, app: App) -> None:
         self._polling = app.conf.worker_autoreload_polling or None
-        named = {*app.conf.imports, *(task.function.__module__ for task in app.tasks.values())}
+        named = {*app.conf.imports, *(each for task in app.tasks.values() for each in task.modules)}
         installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
         self._files: dict[Path, int] = {}
         for name, module in list(sys.modules.items()):

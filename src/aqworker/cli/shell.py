@@ -13,6 +13,7 @@ import typer
 
 from aqworker.cli.app_source import AppSource
 from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.tasks import Task
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
@@ -36,7 +37,7 @@ def shell(
         raise ImproperlyConfigured("IPython is not installed. Run: pip install ipython")
     app = source.load()
     tasks = {} if without_tasks else app.tasks
-    scope = {task.function.__name__: task for task in reversed(list(tasks.values()))} | {"app": app}
+    scope = {_variable(task): task for task in reversed(list(tasks.values()))} | {"app": app}
     # The loop has a thread of its own, so that connections stay alive while the prompt waits.
     with start_blocking_portal() as portal:
         try:
@@ -51,6 +52,10 @@ def _wait_for(portal: "BlockingPortal", coroutine: Any) -> Any:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C
+
+
+def _variable(task: Task[..., Any]) -> str:
+    return getattr(task.function, "__name__", task.name.rpartition(".")[2])
 
 
 def _run_ipython(scope: dict[str, Any], portal: "BlockingPortal") -> None:

@@ -1,12 +1,10 @@
-"""Rules for the names of jobs, queues, tasks and modules."""
+"""Rules for the names of jobs, queues and tasks."""
 
 import difflib
 import hashlib
 import json
 import re
-import sys
 from collections.abc import Iterable
-from pathlib import Path
 
 MAX_NAME_BYTES = 200
 
@@ -21,6 +19,14 @@ def name(value: object) -> str:
     if not 0 < (length := len(value.encode())) <= MAX_NAME_BYTES:
         raise ValueError(f"must be 1 to {MAX_NAME_BYTES} bytes long, not {length}")
     return str.__str__(value)  # a StrEnum member becomes its plain value
+
+
+def one_or_more(value: object) -> tuple[str, ...]:
+    """Check a list of names. A lone name counts as a list of one."""
+    listed = [value] if isinstance(value, str) else value
+    if not isinstance(listed, Iterable):
+        raise ValueError(f"must be a list of names, not {value!r}")
+    return tuple(dict.fromkeys(map(name, listed)))
 
 
 def slug(text: str) -> str:
@@ -45,14 +51,3 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" if one of `known` is close, and otherwise nothing."""
     close = difflib.get_close_matches(wrong, list(known), n=1, cutoff=0.55)
     return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def importable_name(module: str) -> str:
-    """Return the name that other processes know a module by, even if it runs as `__main__` here."""
-    if module not in ("__main__", "__mp_main__"):
-        return module
-    main = sys.modules[module]
-    if main.__spec__ is not None:
-        return main.__spec__.name
-    path = getattr(main, "__file__", None)
-    return Path(path).stem if path else module

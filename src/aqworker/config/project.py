@@ -110,7 +110,7 @@ class Project:
         return [*signed, *existing, *reversed(free), *homes, self._cwd][0]
 
     def _folder_by_cwd(self) -> Path:
-        above = list(_upwards(self._cwd))
+        above = list(upwards(self._cwd))
         ours = [
             folder
             for at, folder in enumerate(above)
@@ -141,7 +141,7 @@ class Project:
                 folders += itertools.islice(plain, max(0, _MAX_SEARCHED - len(folders)))
 
 
-def _upwards(start: Path) -> Iterator[Path]:
+def upwards(start: Path) -> Iterator[Path]:
     """Yield a folder and its parents up to a project's root, but not a home or sticky folder."""
     home = Path(os.path.expanduser("~")).resolve()  # noqa: PTH111 (which may raise)
     for folder in (start, *start.parents):
@@ -153,7 +153,7 @@ def _upwards(start: Path) -> Iterator[Path]:
 
 
 def _up_to_root(start: Path) -> list[Path]:
-    folders = list(_upwards(start))
+    folders = list(upwards(start))
     return folders if _is_root(folders[-1]) else []
 
 

@@ -42,6 +42,8 @@ class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
 
     id: _Name
     task: _Name
+    sent_as: _Name | None = None
+    """The alias that the sender used, once a worker has put the task's own name in `task`."""
     args: Raw = NO_ARGS
     kwargs: Raw = NO_KWARGS
     token: Annotated[str, Meta(pattern="^[0-9a-f]{0,32}\\Z")] = ""

@@ -114,7 +114,7 @@ def record_of(
         v=VERSION,
         id=message.id,
         token=message.token,
-        task=message.task,
+        task=message.sent_as or message.task,  # the name by which its sender can decode the result
         state=state,
         step=_FIRST_WORKER_STEP + message.turn if step is None else step,
         at=time.time(),

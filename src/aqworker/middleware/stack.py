@@ -3,12 +3,12 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from aqworker.config.plugins import require_extra
 from aqworker.config.settings import Settings
-from aqworker.context import CurrentJob, Declaration
+from aqworker.context import CurrentJob, TaskInfo
 from aqworker.errors import EnqueueFailed, ImproperlyConfigured, Reject, RetryLater
 from aqworker.formats.message import Message
 from aqworker.formats.records import Failure
@@ -22,8 +22,8 @@ Returns = Callable[[object], None]
 
 
 class Stack:
-    def __init__(self, tasks: Mapping[str, Declaration]) -> None:
-        self._tasks = tasks
+    def __init__(self, find_task: Callable[[str], TaskInfo | None]) -> None:
+        self._find_task = find_task
         self.layers: list[Middleware] = []
         """From the outermost. Where there is none, callers skip the stack altogether."""
         self.added: list[Middleware] = []
@@ -55,7 +55,7 @@ class Stack:
         return [type(each).__qualname__ for each in self.added]
 
     def new_job(self, message: Message, queue: str) -> NewJob:
-        return NewJob(message, queue, self._tasks.get(message.task))
+        return NewJob(message, queue, self._find_task(message.task))
 
     @contextlib.contextmanager
     def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:

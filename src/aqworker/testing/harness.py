@@ -175,7 +175,7 @@ class Harness:
 
     async def _until_idle(self, worker: "Worker") -> None:
         assert worker.parts is not None
-        held_runs, consumers = worker.parts.held_runs, worker.parts.queue_consumers
+        held_runs, loader = worker.parts.held_runs, worker.parts.loader
         deadline = time.monotonic() + self.timeout
         while (remaining := self._reader.remaining()).busy or held_runs.running():
             if worker.stopping:
@@ -183,7 +183,7 @@ class Harness:
             if time.monotonic() > deadline:
                 running = ", ".join(map(str, held_runs.running())) or "none just now"
                 raise TimeoutError(f"tasks were left after {self.timeout:g} s. Running: {running}")
-            await consumers.add_queues(remaining.queues)
+            await loader.add_queues(remaining.queues)
             await asyncio.sleep(_POLL)
         return await worker.parts.settler.flush()
 

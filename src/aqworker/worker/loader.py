@@ -1,15 +1,16 @@
-"""Making a worker ready for its app's tasks, at the start and again after `pool_restart`."""
+"""Making a worker ready for its app's tasks, at the start, for new queues and after a reload."""
 
+import asyncio
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from aqworker.app import App
-from aqworker.client import lanes
 from aqworker.config import plugins
 from aqworker.errors import InvalidArgument, no_store
 from aqworker.flow_control.limiter import Limiter
+from aqworker.registry import TaskSet
 from aqworker.worker.fetch.capacity import Capacity
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.loaded_tasks import LoadedTasks
@@ -25,6 +26,7 @@ class Loader:
     capacity: Capacity
     limiter: Limiter
     on_fatal: Callable[[Exception], None]
+    _adding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
     def load_tasks(self) -> None:
         self.tasks.load()
@@ -33,10 +35,31 @@ class Loader:
                 raise no_store(f"{limited[0]}: a Limit")
             self.limiter.in_use.set()
         self.held_runs.apply_rate_limits()
-        self.capacity.pool.load(self.tasks.on_track(lanes.POOL))
+        self.capacity.pool.load(self.tasks.app, self.tasks.queues)
 
     async def open_resources(self) -> None:
         await self.resources.open(self.tasks.resources_in_worker(), self._on_broken_resource)
+
+    async def add_queues(self, queues: Collection[str]) -> None:
+        """Consume more queues, once the resources that name them are open."""
+        tasks, pool = self.tasks, self.capacity.pool
+        resources = tasks.app.resources.values()
+        async with self._adding:
+            before = tasks.queues
+            new = [each for each in resources if each.is_for(queues) and not each.is_for(before)]
+            in_pool = any(each.in_pool for each in new)
+            if in_pool:
+                await pool.check(tasks.app, {*before, *queues})
+            tasks.queues = {*before, *queues}
+            try:
+                if new:
+                    await self.open_resources()
+            except BaseException:
+                tasks.queues = before
+                raise
+            if in_pool:
+                pool.load(tasks.app, tasks.queues)
+        await self.capacity.consumers.add_queues(list(queues))
 
     async def reload(self, modules: list[str] | None, again: bool) -> None:
         """Import modules, by default the tasks' own, and with `again` those imported already."""
@@ -46,24 +69,27 @@ class Loader:
         custom = settings.worker_reloader
         reloader = plugins.load("worker_reloader", custom) if custom else importlib.reload
         if modules is None:
-            own = [each.declared.function.__module__ for each in tasks.values()]
+            own = [module for each in tasks.values() for module in each.declared.modules]
             modules = [*dict.fromkeys(m for m in (*settings.imports, *own) if m != "__main__")]
         importlib.invalidate_caches()
-        apps = set(App.instances)
+        apps, sets = set(App.instances), set(TaskSet.instances)
         for name in modules:
             if name not in sys.modules:
                 importlib.import_module(name)
             elif again:
                 reloader(sys.modules[name])
         # A module that declares the app has just declared it anew, with the new tasks.
-        for app in set(App.instances) - apps:
+        made = [App._from_factory(tasks.app._factory)] if tasks.app._factory else None
+        for app in made or set(App.instances) - apps:
             if app.name == tasks.app.name:
                 app.conf.update(**dataclasses.asdict(tasks.app.conf))
                 tasks.app = app
+        for task_set in set(TaskSet.instances) - sets:
+            if task_set.tasks.keys() & tasks.keys() and task_set not in tasks.app._task_sets:
+                tasks.app.include(task_set)
         settings.imports = (*settings.imports, *modules)
         # If the code on disk is broken, this raises and the old children stay.
-        pooled = [each for each in tasks.app.tasks.values() if each.spec.track == lanes.POOL]
-        await self.capacity.pool.check(pooled)
+        await self.capacity.pool.check(tasks.app, tasks.queues)
         await self.open_resources()
         self.load_tasks()
         self.capacity.apply()

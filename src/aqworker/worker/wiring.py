@@ -71,7 +71,7 @@ class Parts:
         status_writer = StatusWriter(backend, settings)
         hooks = app.middleware
         hooks.follow(settings)
-        self._pool = pool = choose_pool(app, settings, hooks)
+        self._pool = pool = choose_pool(settings, hooks)
         self.tasks = tasks = LoadedTasks(app, settings, pool.can_stop)
         path = settings.worker_state_db
         state_file = StateFile(node.expand_path(path, worker.hostname)) if path else None
@@ -121,7 +121,7 @@ class Parts:
             broker, settings, held_runs, self._triage.admit, tasks.check_queue, outages, supervisor
         )
         self.capacity = capacity = Capacity(settings, tasks, pool, held_runs.slots, consumers)
-        self._loader = Loader(tasks, self._resources, held_runs, capacity, limiter, worker.fail)
+        self.loader = Loader(tasks, self._resources, held_runs, capacity, limiter, worker.fail)
 
         # Observe, and obey commands.
         clock = LogicalClock()
@@ -139,7 +139,7 @@ class Parts:
         )
         self._first_arguments = commands.first_arguments(
             CommandWorker(self.stats, worker.stop),
-            *(settings, tasks, self._loader, consumers, capacity, held_runs, self.revoker),
+            *(settings, tasks, self.loader, consumers, capacity, held_runs, self.revoker),
             *(self.presence, identity, clock, self.stats),
         )
         self.health = Health(
@@ -150,9 +150,10 @@ class Parts:
         """Parts stop in the reverse of this order, so control and settling outlive running."""
         cleanup.push_async_callback(self.presence.close)
         cleanup.push_async_callback(self.responder.close)
-        self._loader.load_tasks()
+        self.tasks.queues = set(queues)
+        self.loader.load_tasks()
         cleanup.push_async_callback(self._resources.close)
-        await self._loader.open_resources()
+        await self.loader.open_resources()
         cleanup.push_async_callback(self._threads.close)
         await self._threads.start(0)
         cleanup.push_async_callback(self._pool.close)

@@ -34,7 +34,10 @@ class Unresolved:
 
 def signature_of(function: Callable[..., object]) -> inspect.Signature:
     """Like `inspect.signature`, but an annotation may name something that is not defined."""
-    return _signature(_declared(function))
+    try:
+        return _signature(_declared(function))
+    except ValueError:  # it tells none, as some built-ins and asgiref's `async_to_sync` do
+        return _signature(lambda *args, **kwargs: None)
 
 
 def resolved_signature(

@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from aqworker.config.names import importable_name
+from aqworker.config.origins import importable_name
 from aqworker.formats.codec import models
 from aqworker.formats.codec.annotations import field_hints
 from aqworker.formats.codec.scalars import SCALARS

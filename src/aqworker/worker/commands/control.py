@@ -10,7 +10,7 @@ from aqworker.drivers.broker import Binding
 from aqworker.errors import InvalidArgument, read
 from aqworker.formats import revocations
 from aqworker.formats.message import Stamp
-from aqworker.tasks import rate_text
+from aqworker.task_options import rate_text
 from aqworker.worker.commands.inspection import CommandWorker
 from aqworker.worker.fetch.capacity import Capacity
 from aqworker.worker.fetch.queue_consumers import QueueConsumers
@@ -103,20 +103,21 @@ def time_limit(
 
 @control
 async def add_consumer(
-    consumers: QueueConsumers,
+    loader: Loader,
     queue: str,
     exchange: str | None = None,
     exchange_type: str = "direct",
     routing_key: str | None = None,
 ) -> str:
     """Start taking from a queue. On RabbitMQ, also bind it to an exchange."""
+    consumers = loader.capacity.consumers
     consumers.check_queue(queue)
     if exchange is not None:
         key = queue if routing_key is None else routing_key
         await consumers.bind(queue, Binding(exchange, exchange_type.strip().lower(), key))
     elif routing_key is not None:
         raise InvalidArgument("routing_key needs an exchange")
-    await consumers.add_queues([queue])
+    await loader.add_queues([queue])
     return f"add consumer {queue}"
 
 

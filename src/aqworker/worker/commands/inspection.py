@@ -26,7 +26,7 @@ from aqworker.control.shapes import (
 from aqworker.errors import InvalidArgument
 from aqworker.formats import revocations
 from aqworker.runtime.timing import LogicalClock
-from aqworker.tasks import TaskSpec
+from aqworker.task_options import TaskSpec
 from aqworker.worker.fetch.capacity import Capacity
 from aqworker.worker.fetch.queue_consumers import QueueConsumers
 from aqworker.worker.observe.task_events import recap

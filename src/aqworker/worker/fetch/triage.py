@@ -45,6 +45,8 @@ class Triage:
             message = decode(delivery.body)
         except Undecodable as error:
             return self.settler.submit(reservation, None, decide.undecodable(delivery, error))
+        if message.task in self.tasks.aliases:
+            self._rename(message, delivery.lane.queue)
         if message.task in self.tasks.hidden:  # which a sender by name cannot know
             message.hidden = True
         reservation.stored = stored = message.tracked and self.backend.store.keeps_records
@@ -57,6 +59,13 @@ class Triage:
         ):
             return self._to_look_up.add((reservation, message))
         return self._route(reservation, message)
+
+    def _rename(self, message: Message, queue: str) -> None:
+        """From here on the job has one name, so that one Limit covers the task and its aliases."""
+        if message.waited:
+            self.limiter.free(parking.permit_kept_for(queue, message))
+        message.sent_as = message.sent_as or message.task
+        message.task, message.waited = self.tasks.aliases[message.task], False
 
     async def _look_up(self, batch: Sequence[tuple[Reservation, Message]]) -> None:
         """Ask the servers which of these jobs have been revoked or purged, or have ended."""

@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from aqworker.app import App
-from aqworker.config import names
 from aqworker.config.credentials import Credentials
+from aqworker.config.origins import importable_name
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
 from aqworker.formats.records import clip
 from aqworker.middleware import Stack
+from aqworker.registry import Registry, TaskSet
 from aqworker.resources import Resource
 from aqworker.tasks import Task
 from aqworker.worker.observe.logs import all_loggers
@@ -31,8 +32,8 @@ def setup_for(
     settings: Settings,
     middleware: Stack,
 ) -> bytes:
-    modules = [*settings.imports, *(task.function.__module__ for task in tasks)]
-    modules += [each.module for each in resources if each.module]
+    declared: list[Task[..., Any] | Resource[Any]] = [*tasks, *resources]
+    modules = [*settings.imports, *(module for each in declared for module in each.modules)]
     script = None
     if "__main__" in modules and sys.modules["__main__"].__spec__ is None:
         script = getattr(sys.modules["__main__"], "__file__", None)
@@ -45,15 +46,16 @@ def setup_for(
     values["broker_url"] = settings.broker_url or str(settings.broker)
     if settings.redis_address_remap:
         module, colon, function = settings.redis_address_remap.partition(":")
-        values["redis_address_remap"] = f"{names.importable_name(module)}{colon}{function}"
+        values["redis_address_remap"] = f"{importable_name(module)}{colon}{function}"
     providers = {name: each for name, each in values.items() if isinstance(each, Credentials)}
     setup = Setup(
         app=app.name,
+        factory=app._factory,
         middleware=middleware.names(),
         tasks=[task.name for task in tasks],
         resources=[each.name for each in resources],
-        modules=list(dict.fromkeys(map(names.importable_name, modules))),
-        main=names.importable_name("__main__") if "__main__" in modules else None,
+        modules=list(dict.fromkeys(map(importable_name, modules))),
+        main=importable_name("__main__") if "__main__" in modules else None,
         script=script,
         settings=values | {name: each.reference for name, each in providers.items()},
         own_providers=[name for name, each in providers.items() if each.reference is None],
@@ -67,8 +69,7 @@ def load_app(setup: Setup) -> App:
         _import_main(setup.main, setup.script)
     for module in setup.modules:
         importlib.import_module(module)
-    candidates = [app for app in App.instances if app.name == setup.app] or [App()]
-    app = min(candidates, key=lambda app: len(set(setup.tasks) - app.tasks.keys()))
+    app = App._from_factory(setup.factory) if setup.factory else _find_app(setup)
     for name in setup.tasks:
         if name not in app.tasks:
             raise ImproperlyConfigured(
@@ -83,6 +84,21 @@ def load_app(setup: Setup) -> App:
     providers = {name: getattr(app.conf, name) or _no_provider for name in setup.own_providers}
     app.conf.update(**setup.settings | providers)
     app.middleware.follow(app.conf)
+    return app
+
+
+def _find_app(setup: Setup) -> App:
+    """A function may have made the worker's app and included its sets. Importing does neither."""
+
+    def declared(registry: Registry) -> set[str]:
+        return {*registry.tasks, *(each.name for each in registry.resources.values())}
+
+    wanted = {*setup.tasks, *setup.resources}
+    candidates = [app for app in App.instances if app.name == setup.app] or [App(setup.app)]
+    app = min(candidates, key=lambda app: len(wanted - declared(app)))
+    for task_set in list(TaskSet.instances):
+        if declared(task_set) & (wanted - declared(app)):
+            app.include(task_set)
     return app
 
 

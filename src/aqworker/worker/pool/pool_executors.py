@@ -2,16 +2,14 @@
 
 import contextvars
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection
 from importlib.metadata import entry_points
-from typing import Any
 
 from aqworker.app import App
 from aqworker.config import names, plugins
 from aqworker.config.settings import Settings
 from aqworker.errors import ImproperlyConfigured
 from aqworker.middleware import Stack
-from aqworker.tasks import Task
 from aqworker.worker.pool.process_pool import ProcessPool
 from aqworker.worker.pool.thread_pool import Pool, SoloPool, ThreadPool
 from aqworker.worker.run.attempts import of_plain_call
@@ -44,10 +42,10 @@ class InProcessExecutor:
         self._middleware = middleware
         self._pool: Pool | None = None
 
-    def load(self, tasks: Sequence[Task[..., Any]]) -> None:
+    def load(self, app: App, queues: Collection[str]) -> None:
         """Only a pool of processes has to be told which tasks it runs."""
 
-    async def check(self, tasks: Sequence[Task[..., Any]]) -> None:
+    async def check(self, app: App, queues: Collection[str]) -> None:
         """Only a pool of processes can fail to import tasks."""
 
     async def start(self, size: int) -> None:
@@ -79,10 +77,10 @@ class InProcessExecutor:
 PoolExecutor = ProcessPool | InProcessExecutor
 
 
-def choose_pool(app: App, settings: Settings, middleware: Stack) -> PoolExecutor:
+def choose_pool(settings: Settings, middleware: Stack) -> PoolExecutor:
     choice = settings.worker_pool
     if choice.lower() in _PROCESSES:
-        return ProcessPool(app, settings, middleware)
+        return ProcessPool(settings, middleware)
     for setting in ("worker_max_tasks_per_child", "worker_max_memory_per_child"):
         if getattr(settings, setting) is not None:
             raise ImproperlyConfigured(f"{setting} needs the processes pool, not {choice}")

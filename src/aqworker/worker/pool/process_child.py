@@ -35,7 +35,7 @@ def serve(parent: Parent) -> None:
             child = _Child(parent, app := load_app(setup), setup)
             values = cleanup.enter_context(resources.ResourceValues().shared())
             for resource in app.resources.values():
-                if resource.in_pool and resource.needs_opening(values):
+                if resource.name in setup.resources and resource.needs_opening(values):
                     cleanup.enter_context(resource.opened(values))
         except BaseException as error:
             cleanup.close()  # first, since the answer gets this process killed

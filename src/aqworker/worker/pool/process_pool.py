@@ -5,19 +5,18 @@ import contextlib
 import functools
 import logging
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
 
 from msgspec import Raw
 
 from aqworker.app import App
+from aqworker.client import lanes
 from aqworker.config.settings import Settings
 from aqworker.errors import ImproperlyConfigured, raise_first
 from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
 from aqworker.middleware import Stack
 from aqworker.runtime.timing import spawn, stop
-from aqworker.tasks import Task
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_handle import EXIT_GRACE, Child, ChildDied
 from aqworker.worker.pool.child_setup import setup_for
@@ -39,9 +38,8 @@ class ProcessPool:
     can_stop = True
     fixed_size = None
 
-    def __init__(self, app: App, settings: Settings, middleware: Stack) -> None:
+    def __init__(self, settings: Settings, middleware: Stack) -> None:
         self.size = 0
-        self._app = app
         self._settings = settings
         self._middleware = middleware
         self._setup = b""
@@ -69,11 +67,10 @@ class ProcessPool:
             self._keepers[index] = spawn(self._keep(index))
         self._review_idle()
 
-    async def check(self, tasks: Sequence[Task[..., Any]]) -> None:
-        """Raise ImproperlyConfigured if a new child could not import these tasks."""
-        if not tasks:
+    async def check(self, app: App, queues: Collection[str]) -> None:
+        """Raise ImproperlyConfigured if a new child could not get ready for these queues."""
+        if not (setup := self._setup_for(app, queues)):
             return
-        setup = self._setup_for(tasks)
         child = Child(0, _ENTRY)
         try:
             await child.set_up(setup)
@@ -81,16 +78,16 @@ class ProcessPool:
             child.kill()
             await asyncio.wait([child.ended])
 
-    def load(self, tasks: Sequence[Task[..., Any]]) -> None:
-        """Replace each child, once it is idle, with one that has imported these tasks."""
-        self._setup = self._setup_for(tasks)
+    def load(self, app: App, queues: Collection[str]) -> None:
+        """Replace each child, once it is idle, with one that is ready for these queues."""
+        self._setup = self._setup_for(app, queues)
         self._outdated = set(self._children.values())
         self._review_idle()
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
         child = await self._acquire()
         child.on_note, run.pid = functools.partial(_on_note, run), child.pid
-        request = protocol.Start(Raw(run.reservation.delivery.body), run.queue, begin(run))
+        request = protocol.Start(Raw(run.body), run.queue, begin(run))
         try:
             return protocol.decode_outcome(await child.ask(encode(request)))
         except ChildDied as death:
@@ -123,9 +120,12 @@ class ProcessPool:
             for child in children:
                 child.kill()
 
-    def _setup_for(self, tasks: Sequence[Task[..., Any]]) -> bytes:
-        resources = [each for each in self._app.resources.values() if each.in_pool]
-        return setup_for(self._app, tasks, resources, self._settings, self._middleware)
+    def _setup_for(self, app: App, queues: Collection[str]) -> bytes:
+        tasks = [each for each in app.tasks.values() if each.spec.track == lanes.POOL]
+        resources = [
+            each for each in app.resources.values() if each.in_pool and each.is_for(queues)
+        ]
+        return setup_for(app, tasks, resources, self._settings, self._middleware) if tasks else b""
 
     def _report_for_child(self, error: BaseException) -> None:
         """A child that is killed cannot tell its middleware, so ours hears of the attempt."""

@@ -12,6 +12,7 @@ from aqworker.worker.run.outcomes import OwnOutcome
 
 class Setup(Struct):
     app: str
+    factory: str | None
     middleware: list[str]
     tasks: list[str]
     resources: list[str]

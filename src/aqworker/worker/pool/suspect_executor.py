@@ -160,7 +160,7 @@ class _Cell:
             self.child.dismiss()
 
     async def execute(self, run: Run, soft_limit: float | None, patience: float) -> Outcome:
-        child, serial, body = self.child, next(self._serials), run.reservation.delivery.body
+        child, serial, body = self.child, next(self._serials), run.body
         assert child is not None
         ended: asyncio.Future[Outcome] = self._loop.create_future()
         self._running[serial] = run, ended

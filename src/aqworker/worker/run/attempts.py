@@ -1,7 +1,9 @@
 """One attempt, in whichever process: from a message, through the middleware, to an outcome."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from aqworker.config import units
@@ -31,6 +33,7 @@ from aqworker.worker.run.outcomes import (
 _NOTHING_KEPT = Returned()
 _NO_BLOCK = nullcontext()
 _NO_MIDDLEWARE = nullcontext(lambda value: None)
+_LAZY = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType})
 _SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)
 
 
@@ -44,6 +47,8 @@ def arguments() -> Decoded:
 
 
 def of_value(task: Task[..., Any], message: Message, value: object, settings: Settings) -> Returned:
+    if type(value) in _LAZY:
+        _refuse_if_unrun(task, value)
     ignore = task.spec.ignore_result
     ignored = settings.task_ignore_result if ignore is None else ignore
     if not message.tracked or (ignored and not message.flows):
@@ -52,6 +57,19 @@ def of_value(task: Task[..., Any], message: Message, value: object, settings: Se
         return Returned(task.codec.encode_result(value, settings.max_message_size))
     except Exception as error:
         raise BadData(error) from None
+
+
+def _refuse_if_unrun(task: Task[..., Any], value: object) -> None:
+    """No declaration shows that a wrapper passes on what it should have awaited or iterated."""
+    if inspect.iscoroutine(value):
+        value.close()
+        cure = "Await it, and make any wrapper around the task an async def"
+    elif inspect.isasyncgen(value) or inspect.isgeneratorfunction(inspect.unwrap(task.function)):
+        cure = "Return a list instead"
+    else:
+        return
+    what = type(value).__name__.replace("async_", "")
+    raise BadData(InvalidArgument(f"{task.name} returned a {what}, which never ran. {cure}"))
 
 
 def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:

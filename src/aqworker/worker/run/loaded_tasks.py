@@ -10,7 +10,8 @@ from aqworker.config import names
 from aqworker.config.settings import Settings
 from aqworker.errors import ImproperlyConfigured, InvalidArgument
 from aqworker.resources import Resource
-from aqworker.tasks import Task, TaskSpec
+from aqworker.task_options import TaskSpec
+from aqworker.tasks import Task
 
 logger = logging.getLogger("aqworker")
 
@@ -37,7 +38,11 @@ class LoadedTasks(dict[str, LoadedTask]):
         self.settings = settings
         self._can_stop = {"loop": True, "thread": False, "process": pool_can_stop}
         self.hidden: set[str] = set()
-        """The tasks whose arguments are kept from operators."""
+        """The tasks whose arguments are kept from operators, by name and by alias."""
+        self.aliases: dict[str, str] = {}
+        """The name that each alias stands for."""
+        self.queues: set[str] = set()
+        """Every queue that the worker has consumed, which decides the resources that it opens."""
 
     def load(self) -> None:
         """Take in the app's tasks, in place of any others of the same names."""
@@ -49,7 +54,11 @@ class LoadedTasks(dict[str, LoadedTask]):
             loaded.declared, loaded.spec = task, spec
             loaded.stoppable = self._can_stop[spec.executor]
             loaded.amend()
-        self.hidden = {name for name, each in self.items() if each.declared.hides_arguments}
+        self.aliases = dict(self.app._aliases)
+        for alias in self.aliases:
+            self.pop(alias, None)  # a reload has renamed it
+        hiding = [each.spec for each in self.values() if each.declared.hides_arguments]
+        self.hidden = {name for spec in hiding for name in (spec.name, *spec.aliases)}
         threaded = [spec.name for spec in specs if spec.executor == "thread"]
         if threaded and (self.settings.task_time_limit or self.settings.task_soft_time_limit):
             logger.warning(
@@ -58,7 +67,7 @@ class LoadedTasks(dict[str, LoadedTask]):
             )
 
     def find(self, name: str) -> LoadedTask:
-        if name not in self:
+        if (name := self.aliases.get(name, name)) not in self:
             raise InvalidArgument(f"unknown task {name!r}.{names.suggestion(name, self)}")
         return self[name]
 
@@ -75,7 +84,8 @@ class LoadedTasks(dict[str, LoadedTask]):
 
     def resources_in_worker(self) -> list[Resource[Any]]:
         pool_too = any(self.runs_in_worker(each.spec) for each in self.on_track(lanes.POOL))
-        return [each for each in self.app.resources.values() if each.in_worker or pool_too]
+        wanted = [each for each in self.app.resources.values() if each.is_for(self.queues)]
+        return [each for each in wanted if each.in_worker or pool_too]
 
     def _resolve(self, spec: TaskSpec) -> TaskSpec:
         settings = self.settings

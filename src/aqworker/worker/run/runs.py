@@ -9,9 +9,9 @@ from typing import Protocol
 
 from aqworker.errors import TimeLimitExceeded
 from aqworker.flow_control.parking import Permit
-from aqworker.formats.message import Message
+from aqworker.formats.message import Message, encode
 from aqworker.formats.records import Progress
-from aqworker.tasks import TaskSpec
+from aqworker.task_options import TaskSpec
 from aqworker.worker import suspects
 from aqworker.worker.reservations import Reservation
 from aqworker.worker.run.loaded_tasks import LoadedTask
@@ -56,6 +56,11 @@ class Run:
     @property
     def queue(self) -> str:
         return self.reservation.delivery.lane.queue
+
+    @property
+    def body(self) -> bytes:
+        """The message, encoded for a child process."""
+        return encode(self.message) if self.message.sent_as else self.reservation.delivery.body
 
     def waited(self) -> float | None:
         """The seconds since it was due, by the sender's clock and this one. None if unknown."""

@@ -24,7 +24,7 @@ from aqworker.flow_control.parking import Permit, permit_kept_for
 from aqworker.formats import records
 from aqworker.formats.message import Message, Undecodable, decode, encode, new_id
 from aqworker.formats.records import DeathReason, Failure, JobState, Progress, Record, record_of
-from aqworker.tasks import TaskSpec
+from aqworker.task_options import TaskSpec
 from aqworker.worker import suspects
 from aqworker.worker.run import outcomes
 from aqworker.worker.settle import verdicts

@@ -1,0 +1,82 @@
+"""Which module declares a thing, and what other processes call that module."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+
+from aqworker.config.project import upwards
+
+_MAIN = ("__main__", "__mp_main__")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Origin:
+    """Where a task, a resource, a schedule or a command was declared."""
+
+    module: str
+    """What another process must import to make the same declaration."""
+    execution: CodeType | None
+    """The module's top-level code. Each import, reload and notebook cell has its own."""
+    file: Path | None
+    """None at a prompt or in a notebook."""
+
+    @classmethod
+    def here(cls) -> "Origin":
+        """Return the module that is being imported, which may declare through any helper."""
+        frames = list(_callers_frames())
+        top = next((each for each in frames if each.f_code.co_name == "<module>"), None)
+        # Everything is called from the main program, so that alone makes it no origin.
+        is_import = top and _name_of(top) not in _MAIN and _name_of(top) in sys.modules
+        frame = top if top and is_import else frames[0]
+        file = frame.f_globals.get("__file__")
+        path = Path(file).resolve() if file and file != "<stdin>" else None
+        return cls(_name_of(frame), top.f_code if top else None, path)
+
+    def repeats(self, earlier: "Origin") -> bool:
+        """Whether one module has run twice: it was reloaded, or is both imported and `__main__`."""
+        return self.file == earlier.file and self.execution is not earlier.execution
+
+
+def importable_name(module: str) -> str:
+    """Return the name that other processes know a module by, even if it runs as `__main__` here."""
+    if module not in _MAIN:
+        return module
+    main = sys.modules[module]
+    if main.__spec__ is not None:
+        return main.__spec__.name
+    path = getattr(main, "__file__", None)
+    return _name_of_script(path) if path else module
+
+
+@functools.cache  # so that a later chdir cannot give one module two names
+def _name_of_script(path: str) -> str:
+    """Name a script as `aqworker -A` would import it from the same working directory."""
+    folder, cwd = Path(path).parent.resolve(), Path.cwd()
+    roots = [Path(each).resolve() for each in sys.path]
+    if folder in roots:
+        roots.remove(folder)  # Python puts every script's folder there
+    above = [folder, *folder.parents]
+    outside = next((each for each in above if not (each / "__init__.py").exists()), folder)
+    if outside in roots:
+        root = outside
+    elif outside != folder:
+        root = cwd if cwd in above[: above.index(outside)] else outside
+    else:  # a namespace package, or no package
+        root = next((each for each in upwards(folder) if each in (cwd, *roots)), folder)
+    packages = folder.relative_to(root).parts
+    return ".".join([*(packages if all(map(str.isidentifier, packages)) else ()), Path(path).stem])
+
+
+def _callers_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if _name_of(frame).partition(".")[0] != "aqworker" or frame.f_back is None:
+            yield frame
+        frame = frame.f_back
+
+
+def _name_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "__main__"))

@@ -1,0 +1,148 @@
+"""The options of `@app.task()`, and checking them against the function."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict
+
+from aqworker.client import lanes
+from aqworker.client.options import readers_of
+from aqworker.config import callables, names, units
+from aqworker.config.origins import importable_name
+from aqworker.errors import ImproperlyConfigured, read
+from aqworker.flow_control.limit import Limit
+from aqworker.formats.codec import signature_of
+from aqworker.retry import Retry
+
+Executor = Literal["loop", "thread", "process"]
+
+
+class TaskOptions(TypedDict, total=False):
+    """The keywords of `@app.task()`."""
+
+    name: str | None
+    """The task's name in messages. By default `module.function`."""
+    aliases: Iterable[str] | None
+    """Earlier names of the task. A worker also runs the jobs that were sent under those."""
+    supplied: Iterable[str] | None
+    """Parameters that a decorator fills in, so that senders leave them out."""
+    queue: str | None
+    """The queue that it is sent to. By default that of its route, or `task_default_queue`."""
+    retry: Retry | None
+    """Which exceptions are retried, and how often. By default none is."""
+    soft_time_limit: units.Duration | None
+    """When to raise SoftTimeLimitExceeded inside the task."""
+    time_limit: units.Duration | None
+    """When to cancel the coroutine or kill the process."""
+    executor: Literal["thread", "process"] | None
+    """Where a plain function runs. By default in the process pool."""
+    ignore_result: bool | None
+    """Whether to store no state or result for its jobs."""
+    rate_limit: str | float | None
+    """How often each worker may start it, such as `"200/m"`."""
+    limit: Limit | None
+    """How many may run at once, and how often one may start, across all workers."""
+    acks_late: bool | None
+    """With False, a job runs at most once. If its worker is lost, it becomes a dead letter."""
+    hide_arguments: bool | None
+    """Keep its arguments out of events, the monitors and the replies to inspect commands."""
+
+
+def _instance_of(cls: type, example: str) -> Callable[[object], object]:
+    def check(value: object) -> object:
+        if not isinstance(value, cls):
+            raise ValueError(f"must be {example}, not {value!r}")
+        return value
+
+    return check
+
+
+def _executor(value: object) -> object:
+    if value not in ("thread", "process"):
+        raise ValueError(f"must be 'thread' or 'process', not {value!r}")
+    return value
+
+
+def rate_text(value: object) -> str | None:
+    return str(value).strip() if units.rate(value) else None
+
+
+_flag = _instance_of(bool, "True or False")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskSpec:
+    """A task's checked declaration."""
+
+    name: Annotated[str, names.name]
+    executor: Annotated[Executor, _executor]
+    aliases: Annotated[tuple[str, ...], names.one_or_more] = ()
+    supplied: Annotated[tuple[str, ...], names.one_or_more] = ()
+    queue: Annotated[str | None, names.name] = None
+    retry: Annotated[Retry | None, _instance_of(Retry, "a policy such as Retry(attempts=3)")] = None
+    soft_time_limit: Annotated[float | None, units.positive_seconds] = None
+    time_limit: Annotated[float | None, units.positive_seconds] = None
+    ignore_result: Annotated[bool | None, _flag] = None
+    rate_limit: Annotated[str | None, rate_text] = None
+    limit: Annotated[Limit | None, _instance_of(Limit, "a Limit(concurrency=..., rate=...)")] = None
+    acks_late: Annotated[bool | None, _flag] = None
+    hide_arguments: Annotated[bool, _flag] = False
+
+    @property
+    def track(self) -> str:
+        return lanes.POOL if self.executor == "process" else lanes.INLINE
+
+    @classmethod
+    def of(cls, function: Callable[..., object], given: Mapping[str, object]) -> "TaskSpec":
+        if not callable(function) or isinstance(function, type):
+            raise ImproperlyConfigured(
+                f"@app.task takes a function, not {function!r}. Options go by keyword"
+            )
+        own_names = _own_names(function)
+        label = own_names[0] if own_names else callables.describe(function)
+        values: dict[str, Any] = {"executor": "loop" if callables.is_async(function) else "process"}
+        readers = readers_of(cls)
+        for option, value in given.items():
+            if option not in readers:
+                hint = names.suggestion(option, readers)
+                raise ImproperlyConfigured(f"{label}: {option!r} is not a task option.{hint}")
+            if value is not None:
+                reader = readers[option]
+                values[option] = read(f"{label}: {option}", reader, value, ImproperlyConfigured)
+        if "name" not in values:
+            if not own_names:
+                raise ImproperlyConfigured(f"{label} has no name of its own. Give it name=")
+            values |= {"name": label, "aliases": (*values.get("aliases", ()), *own_names[1:])}
+        spec = cls(**values)
+        if problem := spec._problem(function):
+            raise ImproperlyConfigured(f"{label}: {problem}")
+        return spec
+
+    def _problem(self, function: Callable[..., object]) -> str | None:
+        if callables.is_generator(function) or callables.is_async_generator(function):
+            return "a generator cannot be a task. Return a list instead"
+        if callables.is_async(function) != (self.executor == "loop"):
+            return "a coroutine runs on the worker's loop. Remove executor=, or make it a plain def"
+        if self.name in self.aliases:
+            return f"{self.name!r} is its name, so it cannot also be one of its aliases"
+        if self.supplied:
+            parameters = signature_of(function).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            for name in () if takes_any else set(self.supplied).difference(parameters):
+                hint = names.suggestion(name, parameters)
+                return f"supplied names {name!r}, which is not one of its parameters.{hint}"
+        if self.executor == "thread" and (self.time_limit or self.soft_time_limit):
+            return "a thread cannot be stopped, so it cannot have a time limit. Remove executor="
+        if self.time_limit and self.soft_time_limit and self.soft_time_limit >= self.time_limit:
+            return "soft_time_limit must be shorter than time_limit"
+        return None
+
+
+def _own_names(function: Callable[..., object]) -> list[str]:
+    """Return `module.function`. Modules beside a script import it by its file name, so add that."""
+    if (module := callables.module_of(function)) is None:
+        return []
+    modules = [importable_name(module)]
+    if module == "__main__" and sys.modules[module].__spec__ is None:
+        modules.append(modules[0].rpartition(".")[2])
+    return [f"{each}.{function.__name__}" for each in dict.fromkeys(modules)]
