@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST := 3.14
+EXTRAS := dev,docs,examples,monitor,otel,testing
 SLOT_TESTS := tests/drivers/test_*_contract.py tests/client/test_unique.py tests/client/test_routing.py \
 	tests/workflows/test_workflows.py tests/flow_control tests/scheduler tests/events
 VALKEY_TESTS := tests/drivers/test_*_contract.py tests/drivers/redis tests/formats/test_version_1.py \
 	-k 'not amqp and not sqlite and not rabbitmq'
 
 .PHONY: demo docs photos lint bench bench-growth chaos soak
-.PHONY: test-fast test test-libraries test-brokers test-faults test-clusters test-valkey
+.PHONY: test-fast test test-libraries test-brokers test-faults test-clusters test-valkey test-newest
 
 demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
@@ -40,6 +42,9 @@ test-clusters: .venv/dev.stamp
 test-valkey: .venv/dev.stamp
 	valkey=$$(.ci/find-valkey) && if [ -z "$$valkey" ]; then echo "this system has no build of Valkey"; else \
 		REDIS_SERVER=$$valkey $(BIN)/pytest --numprocesses 4 $(VALKEY_TESTS); fi
+
+test-newest: .venv/newest.stamp
+	.venv/newest/bin/pytest --numprocesses 4 -m 'not faults'
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -81,5 +86,10 @@ $(BIN)/pip:
 	@touch $@ .venv/runtime.stamp
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,docs,examples,monitor,otel,testing]'
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@ .venv/runtime.stamp .venv/examples.stamp .venv/docs.stamp
+
+.venv/newest.stamp: pyproject.toml | $(BIN)/pip
+	python=$$(.ci/find-python $(NEWEST)) && $$python -m venv .venv/newest
+	.venv/newest/bin/pip install --quiet --editable '.[$(EXTRAS)]'
+	@touch $@
