@@ -26,17 +26,16 @@ SECTION = re.compile(r"<!-- api: (.*?) -->")
 INTERNAL = {
     "App": "backend choose_queues commands instances middleware redirected",
     "Dashboard": "monitor",
-    "DeadLetter": "redacted",
     "Failure": "brief of",
     "Queues": "lanes",
-    "Resource": "in_pool in_worker is_async is_replaced key module needs_opening opened "
-    "opened_async replaced",
+    "Resource": "in_pool in_worker is_async is_for is_replaced key may_replace modules "
+    "needs_opening opened opened_async origin",
     "Schedule": "has_unique_call plan ticks_after",
     "ScheduleStatus": "as_row",
     "Settings": "broker load masked priorities store",
     "State": "add",
     "Subscription": "is_listening on_listening on_lost on_message until_listening",
-    "Task": "codec spec",
+    "Task": "codec hides_arguments max_attempts modules spec",
     "TaskState": "add",
     "Worker": "fail is_embedded is_torn_down parts running stop_requests",
 }

@@ -61,6 +61,7 @@ class Resource(Generic[T]):
         """The generator's module and name."""
         label, given = f"{self.name}: queues", () if queues is None else queues
         self.queues = read(label, names.one_or_more, given, ImproperlyConfigured)
+        """The queues whose workers open it. If there are none, every worker does."""
         if queues is not None and not self.queues:
             raise ImproperlyConfigured(f"{self.name}: queues is empty, so no worker would open it")
         if where not in (None, "worker", "pool"):
@@ -94,7 +95,7 @@ class Resource(Generic[T]):
 
     @contextlib.contextmanager
     def replaced(self, value: T) -> Iterator[T]:
-        """Have `get` return this instead, in this process. Meanwhile workers do not open it."""
+        """Have `get` return `value` within a block, for a test. Workers then do not open it."""
         self._replacements.append(value)
         try:
             yield value
