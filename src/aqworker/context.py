@@ -11,6 +11,7 @@ from aqworker.errors import BadData, InvalidArgument
 from aqworker.formats.codec import TaskCodec, read_plain
 from aqworker.formats.message import Message, Stamp
 from aqworker.formats.records import Progress, clip
+from aqworker.formats.waits import Wait
 
 Decoded = tuple[list[Any], dict[str, Any]]
 
@@ -22,6 +23,16 @@ class TaskInfo(Protocol):
     def codec(self) -> TaskCodec: ...
     @property
     def max_attempts(self) -> int: ...
+
+
+class WaitListener(Protocol):
+    """Hears when a task waits for another job."""
+
+    def on_wait(self, wait: Wait) -> None:
+        """A wait has begun, or its job has started or stopped."""
+
+    async def after_wait(self, serial: int, interrupted: bool) -> None:
+        """A wait is over. Return when the task may go on."""
 
 
 class JobInfo:
@@ -78,14 +89,19 @@ class JobInfo:
 class CurrentJob(JobInfo):
     """The job that is being run. A task gets it from `current_job()`, and so does middleware."""
 
-    __slots__ = ("_report",)
+    __slots__ = ("_report", "_waits")
     _task: TaskInfo
 
     def __init__(
-        self, message: Message, queue: str, report: Callable[[Progress], None], task: TaskInfo
+        self,
+        message: Message,
+        queue: str,
+        report: Callable[[Progress], None],
+        task: TaskInfo,
+        waits: WaitListener | None = None,
     ) -> None:
         self._message, self.queue, self._task, self._decoded = message, queue, task, None
-        self._report = report
+        self._report, self._waits = report, waits
 
     @property
     def parent_id(self) -> str | None:

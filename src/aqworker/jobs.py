@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from aqworker.client import Client, following
 from aqworker.client.plans import Draft
+from aqworker.client.waiting import Waiting
 from aqworker.config import units
 from aqworker.control import revoking
 from aqworker.drivers.store import Store
@@ -49,7 +50,18 @@ class JobStatus:
 class Job(Generic[R_co]):
     """One enqueued call. `enqueue` returns it, and `task.job(id)` makes one in any process."""
 
-    __slots__ = ("_client", "_eta", "_find_codec", "_held", "_mailbox", "_token", "_tracked", "id")
+    __slots__ = (
+        "_client",
+        "_eta",
+        "_find_codec",
+        "_held",
+        "_limit_key",
+        "_mailbox",
+        "_queue",
+        "_token",
+        "_tracked",
+        "id",
+    )
 
     def __init__(
         self, id: str, client: Client, find_codec: FindCodec, sent: Draft | None = None
@@ -62,6 +74,8 @@ class Job(Generic[R_co]):
         self._tracked = sent.message.tracked if sent else True
         self._eta = sent.message.eta if sent else None
         self._mailbox = sent.mailbox if sent else None
+        self._queue = sent.lane.queue if sent else None
+        self._limit_key = sent.message.limit_key if sent else None
         self._held = False
         if sent and sent.on_release is not None:
             self._held = True
@@ -75,33 +89,40 @@ class Job(Generic[R_co]):
         """Yield the job's status now and as it changes, until it ends. Brief states may be skipped.
 
         Raises ResultUnavailable if there is no record to watch.
+        A coroutine task holds no slot while it waits for the next status.
         """
         last = None
         async with aclosing(self._records()) as records:
-            async for record in records:
-                if (status := self._status(self._require(record))) != last:
-                    yield (last := status)
-                if status.state.final:
-                    return
+            while last is None or not last.state.final:
+                last = await self._next_change(records, last)
+                yield self._status(last)
 
     async def result(self, timeout: units.Duration | None = None) -> R_co:
         """Wait for the job to end, and return what the task returned.
 
         Raises TaskFailed, TaskRevoked, TimeoutError, or ResultUnavailable where no result can come.
         Giving up the wait does not affect the job.
+
+        A coroutine task holds no slot while it waits. In a task, this raises WouldDeadlock if the
+        job could never end, for example because it is the task's own.
         """
         seconds = None if timeout is None else read("timeout", units.seconds, timeout)
         record = None
         # A timeout of 0 asks for one look, which still takes a round trip.
         patience = self._client.settings.broker_connection_timeout if seconds == 0 else seconds
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience), aclosing(self._records()) as records:
+            async with (
+                self._waiting(endless=seconds is None) as waiting,
+                asyncio.timeout(patience),
+                aclosing(self._records()) as records,
+            ):
                 async for found in records:
                     record = self._require(found)
-                    if record.state.final:
-                        return self._outcome(record)
-                    if seconds == 0:
+                    if record.state.final or seconds == 0:
                         break
+                    waiting.on_record(record)
+        if record and record.state.final:
+            return self._outcome(record)
         seen = f"it is {record.state}" if record else "the store has not answered"
         raise TimeoutError(f"job {self.id!r} did not end within {seconds:g} s: {seen}")
 
@@ -134,7 +155,8 @@ class Job(Generic[R_co]):
         _refuse_on_loop("watch_sync", "async for status in job.watch()")
         last = None
         while last is None or not last.state.final:
-            yield (last := self._client.run_sync(functools.partial(self._status_after, last)))
+            last = self._client.run_sync(functools.partial(self._record_after, last))
+            yield self._status(last)
 
     def result_sync(self, timeout: units.Duration | None = None) -> R_co:
         """Like `result`, for code that cannot await. It blocks the calling thread.
@@ -163,10 +185,23 @@ class Job(Generic[R_co]):
         record = await following.read(self._store(), self.id)
         return record if record and self._is_mine(record) else None
 
-    async def _status_after(self, last: JobStatus | None) -> JobStatus:
-        async with aclosing(self.watch()) as statuses:
-            now = await anext(statuses)
-            return await anext(statuses) if now == last else now
+    async def _record_after(self, last: Record | None) -> Record:
+        async with aclosing(self._records()) as records:
+            return await self._next_change(records, last)
+
+    async def _next_change(
+        self, records: AsyncGenerator[Record | None], last: Record | None
+    ) -> Record:
+        async with self._waiting(endless=False) as waiting:
+            if last is not None:
+                waiting.on_record(last)
+            while True:
+                record = self._require(await anext(records))
+                if last is None or self._status(record) != self._status(last):
+                    return record
+
+    def _waiting(self, endless: bool) -> Waiting:
+        return Waiting(endless, self._queue, self._limit_key)
 
     def _on_release(self, sent: Draft) -> None:
         self.id, self._token = sent.message.id, sent.message.token

@@ -1,6 +1,5 @@
 """`aqworker call` and `aqworker result`."""
 
-from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +8,7 @@ import typer
 from aqworker.app import App
 from aqworker.cli.app_source import AppSource
 from aqworker.cli.event_loop import run_connected
+from aqworker.cli.options import one_queue
 from aqworker.cli.output import print_json, say, warn
 from aqworker.config import names, units
 from aqworker.errors import InvalidArgument, TaskFailed, read
@@ -30,7 +30,9 @@ def call(
     kwargs: Annotated[
         str, typer.Option("-k", "--kwargs", metavar="JSON", help="Named arguments, as an object.")
     ] = "{}",
-    queue: Annotated[str | None, typer.Option("-Q", "--queue", help="The queue to use.")] = None,
+    queue: Annotated[
+        str | None, typer.Option("-Q", "--queue", callback=one_queue, help="The queue to use.")
+    ] = None,
     countdown: Annotated[
         str | None, typer.Option(metavar="TIME", help="Run after this long, such as 30 or 5min.")
     ] = None,
@@ -38,7 +40,8 @@ def call(
         str | None, typer.Option(metavar="DATE", help="Run at a time, such as 2030-01-31T09:00Z.")
     ] = None,
     expires: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Do not start after this long.")
+        str | None,
+        typer.Option(metavar="TIME", help="Do not start after this long, or after this date."),
     ] = None,
     wait: Annotated[bool, typer.Option("-w", "--wait", help="Wait, and print the result.")] = False,
     timeout: Timeout = None,
@@ -49,7 +52,8 @@ def call(
     positional = _read_json("--args", args, list[Any], """'[1, "two"]'""")
     named = _read_json("--kwargs", kwargs, dict[str, Any], """'{"size": 64}'""")
     _check_name(app, name)
-    start, seconds = _read_eta(eta), _read_timeout(timeout)
+    start = None if eta is None else read("--eta", units.moment, eta)
+    seconds = _read_timeout(timeout)
 
     async def send() -> None:
         job = await app.send(
@@ -99,18 +103,3 @@ def _read_json(flag: str, text: str, shape: Any, example: str) -> Any:
 
 def _read_timeout(text: str | None) -> float | None:
     return None if text is None else read("--timeout", units.seconds, text)
-
-
-def _read_eta(text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text.strip().upper())
-    except ValueError:
-        moment = None
-    if moment is None or moment.tzinfo is None:
-        raise InvalidArgument(
-            f"--eta must be a date and time with a zone, such as 2030-01-31T09:00Z or "
-            f"'2030-01-31 09:00+01:00', not {text!r}"
-        )
-    return moment

@@ -188,6 +188,8 @@ class CoroutineInfo(TypedDict):
     """How many slots there are."""
     active: int
     """How many slots are in use."""
+    waiting: int
+    """How many coroutines have given up their slots to wait for other jobs."""
 
 
 class Stats(TypedDict):

@@ -185,6 +185,9 @@ class Consumer(ABC):
         Release, Replace and Bury do nothing to a message that another consumer has taken over.
         """
 
+    def set_aside(self, delivery: Delivery) -> None:  # noqa: B027 (most brokers do not push)
+        """Let `fetch` go on as if this delivery had been settled, though it is still held."""
+
     def unsent(self, delivery: Delivery, action: Replace) -> Sequence[Outgoing]:
         """After `settle` has raised, leave out the successors that arrived all the same."""
         return action.successors

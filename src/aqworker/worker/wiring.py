@@ -40,6 +40,7 @@ from aqworker.worker.run.progress_writer import ProgressWriter
 from aqworker.worker.run.revocation_cache import RevocationCache, StateFile
 from aqworker.worker.run.revoker import Revoker
 from aqworker.worker.run.runner import Runner, StartChecks
+from aqworker.worker.run.waits.stranded import StrandedRuns
 from aqworker.worker.settle.effects import Observer, ParkedJobs
 from aqworker.worker.settle.settler import Settler
 from aqworker.workflows.advance import Workflows
@@ -126,9 +127,9 @@ class Parts:
         # Observe, and obey commands.
         clock = LogicalClock()
         events = EventPublisher(broker, worker.hostname, clock)
-        self.identity = identity = Identity(
-            broker, Caller(broker, settings), worker.hostname, events.rename
-        )
+        caller = Caller(broker, settings)
+        self.stranded_runs = StrandedRuns(held_runs, caller)
+        self.identity = identity = Identity(broker, caller, worker.hostname, events.rename)
         self.presence = Presence(
             broker, events, settings, observers, held_runs.running, tasks, identity.member.id
         )
@@ -177,6 +178,7 @@ class Parts:
             self._watchdog.run(self.held_runs.running),
             self.revoker.run(),
             self.revoker.keep_fresh(),
+            self.held_runs.waits.run(),
             self.capacity.run(),
             self._limiter.run(),
             self.presence.run(),

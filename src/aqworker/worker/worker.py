@@ -206,7 +206,7 @@ class Worker:
         # Consumers stop before anything is given back, or it would come straight back here.
         await parts.queue_consumers.stop()
         parts.held_runs.give_back()
-        await self._unless_cold(parts.held_runs.until_idle(), self.settings.worker_shutdown_timeout)
+        await self._unless_cold(self._let_finish(parts), self.settings.worker_shutdown_timeout)
         parts.held_runs.cancel(everything, Interrupted())
         await parts.held_runs.until_idle()
         await self._unless_cold(parts.settler.flush(), 5 * timeout)
@@ -214,6 +214,13 @@ class Worker:
             await asyncio.wait_for(parts.settler.flush(), timeout)
         except TimeoutError:
             logger.error("stopping with some tasks unsettled. They will run again")
+
+    async def _let_finish(self, parts: Parts) -> None:
+        requeueing = spawn(parts.stranded_runs.run())
+        try:
+            await parts.held_runs.until_idle()
+        finally:
+            await stop(requeueing)
 
     async def _unless_cold(self, work: Awaitable[None], seconds: float | None) -> None:
         waits = [asyncio.ensure_future(work), spawn(self._cold.wait())]

@@ -158,7 +158,7 @@ def registered(tasks: LoadedTasks, attributes: list[str] | None = None) -> list[
 
 @inspection
 def active_queues(consumers: QueueConsumers) -> list[QueueInfo]:
-    """List the queues that a worker consumes."""
+    """List the queues that a worker consumes. One that is shutting down has none."""
 
     def info_of(queue: str) -> QueueInfo:
         info: QueueInfo = {"name": queue, "routing_key": queue, "durable": True}
@@ -167,7 +167,7 @@ def active_queues(consumers: QueueConsumers) -> list[QueueInfo]:
             info["routing_key"] = binding.routing_key
         return info
 
-    return list(map(info_of, consumers.queues))
+    return [] if consumers.is_closed else list(map(info_of, consumers.queues))
 
 
 @inspection
@@ -194,6 +194,7 @@ def stats(worker: StatsView) -> Stats:
         "coroutines": {
             "max": capacity.coroutines,
             "active": worker.held_runs.usage()["coroutines"][0],
+            "waiting": worker.held_runs.count_aside(),
         },
         "loop_lag": round(worker.watchdog.lag, 4),
     }

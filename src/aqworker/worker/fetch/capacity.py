@@ -61,7 +61,7 @@ class Capacity:
     @property
     def demand(self) -> int:
         slots = self.slots[lanes.POOL if self.has_pool else lanes.INLINE]
-        return len(slots.running) + len(slots.waiting)
+        return slots.busy + len(slots.waiting)
 
     async def start(self) -> None:
         bounds = self.settings.worker_autoscale

@@ -43,6 +43,10 @@ class QueueConsumers:
         self._changing = asyncio.Lock()
         self._closed = self._suspended = False
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def window(self, track: str) -> int:
         return self._windows[track].size
 

@@ -17,7 +17,7 @@ from aqworker.runtime.forks import close_kept, keep_from_forks
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import HEADER, frame
 
-OnNote = Callable[[protocol.ProgressNote | protocol.EndNote], None]
+OnNote = Callable[[protocol.ProgressNote | protocol.WaitNote | protocol.EndNote], None]
 
 EXIT_GRACE = 5.0
 

@@ -21,6 +21,7 @@ from aqworker.worker.observe.logs import all_loggers, stamp_with_job
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
+from aqworker.worker.pool.wait_notes import WaitSender
 from aqworker.worker.run import attempts, outcomes
 from aqworker.worker.run.progress_writer import INTERVAL
 
@@ -65,7 +66,8 @@ class _Child:
         envelope = message.decode(bytes(request.message))
         with self._progress.reporting(request.serial) as report:
             task, limit = self._app.tasks[envelope.task], request.soft_time_limit
-            running_job.set(CurrentJob(envelope, request.queue, report, task))
+            waits = WaitSender(self._send_note, request.serial, envelope.id)
+            running_job.set(CurrentJob(envelope, request.queue, report, task, waits))
             return attempts.of_plain_call(
                 task, envelope, self._app.conf, self._app.middleware, self._soft_limit(limit)
             )

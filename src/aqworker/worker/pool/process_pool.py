@@ -17,7 +17,7 @@ from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
 from aqworker.middleware import Stack
 from aqworker.runtime.timing import spawn, stop
-from aqworker.worker.pool import protocol
+from aqworker.worker.pool import protocol, wait_notes
 from aqworker.worker.pool.child_handle import EXIT_GRACE, Child, ChildDied
 from aqworker.worker.pool.child_setup import setup_for
 from aqworker.worker.run import attempts
@@ -184,3 +184,5 @@ class ProcessPool:
 def _on_note(run: Run, note: protocol.Note) -> None:
     if isinstance(note, protocol.ProgressNote):
         run.set_progress(note.progress)
+    elif isinstance(note, protocol.WaitNote):
+        wait_notes.receive(run, note)

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from aqworker.formats.records import Progress
+from aqworker.formats.waits import Wait
 from aqworker.worker.run.outcomes import OwnOutcome
 
 
@@ -41,6 +42,13 @@ class Cancel(Struct, tag=True, array_like=True):
     """The limit that has passed, if that is the reason."""
 
 
+class WaitNote(Struct, tag=True):
+    serial: int
+    job: str
+    wait: Wait | int
+    """A wait that has begun or changed, or the serial of one that is over."""
+
+
 class ProgressNote(Struct, tag=True):
     serial: int
     progress: Progress
@@ -55,7 +63,7 @@ class EndNote(Struct, tag=True):
     outcome: OwnOutcome | None
 
 
-Note = ProgressNote | LogNote | EndNote
+Note = WaitNote | ProgressNote | LogNote | EndNote
 
 decode_setup = Decoder(Setup).decode
 decode_start = Decoder(Start).decode

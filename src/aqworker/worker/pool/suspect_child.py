@@ -16,6 +16,7 @@ from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.process_child import CLOSED_STDOUT, ProgressSender, forward_logs
 from aqworker.worker.pool.thread_pool import ThreadPool
+from aqworker.worker.pool.wait_notes import WaitSender
 from aqworker.worker.run import attempts
 from aqworker.worker.run.executors import run_coroutine, run_on_new_loop
 from aqworker.worker.run.open_resources import OpenResources
@@ -86,7 +87,8 @@ class _Child:
         task = self._app.tasks[envelope.task]
         terms = task, envelope, self._app.conf, self._app.middleware
         with self._progress.reporting(order.serial) as report:
-            running_job.set(CurrentJob(envelope, order.queue, report, task))
+            waits = WaitSender(self._send_note, order.serial, envelope.id)
+            running_job.set(CurrentJob(envelope, order.queue, report, task, waits))
             if task.spec.executor == "loop":
                 return await run_coroutine(*terms, order.soft_time_limit, explain)
             context = contextvars.copy_context()

@@ -21,7 +21,7 @@ from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
 from aqworker.runtime.timing import spawn, stop, wait_for_event
 from aqworker.worker import node
-from aqworker.worker.pool import protocol
+from aqworker.worker.pool import protocol, wait_notes
 from aqworker.worker.pool.child_handle import Child, ChildDied
 from aqworker.worker.pool.child_setup import setup_for
 from aqworker.worker.run.executors import Begin, Executor
@@ -202,10 +202,12 @@ class _Cell:
         for place, ended in enumerate(present):
             ended.set_result(Crashed(failure, halves[place % 2], alone=len(present) == 1))
 
-    def _on_note(self, note: protocol.ProgressNote | protocol.EndNote) -> None:
+    def _on_note(self, note: protocol.ProgressNote | protocol.WaitNote | protocol.EndNote) -> None:
         if note.serial in self._running:
             run, ended = self._running[note.serial]
             if isinstance(note, protocol.ProgressNote):
                 run.set_progress(note.progress)
+            elif isinstance(note, protocol.WaitNote):
+                wait_notes.receive(run, note)
             elif not ended.done():
                 ended.set_result(note.outcome or Interrupted())

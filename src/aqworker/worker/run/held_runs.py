@@ -14,6 +14,7 @@ from aqworker.worker.run.outcomes import Interrupted, Outcome, Throttled
 from aqworker.worker.run.runner import Runner
 from aqworker.worker.run.runs import Run, WaitingRuns
 from aqworker.worker.run.slots import Slots, Throttle
+from aqworker.worker.run.waits.waits import Waits
 
 _SUSPECT_DEFERRAL = (3, 6)
 
@@ -33,12 +34,15 @@ class HeldRuns:
 
     def __post_init__(self) -> None:
         self._throttles: dict[str, Throttle] = {}
-        self.slots = {track: Slots(self.runner.start, self._throttles) for track in lanes.TRACKS}
+        self.slots: dict[str, Slots] = {}
+        self.waits = Waits(self.tasks, self.slots, self._defer)
+        for track in lanes.TRACKS:
+            self.slots[track] = Slots(self.runner.start, self._throttles, self.waits)
         self.accepted_queues: Collection[str] = ()
         self._rationing_suspects = False
 
     def add(self, reservation: Reservation, message: Message, task: LoadedTask) -> None:
-        run = self.runner.receive(reservation, message, task)
+        run = self.runner.receive(reservation, message, task, self.waits)
         if reservation.window.track != lanes.SUSPECT:
             self.slots[run.spec.track].offer(run)
         elif self._has_room_for_suspect(run):
@@ -54,11 +58,15 @@ class HeldRuns:
     def usage(self) -> dict[str, list[int]]:
         """Return how many slots of each kind are busy, and how many there are."""
         inline, pool = self.slots[lanes.INLINE], self.slots[lanes.POOL]
-        isolated = len(self.slots[lanes.SUSPECT].running)
+        isolated = self.slots[lanes.SUSPECT].busy
         return {
-            "coroutines": [len(inline.running) + isolated, inline.size + isolated],
-            "pool": [len(pool.running), pool.size],
+            "coroutines": [inline.busy + isolated, inline.size + isolated],
+            "pool": [pool.busy, pool.size],
         }
+
+    def count_aside(self) -> int:
+        """Count the runs that have given up their slots to wait for a job."""
+        return sum(len(slots.aside) for slots in self.slots.values())
 
     def active(self) -> list[Run]:
         return sorted(filter(_has_begun, self.running()), key=lambda run: run.began or 0)

@@ -23,7 +23,7 @@ from aqworker.worker.run.loaded_tasks import LoadedTask
 from aqworker.worker.run.outcomes import Outcome
 from aqworker.worker.run.progress_writer import ProgressWriter
 from aqworker.worker.run.revocation_cache import FRESH, RevocationCache
-from aqworker.worker.run.runs import Run, RunObserver, time_limit_passed
+from aqworker.worker.run.runs import Run, RunObserver, WaitKeeper, time_limit_passed
 
 logger = logging.getLogger("aqworker")
 
@@ -107,8 +107,10 @@ class Runner:
         self._context = contextvars.copy_context()
         self._free_slot: dict[Run, Callable[[Run], None]] = {}
 
-    def receive(self, reservation: Reservation, message: Message, task: LoadedTask) -> Run:
-        run = Run(reservation, message, task, self.progress_writer.on_progress)
+    def receive(
+        self, reservation: Reservation, message: Message, task: LoadedTask, waits: WaitKeeper
+    ) -> Run:
+        run = Run(reservation, message, task, self.progress_writer.on_progress, waits)
         for observer in self.observers:
             observer.on_received(run)
         return run
@@ -134,7 +136,9 @@ class Runner:
         expires = run.message.expires
         if expires is not None and expires < time.time():
             return self._end(run, outcomes.Expired())
-        running_job.set(CurrentJob(run.message, run.queue, run.set_progress, run.task.declared))
+        running_job.set(
+            CurrentJob(run.message, run.queue, run.set_progress, run.task.declared, run)
+        )
         outcome = None
         try:
             if run.message.deaths and run.most_suspects() < math.inf:

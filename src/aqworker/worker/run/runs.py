@@ -11,6 +11,7 @@ from aqworker.errors import TimeLimitExceeded
 from aqworker.flow_control.parking import Permit
 from aqworker.formats.message import Message, encode
 from aqworker.formats.records import Progress
+from aqworker.formats.waits import Wait
 from aqworker.task_options import TaskSpec
 from aqworker.worker import suspects
 from aqworker.worker.reservations import Reservation
@@ -20,6 +21,15 @@ from aqworker.worker.run.outcomes import Outcome, Raised
 
 def time_limit_passed(seconds: float) -> TimeLimitExceeded:
     return TimeLimitExceeded(f"the time limit of {seconds:g} s passed")
+
+
+class WaitKeeper(Protocol):
+    """Keeps track of the runs that wait for other jobs. See waits/waits.py."""
+
+    def on_wait(self, run: "Run", wait: Wait) -> None: ...
+    def on_wait_elsewhere(self, run: "Run", wait: Wait) -> None: ...
+    def on_wait_over(self, run: "Run", serial: int) -> object: ...
+    async def after_wait(self, run: "Run", serial: int, interrupted: bool) -> None: ...
 
 
 class Run:
@@ -44,6 +54,7 @@ class Run:
         message: Message,
         task: LoadedTask,
         on_progress: Callable[["Run"], None],
+        waits: WaitKeeper,
     ) -> None:
         self.reservation = reservation
         self.message = message
@@ -51,6 +62,7 @@ class Run:
         self.arrived = time.monotonic()
         self.spec: TaskSpec = task.spec
         """The task's options as they were when the run began."""
+        self.waits = waits
         self._on_progress = on_progress
 
     @property
@@ -86,6 +98,12 @@ class Run:
         """May be called from any thread."""
         self.progress = progress
         self._on_progress(self)
+
+    def on_wait(self, wait: Wait) -> None:
+        self.waits.on_wait(self, wait)
+
+    async def after_wait(self, serial: int, interrupted: bool) -> None:
+        await self.waits.after_wait(self, serial, interrupted)
 
     def __str__(self) -> str:
         return f"{self.message.task}[{self.message.id}]"

@@ -1,8 +1,10 @@
 """What a run waits for in the worker: a slot, and its turn under its task's rate limit."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from aqworker.worker.run.runs import Run, WaitingRuns
 
@@ -75,22 +77,54 @@ class Throttle:
         self._arm()
 
 
+class WaitGate(Protocol):
+    """Has a say in the start of each run whose task is known to wait for other jobs."""
+
+    tasks: set[str]
+
+    def lets_start(self, run: Run, slots: "Slots") -> bool:
+        """After a no, the gate has deferred the run."""
+
+    def on_end(self, run: Run) -> None: ...
+
+
 @dataclass
 class Slots:
     start: Callable[[Run, Callable[[Run], None]], None]
     """Gets a run that has a slot, and the function that frees the slot again."""
     throttles: Mapping[str, Throttle]
+    gate: WaitGate
 
     def __post_init__(self) -> None:
         self.size = 0
         self.running: set[Run] = set()
+        """Every run that has been started and has not ended, with or without a slot."""
         self.waiting = WaitingRuns()
+        self.aside: set[Run] = set()
+        """The running ones that have given up their slots to wait for a job."""
+        self.blocked: set[Run] = set()
+        """The running ones that wait for a job in their slots."""
+        self.may_wait: set[Run] = set()
+        """The running ones in slots that have not waited yet, though their tasks are known to."""
+        self._returning: OrderedDict[Run, asyncio.Future[None]] = OrderedDict()
+        self._most_running = 0
         self._closed = False
         self._freed = asyncio.Event()
 
+    @property
+    def busy(self) -> int:
+        return len(self.running) - len(self.aside)
+
+    @property
+    def may_be_stuck(self) -> bool:
+        """Whether waits are under way, and would be held up if no slot came free."""
+        is_full = len(self.may_wait) + len(self.blocked) >= self.size
+        has_waits = self.aside or self.blocked
+        return bool(self._returning or (has_waits and (is_full or self._keeps_last_slot())))
+
     def resize(self, size: int) -> None:
         self.size = size
-        self._fill()
+        self._refill()
 
     def offer(self, run: Run) -> None:
         """Have a run wait behind those of its own priority or a higher one."""
@@ -105,6 +139,28 @@ class Slots:
         self.waiting.appendleft(run)
         self._fill()
 
+    def step_aside(self, run: Run) -> None:
+        """Give a run's slot to the next. If it was in line for one, it need wait no longer."""
+        self._dismiss(run)
+        self.aside.add(run)
+        self._refill()
+
+    def block(self, run: Run) -> None:
+        """Note that a run waits for a job, and has to keep its slot."""
+        self.take_back(run)
+        self.blocked.add(run)
+
+    def line_up(self, run: Run) -> asyncio.Future[None]:
+        """Give a run that has stepped aside the next free slot, ahead of any new run."""
+        self._returning[run] = turn = asyncio.get_running_loop().create_future()
+        self._refill()
+        return turn
+
+    def take_back(self, run: Run) -> None:
+        """Count a run as busy, even if there is no slot for it. No other starts until there is."""
+        self._dismiss(run)
+        self._refill()
+
     def close(self) -> None:
         """Start nothing more."""
         self._closed = True
@@ -115,13 +171,46 @@ class Slots:
             await self._freed.wait()
 
     def _fill(self) -> None:
-        while self.waiting and len(self.running) < self.size and not self._closed:
+        while self.waiting and len(self.running) < self._most_running and not self._closed:
             run = self.waiting.popleft()
-            if (throttle := self.throttles.get(run.spec.name)) is None or throttle.lets_start(run):
-                self.running.add(run)
-                self.start(run, self._free)
+            if (is_gated := run.spec.name in self.gate.tasks) and self._keeps_last_slot():
+                return self.waiting.appendleft(run)
+            if (throttle := self.throttles.get(run.spec.name)) and not throttle.lets_start(run):
+                continue
+            if is_gated:
+                if not self.gate.lets_start(run, self):
+                    continue
+                self.may_wait.add(run)
+            self.running.add(run)
+            self.start(run, self._free)
+        return None
+
+    def _refill(self) -> None:
+        while self._returning and self.busy < self.size:
+            self._dismiss(next(iter(self._returning)))
+        self._most_running = self.size + len(self.aside)
+        self._fill()
+
+    def _keeps_last_slot(self) -> bool:
+        """Runs of one task often need one lock, or connections from one pool. If those that wait
+        hold it, and the others filled every slot, none could come back to release it.
+        """
+        taken = len(self.may_wait) + len(self.blocked)
+        return bool(self.aside and self.may_wait) and taken >= self.size - 1
+
+    def _dismiss(self, run: Run) -> None:
+        """Have a run count as plainly busy."""
+        for runs in (self.aside, self.blocked, self.may_wait):
+            runs.discard(run)
+        if turn := self._returning.pop(run, None):
+            turn.set_result(None)
 
     def _free(self, run: Run) -> None:
         self.running.remove(run)
-        self._fill()
+        if self._returning or run.spec.name in self.gate.tasks:
+            self._dismiss(run)
+            self.gate.on_end(run)
+            self._refill()
+        else:
+            self._fill()
         self._freed.set()

@@ -100,6 +100,12 @@ class AmqpConsumer(Consumer):
             await self._move(moves)
         return held
 
+    def set_aside(self, delivery: Delivery) -> None:
+        channel, tag = _receipt(delivery)
+        if prefetch := channel.prefetch.get(delivery.lane):
+            prefetch.set_aside(tag)
+            self._wake.set()
+
     def unsent(self, delivery: Delivery, action: Replace) -> Sequence[Outgoing]:
         sent = {place for receipt, place, _ in self._published if receipt == delivery.receipt}
         return [each for place, each in enumerate(action.successors) if place not in sent]

@@ -5,6 +5,8 @@ count, the sizes of its messages say what the count should be. Only a new consum
 count, which does not cover the old consumer's deliveries. If the window is wider than the worker's
 slots, a lane's first message is taken alone, so that large messages do not arrive all at once.
 
+A new consumer is also the way past deliveries that are set aside, which the server still counts.
+
 The server pushes from every priority alike, and refills a consumer only after an ack. So an urgent
 lane whose inbox is empty may still have a backlog, if its consumer is full or has just been full.
 """
@@ -29,6 +31,7 @@ class Prefetch:
         self._widest = window - 1 if probes else window
         self._sizes: dict[int, int] = {}  # of the unacked deliveries, by tag
         self._total = 0
+        self._aside: set[int] = set()
         self._refilled_by = 0.0
 
     @property
@@ -38,7 +41,7 @@ class Prefetch:
     @property
     def is_too_narrow(self) -> bool:
         """Lanes of large messages share the budget, so widen them only if the worker is idle."""
-        return self.is_full and self.fitting_count() > self.count
+        return self.is_full and (bool(self._aside) or self.fitting_count() > self.count)
 
     @property
     def may_have_backlog(self) -> bool:
@@ -60,7 +63,13 @@ class Prefetch:
         fitting = self.fitting_count()
         return self.count < fitting == self._widest or self.count > 2 * fitting
 
+    def set_aside(self, tag: int) -> None:
+        if tag in self._sizes:
+            self._aside.add(tag)
+
     def on_acks(self, tags: list[int]) -> None:
         if self.is_full:
             self.expect_refill()
         self._total -= sum(map(self._sizes.pop, self._sizes.keys() & tags))
+        if self._aside:
+            self._aside.difference_update(tags)
