@@ -47,6 +47,7 @@ from aqworker.events import Subscription as Subscription
 from aqworker.events import TaskState as TaskState
 from aqworker.events import WorkerState as WorkerState
 from aqworker.flow_control.limit import Limit as Limit
+from aqworker.formats.codec import register_codec as register_codec
 from aqworker.formats.records import DeathReason as DeathReason
 from aqworker.formats.records import Failure as Failure
 from aqworker.formats.records import JobState as JobState

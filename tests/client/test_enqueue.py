@@ -149,7 +149,7 @@ async def test_send_needs_no_import_and_the_worker_applies_the_annotations(app, 
         assert await job.result(20) == (Decimal("1.50"), moment)
         with pytest.raises(TaskFailed, match="missing a required argument: 'on'"):
             await (await stranger.send("shop.price", ["1"])).result(20)
-    with pytest.raises(InvalidArgument, match="'amount' must be Decimal"):
+    with pytest.raises(InvalidArgument, match=r"'amount' must be decimal\.Decimal"):
         await app.send("shop.price", ["cheap", moment])
     with pytest.raises(InvalidArgument, match="args must be a list"):
         await app.send("shop.price", "1.50")

@@ -23,10 +23,14 @@ class ServerTraits(NamedTuple):
     """What preparing must know of the servers."""
 
     max_delay: float
+    """The most seconds by which the broker can delay a task."""
     keeps_records: bool
+    """Whether there is a store for jobs' records."""
 
 
 class UniqueKey(Struct, frozen=True):
+    """The rows for a job that was sent with `unique=`."""
+
     entry: Entry
     """Leads from the key to this job."""
     if_taken: Entry
@@ -34,6 +38,8 @@ class UniqueKey(Struct, frozen=True):
 
 
 class PreparedJob(Struct, frozen=True, gc=False):
+    """One job's message, with its rows for the broker and the store."""
+
     message: Message
     outgoing: Outgoing
     pending: Entry | None = None
@@ -42,12 +48,15 @@ class PreparedJob(Struct, frozen=True, gc=False):
 
 
 class Prepared(Struct, frozen=True, gc=False):
+    """Everything that one send writes."""
+
     jobs: Sequence[PreparedJob]
     entries: Sequence[Entry] = ()
     """What must be in the store before any of the jobs can run."""
 
 
 def prepare(plan: Plan, settings: Settings, servers: ServerTraits) -> Prepared:
+    """Raises InvalidArgument if a message is too large, or its delay is too long."""
     jobs = [_job(draft, settings, servers) for draft in plan.starts]
     for draft in plan.later:
         _check_delay(draft, servers)
@@ -61,6 +70,7 @@ def prepare(plan: Plan, settings: Settings, servers: ServerTraits) -> Prepared:
 
 
 def pending_record(message: Message) -> Record:
+    """Return the record of a job that has just been enqueued."""
     return record_of(message, JobState.PENDING, step=ENQUEUED_STEP)
 
 
@@ -68,7 +78,9 @@ def _job(draft: Draft, settings: Settings, servers: ServerTraits) -> PreparedJob
     message = draft.message
     outgoing = Outgoing(draft.lane, encode(message), draft.delay)
     if len(outgoing.body) > settings.max_message_size:
-        raise too_large(f"{message.task}: the message", settings.max_message_size)
+        raise too_large(
+            f"{message.task}: the message", len(outgoing.body), settings.max_message_size
+        )
     _check_delay(draft, servers)
     if not (message.tracked and servers.keeps_records):
         return PreparedJob(message, outgoing)

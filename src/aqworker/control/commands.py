@@ -60,9 +60,11 @@ class Command:
 
     @functools.cached_property
     def codec(self) -> TaskCodec:
+        """Checks and decodes the command's arguments."""
         return TaskCodec(self.name, self.function, skip=1)
 
     async def run(self, worker: object, arguments: dict[str, Any]) -> object:
+        """Call the command's function, and return its reply."""
         result = self.function(worker, **arguments)
         if inspect.isawaitable(result):
             result = await result

@@ -8,7 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from aqworker.errors import InvalidArgument
-from aqworker.formats.codec import read_plain
+from aqworker.formats.codec import STATE, read_plain
 from aqworker.formats.message import NO_KWARGS, Message, decode_or_none, encode
 from aqworker.formats.records import clip
 
@@ -24,6 +24,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 def arguments(message: Message) -> tuple[list[Any], dict[str, Any]]:
+    """Return short forms of a message's positional and keyword arguments."""
     args, kwargs = _split(message)
     show = (lambda _: HIDDEN) if message.hidden else value
     more = ["..."] if len(args) > _MAX_ARGUMENTS else []
@@ -32,6 +33,7 @@ def arguments(message: Message) -> tuple[list[Any], dict[str, Any]]:
 
 
 def arguments_as_text(message: Message) -> tuple[str, str]:
+    """Like `arguments`, written as Python would write a tuple and a dict."""
     if not message.hidden and len(message.args) + len(message.kwargs) <= _MAX_VALUE:
         args = bytes(message.args)
         kwargs = None if message.kwargs is NO_KWARGS else bytes(message.kwargs)
@@ -73,12 +75,15 @@ def _cut(encoded: Raw) -> object:
 
 
 def value(encoded: Raw) -> Any:
+    """Return a small value as plain data, and the start of a large one as text."""
     text = bytes(memoryview(encoded)[: _MAX_VALUE + 1])
     if b'{"$":"object","secret":true' in text:
         return HIDDEN
     if len(text) <= _MAX_VALUE and text.count(b"[") + text.count(b"{") < 40:
         try:
-            return read_plain(encoded)
+            return read_plain(encoded, codecs=False)
         except InvalidArgument:
             pass
-    return text[:_MAX_VALUE].decode(errors="ignore").removeprefix('"') + "..."
+    # An instance's attributes other than its fields can hold a key or a password.
+    shown = text[:_MAX_VALUE].decode(errors="ignore").partition(f',"{STATE}":')[0]
+    return shown.removeprefix('"') + "..."

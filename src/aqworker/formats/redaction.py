@@ -9,6 +9,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from aqworker.formats import message
+from aqworker.formats.codec import STATE
 from aqworker.formats.previews import HIDDEN
 from aqworker.formats.records import Failure
 
@@ -47,14 +48,15 @@ def _mask(data: Any, secrets: list[Any], hidden: bool = False) -> Any:
     if type(data) is list:
         return [_mask(item, secrets) for item in data]
     if type(data) is dict:
-        return {key: _mask(item, secrets) for key, item in data.items()}
+        # An instance's attributes other than its fields can hold a key or a password.
+        return {k: HIDDEN if k == STATE else _mask(item, secrets) for k, item in data.items()}
     return data
 
 
 def _texts(data: Any) -> Iterator[str]:
     """Yield the ways in which an error might spell each plain value."""
     if type(data) is dict:
-        yield from _texts(data.get("v") if "$" in data else list(data.values()))
+        yield from _texts([data.get("v"), data.get(STATE)] if "$" in data else list(data.values()))
     elif type(data) is list:
         for item in data:
             yield from _texts(item)

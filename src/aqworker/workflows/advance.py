@@ -79,7 +79,7 @@ class Workflows:
         if not closed:
             return None
         if size > self._max_size:
-            raise too_large("the list of a group's results", self._max_size)
+            raise too_large("the list of a group's results", size + count + 1, self._max_size)
         body, joined = await store.read(hop.group, Space.FAN_IN), await store.joined(hop.group)
         if body is None or len(joined) != hop.expected:
             raise _Stuck("the store no longer has the group's results")
@@ -136,7 +136,7 @@ class Workflows:
         message.headers = parent.headers
         message.hidden |= parent.hidden  # its first argument is the parent's result
         if len(body := encode(message)) > self._max_size and bounded:
-            raise too_large(f"{message.task}: the message", self._max_size)
+            raise too_large(f"{message.task}: the message", len(body), self._max_size)
         return Outgoing(Lane(step.queue, step.track), body, delay)
 
     def _terms(self, expected: int) -> JoinTerms:

@@ -65,7 +65,7 @@ class Planner:
             assert self._client is not None
             body = message.encode(gathering)
             if len(body) > (limit := self._client.settings.max_message_size):
-                raise too_large("what follows the group", limit)
+                raise too_large("what follows the group", len(body), limit)
             plan.entries.append(steps.fan_in_entry(group, body, UNFINISHED_TTL, final=False))
         return plan
 

@@ -47,9 +47,9 @@ def test_every_kind_of_parameter_is_passed_as_it_was_given():
     [
         (["a"], {}, "missing a required argument: 'size'"),
         (["a", Size(1)], {"size": Size(1)}, "multiple values for argument 'size'"),
-        (["a", Size(1), 2, "3"], {}, "'steps' must be int"),
+        (["a", Size(1), 2, "3"], {}, r"steps\[1\] must be int"),
         (["a", Size(1)], {"limit": "x"}, "'limit' must be"),
-        (["a", Size(1)], {"limit": 1, "cost": 1.5}, "'tags' must be Decimal"),
+        (["a", Size(1)], {"limit": 1, "cost": 1.5}, r"tags\['cost'\] must be decimal.Decimal"),
     ],
 )
 def test_a_wrong_call_names_the_parameter(args, kwargs, cause):

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections import defaultdict
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -20,9 +20,9 @@ from msgspec.structs import astuple
 
 from aqworker import InvalidArgument, PayloadTooLarge
 from aqworker.formats.codec import TaskCodec, encode_untyped, read_plain
+from tests.support.codec import LIMIT, codec_for, trip
 from tests.support.values import STANDARD, same
 
-LIMIT = 8 * 2**20
 T = TypeVar("T")
 UserId = NewType("UserId", int)
 
@@ -114,21 +114,6 @@ class Filter(TypedDict, total=False):
     pet: Cat
 
 
-def codec_for(hint):
-    def task(value): ...
-
-    task.__annotations__ = {} if hint is ... else {"value": hint, "return": hint}
-    return TaskCodec("task", task)
-
-
-def trip(value, hint=...):
-    codec = codec_for(hint)
-    (arrived,), _ = codec.decode_arguments(*astuple(codec.encode_arguments([value], {}, LIMIT)))
-    returned = codec.decode_result(codec.encode_result(value, LIMIT))
-    assert same(arrived, returned)
-    return arrived
-
-
 @pytest.mark.parametrize("value", STANDARD, ids=lambda value: type(value).__name__)
 def test_standard_values_arrive_the_same_with_or_without_annotations(value):
     assert same(trip(value), value)
@@ -208,19 +193,6 @@ def test_a_pydantic_model_keeps_its_secret_and_which_fields_were_set():
     assert arrived.address._visits == 2
 
 
-@dataclass
-class Salted:
-    salt: InitVar[str]
-
-
-@dataclass
-class Appending:
-    tags: list
-
-    def __post_init__(self):
-        self.tags.append("seen")
-
-
 class Text(str):
     pass
 
@@ -241,31 +213,29 @@ def circular():
 @pytest.mark.parametrize(
     ("value", "hint", "cause"),
     [
-        ("1", int, "must be int, and the str"),
+        ("1", int, "must be int, not str"),
         (None, int, "must be int"),
-        ([1, "2"], list[int], r"must be list\[int\]"),
+        ([1, "2"], list[int], r"at value\[1\], must be int, not str"),
         ([1], tuple[int, ...], "must be tuple"),
         ((1,), tuple[int, int], "must be tuple"),
-        ({"a": "b"}, dict[str, int], "must be dict"),
-        ({"since": "today"}, Filter, "must be Filter"),
+        ({"a": "b"}, dict[str, int], r"at value\['a'\], must be int"),
+        ({"since": "today"}, Filter, r"at value\['since'\], must be datetime.date"),
         (True, Literal[1], "must be Literal"),
-        ({"name": "a"}, Cat, "must be Cat"),
+        ({"name": "a"}, Cat, r"must be \S+\.Cat, not dict"),
         (Cat("a"), ..., "Cat, which the task's annotations do not mention"),
-        (Mode.FAST, str, "Mode, which the task's annotations do not mention"),
+        (Mode.FAST, ..., "Mode, which the task's annotations do not mention"),
         (object(), ..., "object, which cannot be sent"),
-        (Text("a"), str, "Text, which cannot be sent"),
-        (defaultdict(list), dict, "defaultdict, which cannot be sent"),
+        (Text("a"), ..., "Text, which cannot be sent"),
+        (defaultdict(lambda: 1), ..., "defaultdict whose factory"),
         ("\ud800", str, "lone surrogate"),
         ({"\ud800": 1}, ..., "lone surrogate"),
-        (Salted("x"), Salted, "cannot be rebuilt"),
-        (Appending([]), Appending, "would not arrive equal"),
         (nested(5000), ..., "nested more than 100"),
         (circular(), ..., "contains itself"),
     ],
     ids=lambda each: each if isinstance(each, str) and each.isascii() else type(each).__name__,
 )
 def test_what_would_not_arrive_the_same_is_refused_by_the_parameters_name(value, hint, cause):
-    with pytest.raises(InvalidArgument, match=f"task: the parameter 'value' .*{cause}"):
+    with pytest.raises(InvalidArgument, match=f"task: the parameter 'value'.*{cause}"):
         codec_for(hint).encode_arguments([value], {}, LIMIT)
 
 
@@ -352,3 +322,31 @@ def test_a_value_that_does_not_convert_is_not_quoted(json):
     with pytest.raises(InvalidArgument) as caught:
         codec_for(Mode).decode_arguments(Raw(f"[{json}]"), Raw("{}"))
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "value", ["x" * 2000, "語" * 700, b"x" * 2000, [1.5] * 5000, Tree("x" * 2000)], ids=type
+)
+def test_a_size_error_gives_the_encoded_size(value):
+    codec = codec_for(type(value))
+    said = f"is too large: {len(codec.encode_result(value, LIMIT)):,} bytes when encoded"
+    with pytest.raises(PayloadTooLarge, match=f"'value' {said}, and the limit is 1,000 bytes"):
+        codec.encode_arguments([value], {}, 1000)
+    with pytest.raises(PayloadTooLarge, match=f"the return value {said}"):
+        codec.encode_result(value, 1000)
+
+
+def test_a_size_error_tells_the_largest_argument_from_the_whole_call():
+    codec = TaskCodec("task", lambda a, b: None)
+    with pytest.raises(
+        PayloadTooLarge, match=r"'b' takes 702 bytes, and the whole call .* 1,309 bytes"
+    ):
+        codec.encode_arguments(["x" * 600, "x" * 700], {}, 1000)
+
+
+@pytest.mark.parametrize(
+    "make", [much_shared, lambda: ["x" * 2**20] * 1000, lambda: ["語" * 2**20] * 10**4]
+)
+def test_a_value_far_over_the_limit_is_not_encoded(make):
+    with pytest.raises(PayloadTooLarge, match=r"too large: at least [\d,]{9,} bytes"):
+        codec_for(...).encode_arguments([make()], {}, 10**6)

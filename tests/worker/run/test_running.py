@@ -205,7 +205,7 @@ def _raise(error):
         (lambda: _raise(Unprintable(threading.Lock())), "Unprintable", "__str__ failed"),
         (lambda: _raise(ValueError("\udc80" + "x" * 10**7)), "ValueError", "characters cut"),
         (lambda: _raise(RetryLater(-1)), "InvalidArgument", "RetryLater: the delay"),
-        (threading.Lock, "InvalidArgument", "the return value holds a lock"),
+        (threading.Lock, "InvalidArgument", "the return value holds a _thread.lock"),
         (lambda: "x" * 9 * 2**20, "PayloadTooLarge", "the return value is too large"),
     ],
 )

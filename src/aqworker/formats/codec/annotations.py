@@ -73,7 +73,7 @@ def evaluated(owner: object, attribute: str) -> object:
         annotation = getattr(owner, attribute)
     except Exception as error:
         return Unresolved(repr(owner), str(error))
-    return _resolve(annotation or Any, _module_of(owner), {}, lambda: repr(owner))
+    return _resolve(annotation, _module_of(owner), {}, lambda: repr(owner))
 
 
 def _own_hints(cls: type) -> dict[str, object]:

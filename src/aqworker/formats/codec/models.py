@@ -1,82 +1,77 @@
-"""Users' own classes: how each family is taken apart and put together again."""
+"""Users' own classes: which family each belongs to, and so how it is sent."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
 import msgspec
 
-UNSET_FIELDS = "$unset"
+from aqworker.formats.codec import instances
+from aqworker.formats.codec.annotations import field_hints
+from aqworker.formats.codec.problems import Unknown, type_name
 
 
-class Family(NamedTuple):
-    """`load(cls, dump(instance))` builds an equal instance."""
+class Wrapper(NamedTuple):
+    """A class whose instance stands for one value, as an enum's member does."""
 
     dump: Callable[[Any], object]
-    load: Callable[[Any, Any], object]
+    load: Callable[[Any], object]
 
 
 @functools.lru_cache(maxsize=1024)
-def family_of(cls: type) -> Family | None:
+def family_of(cls: Any) -> instances.Record | Wrapper | None:
+    """Return how to send a class's instances, or None if the class is of no known family."""
     if issubclass(cls, Enum):
-        return Family(lambda member: member.value, lambda cls, value: cls(value))
+        return Wrapper(lambda member: member.value, functools.partial(_member, cls))
     if dataclasses.is_dataclass(cls):
-        return Family(_dump_dataclass, _load_dataclass)
+        return instances.DataclassRecord(cls)
     if issubclass(cls, msgspec.Struct):
-        return Family(_dump_struct, _load_struct)
+        return instances.StructRecord(cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return Family(lambda row: row._asdict(), lambda cls, fields: cls(**fields))
+        return instances.NamedTupleRecord(cls)
     if hasattr(cls, "model_construct"):
-        return Family(_dump_model, _load_model)
-    return Family(_dump_pydantic_value, validate_with_pydantic) if is_pydantic(cls) else None
+        return instances.PydanticRecord(cls)
+    if is_pydantic(cls):
+        return Wrapper(_dump_pydantic_value, functools.partial(validate_with_pydantic, cls))
+    return instances.AttrsRecord(cls) if hasattr(cls, "__attrs_attrs__") else None
 
 
-def _dump_dataclass(instance: Any) -> object:
-    fields = [field.name for field in dataclasses.fields(instance)]
-    return {name: getattr(instance, name) for name in fields if hasattr(instance, name)}
+def hints_of(cls: type) -> dict[str, object]:
+    """Return the annotations of a class's fields. pydantic has filled in its type variables."""
+    of_pydantic = getattr(cls, "model_fields", {})
+    filled = {name: field.annotation for name, field in of_pydantic.items()}
+    names = family.names if isinstance(family := family_of(cls), instances.Record) else []
+    complete = {name: hint for name, hint in filled.items() if _is_complete(hint)}
+    return {**dict.fromkeys(names, Any), **field_hints(cls), **complete}
 
 
-def _load_dataclass(cls: Any, state: Any) -> object:
-    derived = {field.name for field in dataclasses.fields(cls) if not field.init}
-    instance = cls(**{name: value for name, value in state.items() if name not in derived})
-    for name, value in state.items():  # undo __post_init__, which has run at the sender
-        object.__setattr__(instance, name, value)
-    return instance
+def _is_complete(hint: object) -> bool:
+    """pydantic leaves forward references as they are until the model is first used."""
+    return "ForwardRef(" not in repr(hint)
 
 
-def _dump_struct(instance: msgspec.Struct) -> object:
-    fields = msgspec.structs.asdict(instance)
-    return {name: value for name, value in fields.items() if value is not msgspec.UNSET}
+def unparametrized(cls: type) -> type:
+    """A generic pydantic model is a class per parameter, but its instances need not be built so."""
+    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
 
 
-def _load_struct(cls: Any, state: Any) -> object:
-    instance = cls(**state)
-    for name, value in state.items():
-        msgspec.structs.force_setattr(instance, name, value)
-    return instance
+def is_secret(cls: type) -> bool:
+    """Tell whether a class holds a secret, as pydantic's SecretStr does."""
+    return hasattr(cls, "get_secret_value")
 
 
-def _dump_model(instance: Any) -> object:
-    """Bypasses pydantic's validators, serializers and aliases, any of which may change a value."""
-    fields = {name: getattr(instance, name) for name in type(instance).model_fields}
-    unset = [name for name in fields if name not in instance.model_fields_set]
-    fields |= (instance.model_extra or {}) | (instance.__pydantic_private__ or {})
-    return fields | ({UNSET_FIELDS: unset} if unset else {})
+def is_pydantic(cls: type) -> bool:
+    """Tell whether pydantic can validate a class by itself."""
+    return hasattr(cls, "__get_pydantic_core_schema__")
 
 
-def _load_model(cls: Any, state: Any) -> object:
-    values = dict(state)
-    unset = values.pop(UNSET_FIELDS, ())
-    private = {name: values.pop(name) for name in cls.__private_attributes__ if name in values}
-    for name, field in cls.model_fields.items():
-        if name not in values and field.is_required():
-            raise TypeError(f"its field {name!r} is missing")
-    instance = cls.model_construct(_fields_set=set(values).difference(unset), **values)
-    for name, value in private.items():
-        setattr(instance, name, value)
-    return instance
+def _member(cls: type[Enum], value: object) -> Enum:
+    try:
+        return cls(value)
+    except ValueError:
+        raise Unknown(f"holds a member that {type_name(cls)} lacks here") from None
 
 
 def _dump_pydantic_value(instance: Any) -> object:
@@ -86,27 +81,20 @@ def _dump_pydantic_value(instance: Any) -> object:
     return _adapter(instance.__class__).dump_python(instance, mode="json")
 
 
-def is_secret(cls: type) -> bool:
-    return hasattr(cls, "get_secret_value")
-
-
-def is_pydantic(cls: type) -> bool:
-    return hasattr(cls, "__get_pydantic_core_schema__")
-
-
-def pydantic_field_types(cls: type) -> Iterable[object]:
-    """The types of a model's fields, with type variables filled in. Nothing for other classes."""
-    return [field.annotation for field in getattr(cls, "model_fields", {}).values()]
-
-
 def validate_with_pydantic(cls: type, value: object) -> object:
+    """Raises a ValueError that quotes no input, as pydantic's own would."""
     from pydantic import ValidationError
 
     try:
         return _adapter(cls).validate_python(value)
-    except ValidationError as error:  # its own text quotes the input, which may be a secret
-        first = error.errors()[0]
-        raise ValueError(": ".join([*map(str, first["loc"]), first["msg"]])) from None
+    except ValidationError as error:
+        first, schema = error.errors()[0], repr(_adapter(cls).core_schema)
+        # A part of the place that the schema lacks is the key of a dict, and so it is data.
+        place = [
+            str(each) if type(each) is int or repr(each) in schema else "..."
+            for each in first["loc"]
+        ]
+        raise ValueError(": ".join([*place, first["msg"]])) from None
 
 
 @functools.lru_cache(maxsize=1024)

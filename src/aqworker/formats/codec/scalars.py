@@ -13,6 +13,8 @@ from zoneinfo import ZoneInfo
 
 
 class Scalar(NamedTuple):
+    """`load(dump(value))` equals the value."""
+
     tag: str
     dump: Callable[[Any], object]
     load: Callable[[Any], object]
@@ -53,6 +55,9 @@ SCALARS: dict[type, Scalar] = {
         "timedelta",
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: timedelta(*parts),
+    ),
+    range: Scalar(
+        "range", lambda span: [span.start, span.stop, span.step], lambda parts: range(*parts)
     ),
     type(Path()): Scalar("path", str, Path),
     PurePosixPath: Scalar("posix-path", str, PurePosixPath),

@@ -1,0 +1,96 @@
+"""An error names the place in the value and the full name of the type, and never the value."""
+
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from ipaddress import IPv4Address
+from typing import TypedDict
+
+import numpy as np
+import pydantic
+import pytest
+from msgspec import Raw
+
+from aqworker import InvalidArgument
+from aqworker.formats.codec import encode_untyped
+from aqworker.formats.message import NO_KWARGS
+from tests.support.codec import LIMIT, codec_for, received, refusal
+
+
+@dataclass
+class Line:
+    price: Decimal
+
+    def __post_init__(self):
+        if isinstance(self.price, str):
+            raise TypeError(f"{self.price} is no price")
+
+
+@dataclass
+class Order:
+    lines: list[Line]
+
+
+class Row(TypedDict):
+    when: date
+
+
+class Scores(pydantic.BaseModel):
+    by_user: dict[str, int]
+
+
+@pytest.mark.parametrize(
+    ("value", "hint", "said"),
+    [
+        (
+            Order([Line(Decimal(1)), Line(np.int64(1))]),
+            Order,
+            "at value.lines[1].price, must be decimal.Decimal, not numpy.int64",
+        ),
+        ([{"when": date.min}, {"when": 1}], list[Row] | None, "at value[1]['when'], must be"),
+        ([{}], list[Row], "and lacks the key 'when'"),
+        ({7: (1, object())}, ..., "at value[7][1], holds a object"),
+        ({1: 1}, dict[str, int], "at value.keys(), must be str, not int"),
+        ([{"a"}], list[set[int]], "at value[0]{...}, must be int, not str"),
+        ((1,), tuple[int, int], "which this tuple of length 1 is not"),
+        ({"k" * 100: object()}, ..., "at value[...], holds"),
+    ],
+)
+def test_an_error_names_the_place(value, hint, said):
+    assert said in refusal(value, hint)
+
+
+def test_an_error_names_the_place_in_a_result():
+    with pytest.raises(
+        InvalidArgument, match=r"return value, at result\['a'\]\[0\], holds a numpy"
+    ):
+        codec_for(dict).encode_result({"a": [np.zeros(1)]}, LIMIT)
+
+
+def test_only_declared_keys_of_a_hidden_value_are_shown():
+    value, hint = {"hunter2": {"when": object()}}, dict[str, Row]
+    assert "at value[...]['when']," in refusal(value, hint, hidden=True)
+    for encode in (
+        lambda: codec_for(hint).encode_result(value, LIMIT, hidden=True),
+        lambda: encode_untyped("task", [value], {}, LIMIT),
+    ):
+        with pytest.raises(InvalidArgument, match=r"\[\.\.\.\]") as caught:
+            encode()
+        assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("json", "hint", "place"),
+    [
+        ('{"hunter2": [{"$": "uuid", "v": "hunter2"}]}', dict, "value[...][0]"),
+        ('{"hunter2": "hunter2"}', dict[str, int], "value[...]"),
+        ('{"by_user": {"hunter2": "hunter2"}}', Scores, "by_user: ..."),
+        ('["hunter2"]', list[IPv4Address], "value[0]"),
+        ('[{"$": "object", "class": "x:Line", "v": {"price": "hunter2"}}]', list[Line], "value[0]"),
+    ],
+)
+def test_a_workers_error_names_the_place_and_quotes_nothing(json, hint, place):
+    with pytest.raises(InvalidArgument) as caught:
+        received((Raw(f"[{json}]"), NO_KWARGS), hint)
+    assert place in str(caught.value)
+    assert "hunter2" not in str(caught.value)
