@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import logging
 import traceback
 from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Iterator
 from contextvars import ContextVar
@@ -12,8 +11,7 @@ from aqworker.config import callables, names
 from aqworker.config.origins import Origin
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats.records import Failure
-
-logger = logging.getLogger("aqworker")
+from aqworker.runtime.log import logger
 
 T = TypeVar("T")
 Where = Literal["worker", "pool"]

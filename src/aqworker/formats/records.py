@@ -32,11 +32,17 @@ class JobState(StrEnum):
     UNKNOWN = "UNKNOWN"
     """There is no record: the id was never issued, has expired, or its task keeps no result."""
     PENDING = "PENDING"
+    """The job is waiting for a worker, for its time, or for its limit."""
     STARTED = "STARTED"
+    """A worker is running the job."""
     RETRY = "RETRY"
+    """An attempt has failed, and the job is waiting for its next one."""
     SUCCESS = "SUCCESS"
+    """The task has returned."""
     FAILURE = "FAILURE"
+    """The job has failed, and will not be tried again."""
     REVOKED = "REVOKED"
+    """The job was revoked, it expired, or its queue was purged."""
 
     @property
     def final(self) -> bool:
@@ -52,17 +58,17 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why an attempt failed, as text, so that any process can read it."""
 
     type: str
+    """The name of the exception's class, or of a cause such as `WorkerLost`."""
     message: str
+    """The exception's message."""
     traceback: str = ""
+    """The formatted traceback. It is empty if the task's own code raised nothing."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        try:
-            message = str(error)
-        except Exception:
-            message = "(the exception's __str__ failed)"
+        """Describe an exception. A very long message or traceback loses its middle."""
         trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
-        return cls(type(error).__name__, clip(message), clip(trace, _MAX_TRACEBACK))
+        return cls(type(error).__name__, clip(text_of(error)), clip(trace, _MAX_TRACEBACK))
 
     def brief(self) -> Self:
         """Return a form that is small enough for any server."""
@@ -79,8 +85,11 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a task last reported through `current_job().progress()`."""
 
     done: int | float
+    """How much of the work is done, in the task's own unit."""
     total: int | float | None = None
+    """How much work there is in all, if the task has said so."""
     message: str = ""
+    """The task's own words about what it is doing."""
 
 
 class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
@@ -135,11 +144,17 @@ class DeathReason(StrEnum):
     """Why a message became a dead letter."""
 
     FAILED = "failed"
+    """The last attempt raised or ran out of time, or the arguments or result did not fit."""
     REJECTED = "rejected"
+    """The task raised `Reject`."""
     EXPIRED = "expired"
+    """The job's `expires` passed before it could start."""
     CRASHED = "crashed"
+    """Its process died too often, or it was interrupted with `acks_late` off."""
     UNKNOWN_TASK = "unknown-task"
+    """No worker knew the task within `task_unknown_grace`."""
     UNDECODABLE = "undecodable"
+    """The bytes in the queue were not a message that this release can read."""
 
 
 class DeadLetterHeader(Versioned, kw_only=True, omit_defaults=True):
@@ -188,6 +203,14 @@ def shrink_letter(letter: bytes) -> bytes | None:
     if (brief := header.failure.brief()) != header.failure:
         return encode_letter(replace(header, failure=brief), body)
     return body if header.reason is DeathReason.UNDECODABLE else None
+
+
+def text_of(error: object) -> str:
+    """Return an exception's message, even if its `__str__` is broken."""
+    try:
+        return str(error)
+    except Exception:
+        return "(the exception's __str__ failed)"
 
 
 def clip(text: str, limit: int = _MAX_MESSAGE) -> str:

@@ -25,7 +25,7 @@ from aqworker.runtime.forks import default_signals_in_forks
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker import node
-from aqworker.worker.observe.logs import stamp_all_handlers
+from aqworker.worker.observe import log_routing
 from aqworker.worker.run.held_runs import everything
 from aqworker.worker.run.outcomes import Interrupted
 from aqworker.worker.settle.effects import Observer
@@ -135,7 +135,7 @@ class Worker:
             raise
 
     async def _serve(self, started: asyncio.Future[None]) -> None:
-        stamp_all_handlers()
+        log_routing.install()
         leave_deferred_blocks()  # or one around the worker would hold what its tasks enqueue
         async with contextlib.AsyncExitStack() as cleanup:
             self.running.add(self)

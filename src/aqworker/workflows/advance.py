@@ -119,7 +119,9 @@ class Workflows:
         unsent = flow.on_error.message
         letter = burial.new_letter(unsent.id, unsent, handler.body, DeathReason.FAILED, cause)
         await burial.bury(self._broker, handler.lane.queue, letter)
-        logger.error("%s[%s] became a dead letter: %s", unsent.task, unsent.id, cause)
+        job = {"task_name": unsent.task, "task_id": unsent.id}
+        template = "the error task %s[%s] became a dead letter: %s"
+        logger.error(template, unsent.task, unsent.id, str(cause), extra=job)
 
     async def _is_first_failure(self, flow: Flow, step: Message) -> bool:
         if not self._store.keeps_records:  # then it is a chain, which fails in one place

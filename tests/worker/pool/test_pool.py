@@ -127,7 +127,7 @@ async def test_a_childs_log_records_reach_the_workers_handlers(sample, caplog):
         job = await sample.chatter_in_pool.enqueue("100%s sure")
         await job.result(20)
     (record,) = [record for record in caplog.records if record.name == "sample"]
-    assert record.getMessage().startswith("100%s sure\nTraceback")
+    assert (record.getMessage(), record.exc_info[0]) == ("100%s sure", KeyError)
     assert (record.task_name, record.task_id, record.customer) == ("chatter_in_pool", job.id, 7)
     assert record.process != os.getpid()
 

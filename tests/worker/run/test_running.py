@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import contextvars
+import gc
 import itertools
 import json
 import sys
 import threading
 import time
+import weakref
 from datetime import UTC, datetime
 
 import pytest
@@ -204,8 +206,8 @@ def _raise(error):
         (lambda: _raise(ExceptionGroup("", [Reject("no")])), "Reject", "no"),
         (lambda: _raise(Unprintable(threading.Lock())), "Unprintable", "__str__ failed"),
         (lambda: _raise(ValueError("\udc80" + "x" * 10**7)), "ValueError", "characters cut"),
-        (lambda: _raise(RetryLater(-1)), "InvalidArgument", "RetryLater: the delay"),
         (threading.Lock, "InvalidArgument", "the return value holds a _thread.lock"),
+        (lambda: _raise(RetryLater("soon")), "InvalidArgument", "RetryLater: the delay"),
         (lambda: "x" * 9 * 2**20, "PayloadTooLarge", "the return value is too large"),
     ],
 )
@@ -366,3 +368,38 @@ def test_the_end_of_asyncio_run_requeues_what_a_forgotten_worker_runs(conf):
 
     asyncio.run(forget())
     asyncio.run(until_stats(app, ready=1, unacked=0, dead=0, timeout=0))
+
+
+async def test_a_negative_delay_retries_at_once(app):
+    @app.task
+    async def overdue() -> int:
+        if current_job().attempt == 1:
+            raise RetryLater(-0.2)
+        return current_job().attempt
+
+    async with app.worker():
+        assert await (await overdue.enqueue()).result(20) == 2
+
+
+@pytest.mark.parametrize("executor", ["loop", "thread"])
+async def test_a_failure_lets_go_of_the_tasks_variables_without_a_collection(app, executor, caplog):
+    caplog.set_level("CRITICAL", "aqworker")  # caplog would keep the exception
+    held = []
+
+    def fail() -> None:
+        large = threading.Event()
+        held.append(weakref.ref(large))
+        raise ValueError
+
+    async def fail_on_loop() -> None:
+        fail()
+
+    task = app.task(fail_on_loop) if executor == "loop" else app.task(fail, executor="thread")
+    async with app.worker():
+        gc.disable()
+        try:
+            with pytest.raises(TaskFailed):
+                await (await task.enqueue()).result(20)
+            await until(lambda: held[0]() is None, 5)
+        finally:
+            gc.enable()

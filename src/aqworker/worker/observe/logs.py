@@ -1,6 +1,7 @@
-"""A worker's log: its formats and files, and lines that say which job they came from."""
+"""The log that a worker writes by itself: its formats and files."""
 
 import functools
+import io
 import json
 import logging
 import sys
@@ -10,31 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aqworker.config import names
-from aqworker.context import running_job
 from aqworker.errors import ImproperlyConfigured
+from aqworker.runtime.log import logger
 from aqworker.worker.node import expand_path
+from aqworker.worker.observe import log_routing
+from aqworker.worker.observe.log_routing import stamp_with_job
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-
-
-def stamp_with_job(record: logging.LogRecord) -> bool:
-    """Give a record `task_name` and `task_id`, unless a pool process or its author has."""
-    job = running_job.get()
-    vars(record).setdefault("task_name", job and job.task)
-    vars(record).setdefault("task_id", job and job.id)
-    return True
-
-
-def all_loggers() -> list[logging.Logger]:
-    known = [logging.root, *logging.root.manager.loggerDict.values()]
-    return [each for each in known if isinstance(each, logging.Logger)]
-
-
-def stamp_all_handlers() -> None:
-    """Let the app's own formats name the job. A record factory would clash with `extra=`."""
-    for logger in all_loggers():
-        for handler in logger.handlers:
-            handler.addFilter(stamp_with_job)
 
 
 class TextFormatter(logging.Formatter):
@@ -97,6 +80,8 @@ class _FilePerProcess(logging.Handler):
 
 
 class LogTarget(NamedTuple):
+    """Where the worker's own log goes. There is no path if that is standard error."""
+
     handler: logging.Handler
     path: Path | None
 
@@ -111,15 +96,23 @@ class LogTarget(NamedTuple):
 
 
 def set_up(level: str | None, form: str, logfile: str | None, node: str) -> LogTarget:
-    """Configure a worker process's logging. Unless told how, an app's own set-up stands."""
+    """Configure a worker process's output. Unless told how, an app's own set-up stands."""
     if level is not None:
         logging.root.setLevel(level.upper())
+        if logger.level == logging.NOTSET:  # the app may yet give the root another level
+            logger.setLevel(level.upper())
     logging.captureWarnings(True)
+    print_by_line()
     file = _FilePerProcess(logfile, node) if logfile else None
     handler = file or logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())
-    if file or form == "json" or not logging.root.handlers:
-        # The app's own stream handlers would print every line a second time.
-        others = [each for each in logging.root.handlers if type(each) is not logging.StreamHandler]
-        logging.root.handlers = [*others, handler]
+    if not logging.root.handlers:  # or the first `logging.info` would add one of its own
+        logging.root.addHandler(handler)
+    log_routing.install(log_routing.OwnLog(handler, replaces_console=bool(file) or form == "json"))
     return LogTarget(handler, file.path if file else None)
+
+
+def print_by_line(encoding: str | None = None, errors: str | None = None) -> None:
+    """Python holds back what is printed to a pipe or a file, and a kill would lose it."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.closed:
+        sys.stdout.reconfigure(line_buffering=True, encoding=encoding, errors=errors)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -12,10 +11,13 @@ import threading
 from collections.abc import Callable
 from typing import cast
 
+from aqworker.context import CurrentJob, running_job
 from aqworker.errors import ImproperlyConfigured
+from aqworker.formats.message import encode
 from aqworker.runtime.forks import close_kept, keep_from_forks
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import HEADER, frame
+from aqworker.worker.pool.log_relay import receiver
 
 OnNote = Callable[[protocol.ProgressNote | protocol.WaitNote | protocol.EndNote], None]
 
@@ -48,6 +50,8 @@ class Child(asyncio.Protocol):
         self.ended: asyncio.Future[int] = self._loop.create_future()
         self.usable = True
         self.requests = 0
+        self.jobs: dict[str, CurrentJob] = {}
+        """What it is running, by id, for the log filters that call `current_job()`."""
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._reply: asyncio.Future[bytes] | None = None
@@ -95,6 +99,7 @@ class Child(asyncio.Protocol):
         try:
             # The loop gets a copy, so that the original can still be read after the child's end.
             await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
+            self.tell(encode(receiver.describe_output()))
             refusal = await self.ask(setup)
         except (ChildDied, OSError) as error:
             raise ImproperlyConfigured(f"a pool process could not start: it {error}") from None
@@ -105,6 +110,7 @@ class Child(asyncio.Protocol):
     def ask(self, request: bytes) -> asyncio.Future[bytes]:
         """Return the reply, or raise ChildDied."""
         self.requests += 1
+        self.jobs = {job.id: job} if (job := running_job.get()) else {}
         self._reply = self._loop.create_future()
         if self.ended.done():
             self._reply.set_exception(ChildDied(self.ended.result()))
@@ -151,13 +157,14 @@ class Child(asyncio.Protocol):
             if is_note:
                 self._take_note(protocol.decode_note(body))
             elif self._reply is not None and not self._reply.done():
+                self.jobs = {}
                 self._reply.set_result(body)
 
     def _take_note(self, note: protocol.Note) -> None:
         if isinstance(note, protocol.LogNote):
-            record = logging.makeLogRecord(note.record | {"pool_index": self.index})
-            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
-                logger.handle(record)
+            receiver.receive(note, self.index, self.jobs)
+        elif isinstance(note, protocol.StillWanted):
+            self.tell(b"")  # which a child that has been signalled or dismissed never gets
         elif self.on_note is not None:
             self.on_note(note)
 

@@ -21,7 +21,6 @@ from aqworker.middleware import Stack
 from aqworker.registry import Registry, TaskSet
 from aqworker.resources import Resource
 from aqworker.tasks import Task
-from aqworker.worker.observe.logs import all_loggers
 from aqworker.worker.pool.protocol import Setup
 
 
@@ -59,7 +58,6 @@ def setup_for(
         script=script,
         settings=values | {name: each.reference for name, each in providers.items()},
         own_providers=[name for name, each in providers.items() if each.reference is None],
-        log_levels={logger.name: logger.level for logger in all_loggers()},
     )
     return encode(setup)
 

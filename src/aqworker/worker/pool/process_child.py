@@ -3,37 +3,47 @@
 import contextlib
 import contextvars
 import gc
-import logging
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from aqworker import resources
 from aqworker.app import App
 from aqworker.context import CurrentJob, running_job
 from aqworker.errors import SoftTimeLimitExceeded
 from aqworker.formats import message
-from aqworker.formats.records import Progress, clip
-from aqworker.worker.observe.logs import all_loggers, stamp_with_job
-from aqworker.worker.pool import protocol
+from aqworker.formats.records import Progress
+from aqworker.worker.pool import last_words, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
+from aqworker.worker.pool.log_relay.sender import LogSender
 from aqworker.worker.pool.wait_notes import WaitSender
 from aqworker.worker.run import attempts, outcomes
 from aqworker.worker.run.progress_writer import INTERVAL
 
-CLOSED_STDOUT = contextlib.suppress(OSError, ValueError)  # which is no fault of the task
+
+def flush_output() -> None:
+    """Write out a line that a task has left unfinished."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
+            stream.flush()
 
 
 def serve(parent: Parent) -> None:
-    requests = parent.requests()
+    requests, soft_limit = parent.requests(), _SoftLimit()
+
+    def send_note(note: protocol.Note) -> None:
+        with soft_limit.deferred():
+            parent.send(message.encode(note), note=True)
+
+    logs = LogSender(protocol.decode_output_setup(next(requests)), send_note, soft_limit.deferred)
     with contextlib.ExitStack() as cleanup:
         try:
             setup = protocol.decode_setup(next(requests))
-            child = _Child(parent, app := load_app(setup), setup)
+            child = _Child(parent, app := load_app(setup), soft_limit, send_note)
+            logs.mirror_worker()
             values = cleanup.enter_context(resources.ResourceValues().shared())
             for resource in app.resources.values():
                 if resource.name in setup.resources and resource.needs_opening(values):
@@ -46,20 +56,33 @@ def serve(parent: Parent) -> None:
 
 
 class _Child:
-    def __init__(self, parent: Parent, app: App, setup: protocol.Setup) -> None:
+    def __init__(
+        self,
+        parent: Parent,
+        app: App,
+        soft_limit: "_SoftLimit",
+        send_note: Callable[[protocol.Note], None],
+    ) -> None:
         self._parent = parent
         self._app = app
-        self._soft_limit = _SoftLimit()
+        self._soft_limit = soft_limit
+        self._send_note = send_note
         self._progress = ProgressSender(self._send_note)
-        forward_logs(self._send_note, setup.log_levels)
 
     def serve(self, requests: Iterator[bytes]) -> None:
+        def is_wanted() -> bool:
+            """An exception may be only the task's answer to the signal that revokes it."""
+            self._send_note(protocol.StillWanted())
+            return next(requests, None) is not None
+
         gc.freeze()
         self._parent.send(b"")
         for body in requests:
-            outcome = contextvars.copy_context().run(self._run, protocol.decode_start(body))
-            with CLOSED_STDOUT:
-                sys.stdout.flush()
+            request = protocol.decode_start(body)
+            outcome = contextvars.copy_context().run(self._run, request)
+            flush_output()
+            if isinstance(outcome, outcomes.Failed):
+                outcome = last_words.say(self._app, request, outcome, is_wanted)
             self._parent.send(message.encode(outcome))
 
     def _run(self, request: protocol.Start) -> outcomes.OwnOutcome:
@@ -71,10 +94,6 @@ class _Child:
             return attempts.of_plain_call(
                 task, envelope, self._app.conf, self._app.middleware, self._soft_limit(limit)
             )
-
-    def _send_note(self, note: protocol.Note) -> None:
-        with self._soft_limit.deferred():
-            self._parent.send(message.encode(note), note=True)
 
 
 class _SoftLimit:
@@ -100,7 +119,7 @@ class _SoftLimit:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+        if self._deferring or threading.current_thread() is not threading.main_thread():
             yield
             return
         self._deferring = True
@@ -153,35 +172,3 @@ class ProgressSender:
             self._changed.clear()
             self._flush()
             time.sleep(INTERVAL)
-
-
-class _Forwarder(logging.Handler):
-    def __init__(self, send: Callable[[protocol.LogNote], None]) -> None:
-        super().__init__()
-        self._send = send
-
-    def emit(self, record: logging.LogRecord) -> None:
-        stamp_with_job(record)
-        try:
-            text = self.format(record)  # with the traceback, which cannot travel as an object
-        except SoftTimeLimitExceeded:
-            raise
-        except Exception:
-            self.handleError(record)
-            return
-        folded = {"msg": text, "args": None, "exc_info": None, "exc_text": None, "stack_info": None}
-        fields = {key: _plain(value) for key, value in (vars(record) | folded).items()}
-        self._send(protocol.LogNote(fields))
-
-
-def _plain(value: object) -> Any:
-    return value if type(value) in (int, float, bool, type(None)) else clip(str(value), 100_000)
-
-
-def forward_logs(send: Callable[[protocol.LogNote], None], levels: dict[str, int]) -> None:
-    """Leave all writing to the worker's handlers, which importing may have duplicated here."""
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
-    for logger in all_loggers():
-        logger.handlers, logger.propagate = [], True
-    logging.root.handlers = [_Forwarder(send)]

@@ -11,6 +11,28 @@ from aqworker.formats.waits import Wait
 from aqworker.worker.run.outcomes import OwnOutcome
 
 
+class LoggerState(Struct, frozen=True, array_like=True):
+    level: int = 0
+    propagate: bool = True
+    disabled: bool = False
+
+
+class OutputSetup(Struct):
+    """How the worker logs and prints. A child gets this first, and then its `Setup`."""
+
+    loggers: dict[str, LoggerState]
+    disabled_up_to: int
+    """The level that was given to `logging.disable`."""
+    handlers: set[str]
+    """The key of each of the app's handlers."""
+    files: set[str]
+    """The paths that handlers write to."""
+    replaces_console: bool
+    captures_warnings: bool
+    encoding: str | None
+    errors: str | None
+
+
 class Setup(Struct):
     app: str
     factory: str | None
@@ -25,7 +47,6 @@ class Setup(Struct):
     settings: dict[str, Any]
     own_providers: list[str]
     """Settings whose credential provider has no importable name, so the child's app must set it."""
-    log_levels: dict[str, int]
 
 
 class Start(Struct, tag=True, array_like=True, gc=False):
@@ -55,7 +76,11 @@ class ProgressNote(Struct, tag=True):
 
 
 class LogNote(Struct, tag=True):
-    record: dict[str, Any]
+    parcel: bytes
+
+
+class StillWanted(Struct, tag=True):
+    """Asks whether the task's outcome will count. Yes is an empty request, and no is the end."""
 
 
 class EndNote(Struct, tag=True):
@@ -63,8 +88,9 @@ class EndNote(Struct, tag=True):
     outcome: OwnOutcome | None
 
 
-Note = WaitNote | ProgressNote | LogNote | EndNote
+Note = WaitNote | ProgressNote | LogNote | StillWanted | EndNote
 
+decode_output_setup = Decoder(OutputSetup).decode
 decode_setup = Decoder(Setup).decode
 decode_start = Decoder(Start).decode
 decode_order: Callable[[bytes], Start | Cancel] = Decoder(Start | Cancel).decode

@@ -4,32 +4,35 @@ import asyncio
 import contextvars
 import functools
 import os
-import sys
 import threading
 from collections.abc import Iterator
 
 from aqworker.app import App
 from aqworker.context import CurrentJob, running_job
 from aqworker.formats import message
-from aqworker.worker.pool import protocol
+from aqworker.worker.pool import last_words, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
-from aqworker.worker.pool.process_child import CLOSED_STDOUT, ProgressSender, forward_logs
+from aqworker.worker.pool.log_relay.sender import LogSender
+from aqworker.worker.pool.process_child import ProgressSender, flush_output
 from aqworker.worker.pool.thread_pool import ThreadPool
 from aqworker.worker.pool.wait_notes import WaitSender
 from aqworker.worker.run import attempts
 from aqworker.worker.run.executors import run_coroutine, run_on_new_loop
 from aqworker.worker.run.open_resources import OpenResources
-from aqworker.worker.run.outcomes import OwnOutcome
+from aqworker.worker.run.outcomes import Failed, OwnOutcome
 from aqworker.worker.run.progress_writer import INTERVAL
 from aqworker.worker.run.runs import time_limit_passed
 
 
 def serve(parent: Parent) -> None:
     requests = parent.requests()
+    output = protocol.decode_output_setup(next(requests))
+    logs = LogSender(output, lambda note: parent.send(message.encode(note), note=True))
     try:
         setup = protocol.decode_setup(next(requests))
         app = load_app(setup)
+        logs.mirror_worker()
     except BaseException as error:
         parent.send(explain_failed_start(error))
         return
@@ -42,11 +45,11 @@ class _Child:
         self._app = app
         self._threads = ThreadPool(0)
         self._runners: dict[int, asyncio.Task[OwnOutcome]] = {}
-        self._passed_limits: dict[int, float] = {}
+        self._cancelled: dict[int, float | None] = {}
+        """For each task that the worker has cancelled, the time limit that passed, if one did."""
         self._progress = ProgressSender(self._send_note)
 
     async def serve(self, requests: Iterator[bytes], setup: protocol.Setup) -> None:
-        forward_logs(self._send_note, setup.log_levels)
         resources = OpenResources()
         try:
             wanted = [each for each in self._app.resources.values() if each.name in setup.resources]
@@ -72,15 +75,14 @@ class _Child:
     def _obey(self, order: protocol.Start | protocol.Cancel) -> None:
         if isinstance(order, protocol.Start):
             self._runners[order.serial] = runner = asyncio.create_task(self._run(order))
-            runner.add_done_callback(functools.partial(self._on_end, order.serial))
+            runner.add_done_callback(functools.partial(self._on_end, order))
         elif order.serial in self._runners:
-            if order.time_limit is not None:
-                self._passed_limits[order.serial] = order.time_limit
+            self._cancelled[order.serial] = order.time_limit
             self._runners[order.serial].cancel()
 
     async def _run(self, order: protocol.Start) -> OwnOutcome:
         def explain(cancellation: BaseException) -> BaseException:
-            limit = self._passed_limits.get(order.serial)
+            limit = self._cancelled.get(order.serial)
             return cancellation if limit is None else time_limit_passed(limit)
 
         envelope = message.decode(bytes(order.message))
@@ -94,12 +96,16 @@ class _Child:
             context = contextvars.copy_context()
             return await self._threads.run(lambda: context.run(attempts.of_plain_call, *terms))
 
-    def _on_end(self, serial: int, runner: asyncio.Task[OwnOutcome]) -> None:
+    def _on_end(self, order: protocol.Start, runner: asyncio.Task[OwnOutcome]) -> None:
+        flush_output()
+        serial, outcome = order.serial, None if runner.cancelled() else runner.result()
+        if isinstance(outcome, Failed):
+            outcome = last_words.say(
+                self._app, order, outcome, lambda: serial not in self._cancelled
+            )
         del self._runners[serial]
-        self._passed_limits.pop(serial, None)
-        with CLOSED_STDOUT:
-            sys.stdout.flush()
-        self._send_note(protocol.EndNote(serial, None if runner.cancelled() else runner.result()))
+        self._cancelled.pop(serial, None)
+        self._send_note(protocol.EndNote(serial, outcome))
 
     def _send_note(self, note: protocol.Note) -> None:
         self._parent.send(message.encode(note), note=True)

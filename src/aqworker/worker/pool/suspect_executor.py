@@ -16,6 +16,7 @@ import psutil
 from msgspec import Raw
 
 from aqworker.config.settings import Settings
+from aqworker.context import current_job
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
@@ -164,6 +165,7 @@ class _Cell:
         assert child is not None
         ended: asyncio.Future[Outcome] = self._loop.create_future()
         self._running[serial] = run, ended
+        child.jobs[run.message.id] = current_job()
         child.tell(encode(protocol.Start(Raw(body), run.queue, soft_limit, serial)))
         try:
             return await asyncio.shield(ended)
@@ -171,11 +173,12 @@ class _Cell:
             time_limit = run.spec.time_limit if isinstance(run.stop, Raised) else None
             child.tell(encode(protocol.Cancel(serial, time_limit)))
             if (await asyncio.wait([ended], timeout=patience))[1]:
-                logger.error("%s ignored its cancellation, so it ends with its process", run)
+                logger.error("%s ignored its cancellation, so it ends with its process", str(run))
                 self.is_open = False
             raise
         finally:
             del self._running[serial]
+            child.jobs.pop(run.message.id, None)
 
     async def _run_child(self, setup: Callable[[], bytes]) -> None:
         try:

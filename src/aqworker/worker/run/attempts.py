@@ -1,8 +1,10 @@
 """One attempt, in whichever process: from a message, through the middleware, to an outcome."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context, ContextVar, copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -21,7 +23,9 @@ from aqworker.formats.message import Message
 from aqworker.formats.records import Failure, clip
 from aqworker.middleware import Returns, Stack
 from aqworker.tasks import Task
+from aqworker.worker.run import error_scopes
 from aqworker.worker.run.outcomes import (
+    Incident,
     Mismatched,
     OwnOutcome,
     Raised,
@@ -35,10 +39,26 @@ _NO_BLOCK = nullcontext()
 _NO_MIDDLEWARE = nullcontext(lambda value: None)
 _LAZY = frozenset({CoroutineType, GeneratorType, AsyncGeneratorType})
 _SIGNALS = (SoftTimeLimitExceeded, RetryLater, Reject)
+_context_of_error: ContextVar[Context] = ContextVar("aqworker_context_of_error")
 
 
 def within(middleware: Stack) -> AbstractContextManager[Returns]:
-    return middleware.around_run(current_job()) if middleware.layers else _NO_MIDDLEWARE
+    """Return what surrounds the call of the current job's task."""
+    if middleware.layers or error_scopes.are_needed():
+        return _surroundings(middleware)
+    return _NO_MIDDLEWARE
+
+
+@contextlib.contextmanager
+def _surroundings(middleware: Stack) -> Iterator[Returns]:
+    job = current_job()
+    with error_scopes.scope_for(job._message), middleware.around_run(job) as returns:
+        try:
+            yield returns
+        except BaseException:
+            # The failure is logged later, when these blocks have reset what they had set.
+            _context_of_error.set(copy_context())
+            raise
 
 
 def arguments() -> Decoded:
@@ -83,16 +103,20 @@ def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
     # A task group wraps even the exceptions that are meant for the worker.
     only_signals = isinstance(error, BaseExceptionGroup) and error.split(_SIGNALS)[1] is None
     cause = decisive.__cause__ if isinstance(decisive, RetryLater) else None
-    failure = _failure((cause or decisive) if only_signals or error is decisive else error)
+    culprit, incident = (cause or decisive) if only_signals or error is decisive else error, None
+    if error.__traceback__ is not None:  # a time limit's error is made, but not raised
+        incident = Incident(culprit, _context_of_error.get(copy_context()))
+    failure = _failure(culprit)
     if isinstance(decisive, Reject):
-        return Rejected(failure, bool(decisive.requeue))
+        return Rejected(failure, bool(decisive.requeue), incident=incident)
     if delays := [each.delay for each in parts if isinstance(each, RetryLater)]:
         try:
-            return RetryRequested(failure, max(map(units.seconds, delays)))
+            return RetryRequested(failure, max(map(units.delay, delays)), incident=incident)
         except ValueError as problem:
             return Raised(Failure.of(InvalidArgument(f"RetryLater: the delay {problem}")))
     retry = task.spec.retry
-    return Raised(failure, retry is not None and any(isinstance(each, retry.on) for each in parts))
+    retryable = retry is not None and any(isinstance(each, retry.on) for each in parts)
+    return Raised(failure, retryable, incident=incident)
 
 
 def _flattened(error: BaseException) -> Iterator[BaseException]:

@@ -1,5 +1,7 @@
 """How a run can end. An outcome says what happened, not what to do about it."""
 
+from contextvars import Context
+
 from msgspec import Raw, Struct
 
 from aqworker.formats.records import NO_RESULT, Failure
@@ -9,20 +11,41 @@ class Returned(Struct, tag=True, frozen=True, omit_defaults=True, gc=False):
     result: Raw = NO_RESULT
 
 
-class Raised(Struct, tag=True, frozen=True):
+class Incident:
+    """A live exception, and the context variables as they were when it left the task."""
+
+    def __init__(self, error: BaseException, context: Context) -> None:
+        self.error = error
+        self.context = context
+
+    def close(self) -> None:
+        """Free the task's variables now. Its frames may lead back here, which makes a cycle."""
+        del self.error, self.context
+
+
+class Failed(Struct, tag=True, frozen=True, kw_only=True):
+    """An attempt that has ended in an exception."""
+
+    incident: Incident | None = None
+    """It is missing if the task raised nothing itself, or raised it in another process."""
+    is_logged: bool = False
+    """Whether that other process has already logged it as the job's final failure."""
+
+
+class Raised(Failed, frozen=True):
     failure: Failure
     retryable: bool = False
     """Whether the task's retry policy covers the exception."""
 
 
-class RetryRequested(Struct, tag=True, frozen=True):
+class RetryRequested(Failed, frozen=True):
     """The task raised RetryLater."""
 
     failure: Failure
     delay: float
 
 
-class Rejected(Struct, tag=True, frozen=True):
+class Rejected(Failed, frozen=True):
     failure: Failure
     requeue: bool
 

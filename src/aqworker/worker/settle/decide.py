@@ -75,8 +75,10 @@ class RunEnd(Facts, frozen=True, gc=False):
 def undecodable(delivery: Delivery, error: Undecodable) -> Verdict:
     id, failure = new_id(), Failure("Undecodable", records.clip(str(error)))
     letter = new_letter(id, None, delivery.body, DeathReason.UNDECODABLE, failure)
-    text = f"in the queue {delivery.lane.queue!r} became the dead letter {id}: {error}"
-    return Verdict(Bury(letter), log=LogLine(ERROR, text))
+    template = "in the queue %r became the dead letter %s: %s"
+    return Verdict(
+        Bury(letter), log=LogLine(ERROR, template, (delivery.lane.queue, id, str(error)))
+    )
 
 
 def on_arrival(job: Arrival, settings: Settings) -> Verdict | None:
@@ -174,12 +176,13 @@ def _rerouted(job: Arrival, spec: TaskSpec, settings: Settings) -> Verdict | Non
 
 def _unknown(job: Arrival, settings: Settings) -> Verdict:
     failure = Failure("UnknownTask", f"no worker has a task named {job.message.task!r}")
-    offered = _for_another_version(job, job.track, "is not a task of this worker", settings)
+    why = LogLine(WARNING, "is not a task of this worker")
+    offered = _for_another_version(job, job.track, why, settings)
     return offered or _bury(job, DeathReason.UNKNOWN_TASK, failure)
 
 
 def _mismatched(job: RunEnd, failure: Failure, settings: Settings) -> Verdict:
-    why = f"has arguments that this worker does not know ({failure.message})"
+    why = LogLine(WARNING, "has arguments that this worker does not know (%s)", (failure.message,))
     if (offered := _for_another_version(job, job.spec.track, why, settings)) is None:
         return _bury(job, DeathReason.FAILED, failure)
     again = replace(job.message, turn=job.message.turn + 1)
@@ -187,13 +190,16 @@ def _mismatched(job: RunEnd, failure: Failure, settings: Settings) -> Verdict:
     return replace(offered, statuses=_status(again, JobState.PENDING, delay, failure=failure))
 
 
-def _for_another_version(job: Facts, track: str, why: str, settings: Settings) -> Verdict | None:
+def _for_another_version(
+    job: Facts, track: str, why: LogLine, settings: Settings
+) -> Verdict | None:
     """During a deploy another worker may understand the job, so it is offered again for a while."""
     deferred = job.message.deferred
     if (left := settings.task_unknown_grace - deferred) < 0.001:
         return None
     delay = min(max(1.0, deferred), _LONGEST_DEFERRAL, left)
-    log = LogLine(DEBUG if deferred else WARNING, f"{why}. It will be offered again for {left:g} s")
+    template = f"{why.template}. It will be offered again for %g s"
+    log = LogLine(DEBUG if deferred else why.level, template, (*why.args, left))
     action = _next_turn(job, track, delay, deferred=deferred + delay)
     return Verdict(action, event=_RELEASED, log=log)
 
@@ -228,7 +234,7 @@ def _without_result(job: RunEnd, outcome: outcomes.NoResult, settings: Settings)
             crashes = message.crashes + alone
             if crashes >= settings.task_max_crashes or not spec.acks_late:
                 return _bury(job, DeathReason.CRASHED, failure)
-            log = LogLine(ERROR, f"will run again, because {failure.message}")
+            log = LogLine(WARNING, "will run again, because %s", (failure.message,))
             return _requeue(job, failure, log, crashes=crashes, cell=cell)
         case outcomes.Throttled(delay, has_turn):
             action = _next_turn(job, spec.track, delay, waited=has_turn)
@@ -273,7 +279,7 @@ def _without_successors(job: Facts, unsent: Sequence[Outgoing], why: PermanentRe
         return _bury(job, DeathReason.FAILED, failure)
     # The step has succeeded, and its record keeps the result that cannot be passed on.
     failure = replace(failure, type="WorkflowError")
-    log = LogLine(ERROR, f"has failed its workflow, because {failure.message}")
+    log = LogLine(ERROR, "has failed its workflow, because %s", (failure.message,))
     return Verdict(ACK, follow_up=verdicts.FailWorkflows(job.message, failure), log=log)
 
 
@@ -289,7 +295,7 @@ def _detoured(job: Facts, unsent: Sequence[Outgoing], why: PermanentRefusal) -> 
         step = replace(step, bound_for=each.lane, turn=step.turn + 1)
         successors.append(Outgoing(lane, encode(step), delay))
         statuses += _status(step, JobState.PENDING, delay, failure=failure)
-        log = LogLine(ERROR, f"will be sent again in {delay:.3g} s, because {failure.message}")
+        log = LogLine(ERROR, "will be sent again in %.3g s, because %s", (delay, failure.message))
     return Verdict(Replace(tuple(successors)), statuses, log=log) if log else None
 
 
@@ -308,12 +314,13 @@ def _revoked(message: Message) -> Verdict:
 def _retry(job: RunEnd, failure: Failure, delay: float) -> Verdict:
     attempt = job.message.attempt
     again = replace(job.message, attempt=attempt + 1, turn=job.message.turn + 1)
-    text = f"will be retried in {delay:.3g} s, after attempt {attempt} ended in {failure}"
+    template = "will be retried in %.3g s, after attempt %d ended in %s"
+    log = LogLine(WARNING, template, (delay, attempt, str(failure)))
     # An attempt that ended by itself killed no worker, so the job is no longer a suspect.
     changes = {"attempt": again.attempt, "due": time.time(), "deaths": 0, "cell": "", "deferred": 0}
     action = _next_turn(job, job.spec.track, delay, **changes)
     statuses = _status(again, JobState.RETRY, delay, failure=failure)
-    return Verdict(action, statuses, None, VerdictEvent("retried", failure), LogLine(WARNING, text))
+    return Verdict(action, statuses, None, VerdictEvent("retried", failure), log)
 
 
 def _requeue(job: RunEnd, failure: Failure, log: LogLine, **changes: Any) -> Verdict:
@@ -328,15 +335,17 @@ def _lost_for_good(job: Facts, how: str) -> Verdict:
 
 
 def _bury(job: Facts, reason: DeathReason, failure: Failure) -> Verdict:
-    message, state, level = job.message, JobState.FAILURE, ERROR
+    message, state = job.message, JobState.FAILURE
     event = VerdictEvent("rejected" if reason is DeathReason.REJECTED else "failed", failure)
     if reason is DeathReason.EXPIRED:
-        state, level, event = JobState.REVOKED, WARNING, VerdictEvent("revoked", expired=True)
+        state, event = JobState.REVOKED, VerdictEvent("revoked", expired=True)
     progress = job.progress if isinstance(job, RunEnd) else None
     statuses = _status(message, state, failure=failure, progress=progress)
     action = Bury(new_letter(message.id, message, job.delivery.body, reason, failure))
-    text = f"became a dead letter ({reason}): {failure}\n{failure.traceback}".rstrip()
-    return Verdict(action, statuses, _for_workflows(message, statuses), event, LogLine(level, text))
+    kind = f"became a dead letter ({reason}): {failure.type}".replace("%", "%%")
+    template, args = (f"{kind}: %s", (failure.message,)) if failure.message else (kind, ())
+    log = LogLine(ERROR, template, args, failure.traceback)
+    return Verdict(action, statuses, _for_workflows(message, statuses), event, log)
 
 
 def _for_workflows(message: Message, statuses: Statuses) -> verdicts.FollowUp | None:

@@ -24,10 +24,10 @@ from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
 from aqworker.runtime.timing import together
 from aqworker.worker.reservations import Reservation
-from aqworker.worker.run.outcomes import Outcome, Returned
+from aqworker.worker.run.outcomes import Failed, Outcome, Returned
 from aqworker.worker.run.runs import Run
 from aqworker.worker.settle import decide, verdicts
-from aqworker.worker.settle.effects import Observer, log
+from aqworker.worker.settle.effects import Observer, log, log_failure
 from aqworker.worker.settle.redeliveries import Duplicate, Redeliveries
 from aqworker.worker.settle.verdicts import LogLine, Verdict
 from aqworker.workflows.advance import Workflows
@@ -94,7 +94,10 @@ class Settler:
             run.progress,
             run.permit,
         )
-        self.submit(reservation, message, decide.after_run(end, self.settings), run)
+        verdict = decide.after_run(end, self.settings)
+        if isinstance(outcome, Failed):
+            verdict = log_failure(message, verdict, outcome)
+        self.submit(reservation, message, verdict, run)
 
     def submit(
         self,
@@ -235,8 +238,8 @@ class Settler:
             self._route(reservation, instead)
             return
         if reservation not in self._stuck:
-            text = f"stays unacknowledged with this worker until this is put right: {refusal}"
-            log(message, LogLine(logging.ERROR, text))
+            template = "stays unacknowledged with this worker until this is put right: %s"
+            log(message, LogLine(logging.ERROR, template, (str(refusal),)))
         self._stuck[reservation] = str(refusal)
         self._to_repeat.add(item)
 

@@ -45,8 +45,19 @@ FollowUp = AdvanceWorkflow | FailWorkflows | Park | EndPurged
 
 
 class LogLine(NamedTuple):
+    """What the log says of a job, after its name and id."""
+
     level: int
-    text: str
+    template: str
+    """Error reporters group lines by this, so whatever varies between jobs goes in `args`."""
+    args: tuple[str | float, ...] = ()
+    traceback: str = ""
+    """This follows the line if the exception itself is not at hand."""
+
+    @property
+    def text(self) -> str:
+        """The line, without its traceback."""
+        return self.template % self.args
 
 
 class VerdictEvent(Struct, frozen=True, gc=False):

@@ -198,7 +198,8 @@ class AmqpConsumer(Consumer):
                     self._not_republished += [each for each, _ in batch if _receipt(each).is_held]
                     self._wake.set()
                     return
-                logger.log(logging.DEBUG if failures else logging.WARNING, "%s", error)
+                level = logging.DEBUG if failures else logging.WARNING
+                logger.log(level, "cannot move messages in RabbitMQ yet: %s", error)
             self._publisher.forget_declarations()
 
     def _on_closed(self, reason: BaseException | None) -> None:

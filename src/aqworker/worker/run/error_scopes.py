@@ -1,0 +1,28 @@
+"""Keeping what one job tells an error reporter out of the reports of other jobs."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from aqworker.formats.message import Message
+
+
+def are_needed() -> bool:
+    """Return whether the app uses Sentry. Nothing here ever imports it."""
+    return hasattr(sys.modules.get("sentry_sdk"), "isolation_scope")
+
+
+@contextlib.contextmanager
+def scope_for(job: Message) -> Iterator[None]:
+    """Give a job its own tags, user and breadcrumbs.
+
+    A job has its own context variables, but Sentry's variable holds one object that all of them
+    would share, and change.
+    """
+    if not are_needed():
+        yield
+        return
+    with sys.modules["sentry_sdk"].isolation_scope() as scope:
+        scope.clear_breadcrumbs()
+        scope.set_tags({"task_name": job.task, "task_id": job.id})
+        yield
