@@ -232,6 +232,43 @@ def test_an_attribute_that_would_be_lost_or_changed_is_refused_by_its_place(name
     assert f"at value[0].{name}, holds a re.Pattern" in refusal([value], list[Guarded])
 
 
+@dataclass
+class Matcher:
+    text: str
+    pattern: re.Pattern = field(init=False)
+    lock: object = field(init=False, compare=False, default_factory=threading.Lock)
+
+    def __post_init__(self):
+        self.pattern = re.compile(self.text)
+
+
+def test_the_constructor_sets_up_again_a_field_of_its_own_that_cannot_be_sent():
+    value = Matcher("a+")
+    arrived = received(sent(value, Matcher), Matcher)
+    assert arrived == value
+    assert arrived.lock.acquire(blocking=False)
+    value.pattern = re.compile("b")
+    assert "at value.pattern, holds a re.Pattern" in refusal(value, Matcher)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_stored_hash_is_worked_out_again_by_the_reader(lazy):
+    seed = [1]  # as the hash of a str differs between processes
+
+    @dataclass
+    class Name:
+        def __post_init__(self):
+            self._hash = None if lazy else seed[0]
+
+        def __hash__(self):
+            self._hash = self._hash or seed[0]
+            return self._hash
+
+    message = sent(Name(), Name)
+    seed[0] = 2
+    assert received(message, Name) in {Name()}
+
+
 def test_a_message_of_the_first_release_is_rebuilt_by_the_constructor():
     stored = Raw(b'[{"$":"object","class":"shop:Keyed","v":{"amount":3}}]')
     arrived = received((stored, message.NO_KWARGS), Keyed)

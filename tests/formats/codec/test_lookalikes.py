@@ -10,7 +10,17 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any, Generic, Literal, NewType, NotRequired, TypedDict, TypeVar
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    LiteralString,
+    NewType,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+)
 from uuid import UUID
 
 import numpy as np
@@ -73,6 +83,8 @@ SCALARS = [
     (Size.BIG, Literal["big", "small"], "big"),
     (Size.BIG, NewType("Name", str), "big"),
     (Size.BIG, Annotated[str, []], "big"),
+    (Size.BIG, TypeVar("Text", str, bytes), "big"),
+    (Size.BIG, LiteralString, "big"),
     (Level.LOW, int, 1),
     (Stars.ONE, str | int | None, 1),
     (np.int64(3), int, 3),

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
-from aqworker.formats.codec.annotations import evaluated
+from aqworker.formats.codec.annotations import Unresolved, evaluated
 from aqworker.formats.codec.problems import type_name
 
 UNIONS = (typing.Union, types.UnionType)
@@ -27,7 +27,9 @@ def options(hint: Any, within: tuple[object, ...] = ()) -> Iterator[Any]:
         inner = (hint.__supertype__,)
     elif isinstance(hint, typing.TypeVar):
         bound = evaluated(hint, "__bound__")
-        inner = (Any if bound is type(None) else bound,)
+        inner = _constraints(hint) if bound is type(None) else (bound,)
+    elif hint is typing.LiteralString:
+        inner = (str,)
     elif type(origin).__name__ == _ALIAS:
         inner = () if origin in within else (filled(evaluated(origin, "__value__"), hint),)
     else:
@@ -35,6 +37,13 @@ def options(hint: Any, within: tuple[object, ...] = ()) -> Iterator[Any]:
         return
     for each in inner:
         yield from options(each, (*within, origin))
+
+
+def _constraints(variable: typing.TypeVar) -> tuple[object, ...]:
+    try:
+        return variable.__constraints__ or (Any,)
+    except NameError as error:  # they are evaluated only now
+        return (Unresolved(repr(variable), str(error)),)
 
 
 def origin_of(hint: Any) -> Any:

@@ -25,6 +25,8 @@ class Field(NamedTuple):
     """Its name in the constructor, if the constructor takes it."""
     default: Callable[[Any], object] | None
     """Makes its default, given the unfinished instance."""
+    compared: bool = True
+    """Whether `==` looks at it."""
 
 
 class Record:
@@ -57,6 +59,13 @@ class Record:
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(instance)
         return found
+
+    def is_derived(self, name: str, value: Any) -> bool:
+        """Tell whether the constructor sets a field itself, and so may give it an equal value."""
+        field = self._fields.get(name)
+        if field is None or field.keyword:
+            return False
+        return not field.compared or compares_by_value(value)
 
     def is_cache(self, name: str) -> bool:
         """Tell whether an attribute is worked out again when it is missing."""
@@ -129,7 +138,7 @@ class DataclassRecord(Record):
             default = _default(each.default, each.default_factory, dataclasses.MISSING)
             if each.name in of_pydantic:
                 default = _pydantic_default(of_pydantic[each.name])
-            yield each.name, Field(each.name if each.init else None, default)
+            yield each.name, Field(each.name if each.init else None, default, each.compare)
 
 
 class AttrsRecord(Record):
@@ -144,7 +153,7 @@ class AttrsRecord(Record):
             factory = getattr(each.default, "factory", NOTHING)
             takes_self = getattr(each.default, "takes_self", False)
             default: Any = factory if takes_self else _default(each.default, factory, NOTHING)
-            yield each.name, Field(each.alias if each.init else None, default)
+            yield each.name, Field(each.alias if each.init else None, default, each.eq)
 
     def _is_attribute(self, name: str) -> bool:
         return name != self._HASH and super()._is_attribute(name)
@@ -272,6 +281,23 @@ class PydanticRecord(Record):
                 setattr(instance, name, value)
             else:
                 instance.__pydantic_extra__[name] = value
+
+
+def compares_by_value(value: object) -> bool:
+    """Tell whether a value can be equal to anything but itself."""
+    kind: Any = type(value)
+    return kind.__eq__ is not object.__eq__
+
+
+def stored_hashes(instance: object, attributes: Values) -> list[str]:
+    """Name the attributes that keep an instance's hash, which differs between processes."""
+    names = [name for name in attributes if "hash" in name]
+    with contextlib.suppress(TypeError):  # it is not hashable
+        own = hash(instance) if names else None  # which also fills in a lazy one
+        return [
+            name for name in names if type(kept := getattr(instance, name)) is int and kept == own
+        ]
+    return []
 
 
 def _default(value: object, factory: Any, missing: object) -> Callable[[Any], object] | None:

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from enum import Enum
 from typing import Any, Self
 
+from aqworker.formats.codec.instances import compares_by_value
 from aqworker.formats.codec.problems import Unfit, type_name
 
 _MISSING = object()
@@ -34,9 +35,10 @@ class LeftOut:
         for name, original in noted.popleft().items() if noted else ():
             if not _alike(original, getattr(instance, name, _MISSING)):
                 raise Unfit(
-                    f"holds a {type_name(type(original))}, which cannot be sent outside a field, "
+                    f"holds a {type_name(type(original))}, which cannot be sent, "
                     "and which the constructor does not set up the same again. "
-                    "Make it an annotated field, or call aqworker.register_codec for its class"
+                    "Make it an annotated field of a type that can be sent, "
+                    "or call aqworker.register_codec for its class"
                 ).at(f".{name}")
 
 
@@ -46,8 +48,7 @@ def _alike(a: Any, b: Any, depth: int = 0) -> bool:
         return False
     if isinstance(a, Enum):
         return a is b
-    kind: Any = type(a)
-    if callable(a) or kind.__eq__ is object.__eq__ or depth > _MAX_DEPTH:
+    if callable(a) or not compares_by_value(a) or depth > _MAX_DEPTH:
         return True
     if isinstance(a, dict):
         return _alike([*a.items()], [*b.items()], depth + 1)

@@ -95,6 +95,8 @@ def conversion(value: object, wanted: Wanted) -> str | None:
     kind = type(value)
     if not issubclass(kind, Iterable) or issubclass(kind, str) or models.family_of(kind):
         return None
+    if hasattr(kind, "read"):
+        return "Send the file's path or its contents"
     if issubclass(kind, Mapping):
         if hasattr(kind, "getlist") and wanted(dict):
             return (

@@ -15,7 +15,7 @@ from aqworker.formats.codec import lookalikes, models, registry
 from aqworker.formats.codec.classes import Classes, class_name
 from aqworker.formats.codec.containers import FACTORIES, MAPPINGS, SEQUENCES, has_known_factory
 from aqworker.formats.codec.expected import ANY, Contents, Expected
-from aqworker.formats.codec.instances import Record, Values
+from aqworker.formats.codec.instances import Record, Values, stored_hashes
 from aqworker.formats.codec.left_out import LeftOut
 from aqworker.formats.codec.problems import Oversized, Unfit, raised, type_name
 from aqworker.formats.codec.scalars import SCALARS
@@ -213,8 +213,11 @@ class Packer:
         if isinstance(family, models.Wrapper):
             trip.may_change |= not isinstance(value, Enum)
             return _object(kind, {**packed, "v": self._pack(family.dump(value), ANY, depth)})
-        packed["v"] = fields = self._dict(family.fields(value), contents, depth, fields=True)
         sent, left_out = self._attributes(value, family, depth)
+        given = family.fields(value)
+        for name in [k for k, v in given.items() if family.is_derived(k, v) and _is_foreign(v)]:
+            left_out[name] = given.pop(name)
+        packed["v"] = fields = self._dict(given, contents, depth, fields=True)
         trip.left_out.note(value, fields, left_out)
         if trip.construct or left_out:
             trip.may_change = True
@@ -224,8 +227,13 @@ class Packer:
 
     def _attributes(self, value: object, record: Record, depth: int) -> tuple[Values, Values]:
         """Split what is not a field into what can be sent, and what the constructor must set up."""
-        sent, left_out = {}, {}
-        for name, attribute in record.attributes(value).items():
+        sent: Values = {}
+        left_out: Values = {}
+        attributes = record.attributes(value)
+        for name in stored_hashes(value, attributes) if attributes else ():
+            del attributes[name]
+            left_out[name] = getattr(value, name)
+        for name, attribute in attributes.items():
             spent = self._structure, self._text
             try:
                 sent[name] = self._unannotated(attribute, depth + 1)
@@ -273,6 +281,13 @@ class _Trip:
 def _object(kind: type, packed: dict[str, object]) -> object:
     # The flag goes before the value, so that a truncated preview still contains it.
     return {TAG: "object", **({"secret": True} if models.is_secret(kind) else {}), **packed}
+
+
+def _is_foreign(value: object) -> bool:
+    """Tell whether a value is of a type that cannot be sent in any way."""
+    kind: type = type(value)
+    known = kind in registry.BUILT_IN or kind in registry.BY_CLASS or models.family_of(kind)
+    return not known and lookalikes.as_base(value) is None
 
 
 def _base_name(value: object) -> str | None:

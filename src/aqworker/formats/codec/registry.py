@@ -13,7 +13,8 @@ from aqworker.formats.codec.scalars import SCALARS
 
 T = TypeVar("T")
 
-_BUILT_IN = {str, bool, list, type(None), *SCALARS, *SEQUENCES, *MAPPINGS}
+BUILT_IN = {str, bool, list, type(None), *SCALARS, *SEQUENCES, *MAPPINGS}
+"""The types that need neither an annotation nor a codec."""
 
 
 class Codec(NamedTuple):
@@ -73,7 +74,7 @@ def register_codec(
 def _problem(cls: object, encode: object, decode: object, name: object) -> str | None:
     if not isinstance(cls, type):
         return f"the first argument must be a class, such as numpy.ndarray, not {cls!r:.100}"
-    if cls in _BUILT_IN or cls is Path:
+    if cls in BUILT_IN or cls is Path:
         return f"aqworker sends {type_name(cls)} by itself. Register a class of your own"
     if cls is object or inspect.isabstract(cls) or getattr(cls, "_is_protocol", False):
         return f"{type_name(cls)} is abstract, and a codec serves one exact class. Register each"
