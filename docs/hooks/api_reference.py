@@ -27,6 +27,7 @@ INTERNAL = {
     "App": "backend choose_queues commands instances middleware redirected",
     "Dashboard": "monitor",
     "Failure": "brief of",
+    "Follower": "call",
     "Queues": "lanes",
     "Resource": "in_pool in_worker is_async is_for is_replaced key may_replace modules "
     "needs_opening opened opened_async origin",

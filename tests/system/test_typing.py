@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from aqworker import App, CurrentJob, Job, JobStatus, Middleware, StepFailure, TaskSet, group
+from aqworker import register_codec
 app = App()
 
 @app.task
@@ -51,6 +52,11 @@ def charge(db: bytes, order: int) -> str: return ""
 @billing.resource(queues=["ml"])
 def weights() -> Iterator[int]: yield 0
 halve = app.task(partial(scale.function, by=2), name="halve")
+
+class Money:
+    def __init__(self, cents: int) -> None: self.cents = cents
+register_codec(Money, encode=lambda money: money.cents, decode=Money)
+register_codec(Money, encode=str.upper, decode=Money)  # wrong
 
 class Audit(Middleware):
     def around_run(self, job: CurrentJob) -> Generator[None, Any, None]:

@@ -74,7 +74,7 @@ def of_value(task: Task[..., Any], message: Message, value: object, settings: Se
     if not message.tracked or (ignored and not message.flows):
         return _NOTHING_KEPT
     try:
-        return Returned(task.codec.encode_result(value, settings.max_message_size))
+        return Returned(task.codec.encode_result(value, settings.max_message_size, message.hidden))
     except Exception as error:
         raise BadData(error) from None
 
