@@ -96,7 +96,7 @@ def test_the_reference_has_every_setting_with_its_default_and_meaning():
     }
     for name, default, meaning in rows:
         actual = getattr(Settings(), name)
-        assert meaning == docstrings[name]
+        assert meaning == " ".join(docstrings[name].split())
         if default == "none":
             assert actual in (None, ())
         else:
