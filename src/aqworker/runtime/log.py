@@ -3,19 +3,18 @@
 import logging
 import sys
 
-logger = logging.getLogger("aqworker")
+
+def keep_enabled(logger: logging.Logger) -> logging.Logger:
+    """Exempt a logger from `dictConfig` and `fileConfig`, which disable all they do not name."""
+    usual = type(logger)
+
+    def set_attribute(self: logging.Logger, name: str, value: object) -> None:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        if not (name == "disabled" and value and caller == "logging.config"):
+            usual.__setattr__(self, name, value)
+
+    logger.__class__ = type(usual.__name__, (usual,), {"__setattr__": set_attribute})
+    return logger
 
 
-class _NotDisabledInPassing(type(logger)):  # type: ignore[misc]
-    """By default, `dictConfig` and `fileConfig` disable every logger that they do not name."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        in_passing = (
-            name == "disabled" and sys._getframe(1).f_globals["__name__"] == "logging.config"
-        )
-        if not (in_passing and value):
-            super().__setattr__(name, value)
-
-
-_NotDisabledInPassing.__name__ = type(logger).__name__
-logger.__class__ = _NotDisabledInPassing
+logger = keep_enabled(logging.getLogger("aqworker"))

@@ -188,6 +188,63 @@ async def test_flags_outlast_a_configuration_made_later(scene):
         assert sum(f"[{ids[place]}] succeeded" in each for each in said) == 1
 
 
+IN_A_RESOURCE = """
+import logging.config, warnings
+
+def add_request(record):
+    record.request = request.get()
+    return True
+
+def configure(word):
+    handler = {"class": "logging.StreamHandler", "formatter": "own", "filters": [add_request]}
+    logging.config.dictConfig({
+        "version": 1,
+        "formatters": {"own": {"format": word + " %(request)s %(task_name)s %(message)s"}},
+        "handlers": {"console": handler},
+        "loggers": {"shop": {}},
+        "root": {"handlers": ["console"]},
+    })
+
+@app.resource
+def logging_set_up():
+    warnings.warn("which makes the logger for warnings")
+    configure("resource")
+    yield
+
+@everywhere
+def warn(text: str) -> None:
+    request.set(text)
+    warnings.warn("warned " + text)
+    raise KeyError(text)
+"""
+
+
+@pytest.mark.libraries
+async def test_a_configuration_made_in_a_resource_hears_warnings_and_failures(scene):
+    await scene.start(IN_A_RESOURCE)
+    ids = await scene.run_everywhere("warn")
+    log = await scene.stop()
+    for place, id in ids.items():
+        assert log.count(f"UserWarning: warned {place}") == log.count(f"[{id}] became") == 1
+        assert re.search(rf"resource {place} warn_\w+ \S+ UserWarning: warned {place}", log)
+        assert re.search(rf"resource {place} warn_\w+ warn_\w+\[{id}\] became", log)
+
+
+@pytest.mark.libraries
+async def test_a_configuration_that_is_reloaded_takes_the_place_of_the_old(scene, admin, tmp_path):
+    code = f"{IN_A_RESOURCE.replace('@app.resource', '')}\nconfigure(Path('word').read_text())"
+    (tmp_path / "word").write_text("old")
+    await scene.start(code, worker_pool_restarts=True)
+    await scene.run("warn", "process", "before")
+    (tmp_path / "word").write_text("new")
+    await admin.tell("pool_restart", ["scene"], reload=True)
+    ids = await scene.run_everywhere("warn")
+    log = await scene.stop()
+    for place, id in ids.items():
+        assert log.count(f"[{id}] became") == 1
+        assert re.search(rf"new {place} warn_\w+ warn_\w+\[{id}\] became", log)
+
+
 DJANGO = """
 import django, django.conf
 django.conf.settings.configure(LOGGING={

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from aqworker.config import names
 from aqworker.errors import ImproperlyConfigured
-from aqworker.runtime.log import logger
+from aqworker.runtime.log import keep_enabled, logger
 from aqworker.worker.node import expand_path
 from aqworker.worker.observe import log_routing
 from aqworker.worker.observe.log_routing import stamp_with_job
@@ -101,7 +101,7 @@ def set_up(level: str | None, form: str, logfile: str | None, node: str) -> LogT
         logging.root.setLevel(level.upper())
         if logger.level == logging.NOTSET:  # the app may yet give the root another level
             logger.setLevel(level.upper())
-    logging.captureWarnings(True)
+    capture_warnings()
     print_by_line()
     file = _FilePerProcess(logfile, node) if logfile else None
     handler = file or logging.StreamHandler()
@@ -110,6 +110,12 @@ def set_up(level: str | None, form: str, logfile: str | None, node: str) -> LogT
         logging.root.addHandler(handler)
     log_routing.install(log_routing.OwnLog(handler, replaces_console=bool(file) or form == "json"))
     return LogTarget(handler, file.path if file else None)
+
+
+def capture_warnings() -> None:
+    """Send warnings to the log, where a later configuration does not lose them in passing."""
+    logging.captureWarnings(True)
+    keep_enabled(logging.getLogger("py.warnings"))
 
 
 def print_by_line(encoding: str | None = None, errors: str | None = None) -> None:

@@ -24,5 +24,6 @@ def scope_for(job: Message) -> Iterator[None]:
         return
     with sys.modules["sentry_sdk"].isolation_scope() as scope:
         scope.clear_breadcrumbs()
-        scope.set_tags({"task_name": job.task, "task_id": job.id})
+        scope.set_tag("task_name", job.task)
+        scope.set_tag("task_id", job.id)
         yield

@@ -41,7 +41,8 @@ class LogSender:
         """On the root it stands for the worker's handlers. It writes only in a task's fork."""
         self._in_place_of_workers.setFormatter(logs.TextFormatter())
         logs.print_by_line(setup.encoding, setup.errors)
-        logging.captureWarnings(setup.captures_warnings)
+        if setup.captures_warnings:
+            logs.capture_warnings()
         self._protect_files()
         log_routing.install(self)
 
