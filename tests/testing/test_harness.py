@@ -108,6 +108,48 @@ async def test_each_tick_of_each_schedule_runs_at_its_time(app, harness):
     assert sorted(hours) == [*(("hourly", hour) for hour in range(24)), ("nightly", 3)]
 
 
+async def test_schedules_can_be_skipped_or_chosen(app, harness):
+    seen = []
+    note = app.task(lambda name: seen.append(name), name="note")
+    app.schedule("pulse", note.call("pulse"), every="1s")
+    app.schedule("nightly", note.call("nightly"), cron="0 3 * * *")
+    await note.options(countdown="2 days").enqueue("delayed")
+    await harness.advance("3 days", schedules=False)
+    assert seen == ["delayed"]
+    await harness.advance("2 days", schedules=["nightly"])
+    assert seen == ["delayed", "nightly", "nightly"]
+    with pytest.raises(InvalidArgument, match="Did you mean 'nightly'"):
+        await harness.advance("1 day", schedules="nigthly")
+
+
+@pytest.mark.parametrize("starts_a_task", [True, False])
+async def test_the_timeout_bounds_a_whole_advance(app, harness, starts_a_task):
+    work = app.task(asyncio.sleep).call(0) if starts_a_task else group()
+    app.schedule("pulse", work, every="1s")
+    async with harness.worker():
+        harness.timeout = "200 ms"
+        with pytest.raises(TimeoutError, match=r"'pulse' had ticked .* schedules=False"):
+            await harness.advance("300 days")
+
+
+async def test_the_timeout_bounds_the_start_of_the_worker(app, harness):
+    @app.resource
+    async def database():
+        await asyncio.Event().wait()
+        yield
+
+    harness.timeout = 0.05
+    for wait in (harness.drain, harness.worker().__aenter__):
+        with pytest.raises(TimeoutError, match="had not started"):
+            await wait()
+
+
+async def test_another_services_task_is_left_waiting_however_far_the_clock_moves(app, harness):
+    job = await app.send("billing.charge")
+    await harness.advance("3 days")
+    assert (await job.status()).state == "PENDING"
+
+
 async def test_a_failure_is_raised_once_unless_it_is_expected(app, harness):
     @app.task
     async def fail() -> None:
@@ -170,13 +212,14 @@ async def test_a_running_job_can_be_watched_and_one_that_hangs_is_named(app, har
 def test_a_sync_test_leaves_the_app_and_the_clock_as_they_were(aqworker_app):
     app, runs = aqworker_app, []
     task = app.task(lambda: runs.append(1), name="task", time_limit=5)
+    app.schedule("pulse", task.call(), every="1s")
     before = (app.conf.broker_url, task.spec)
     for count in (1, 2):
         with Harness(app) as harness:
             task.options(countdown="1 week").enqueue_sync()
             harness.drain_sync()
             assert len(runs) == count - 1
-            harness.advance_sync("1 week")
+            harness.advance_sync("1 week", schedules=False)
             assert (len(runs), len(harness.enqueued())) == (count, 1)
             moved = time.time()
         assert time.time() < moved - 86_400

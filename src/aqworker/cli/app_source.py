@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from aqworker.app import App
+from aqworker.config import environment
 from aqworker.errors import AqworkerError, ImproperlyConfigured
 
 _PANEL = "App and broker"
@@ -52,7 +53,7 @@ class AppSource(_Flags):
 
     @property
     def app_spec(self) -> str | None:
-        inherited = None if self.instance else os.environ.get("AQWORKER_APP", "").strip()
+        inherited = None if self.instance else environment.variable("APP")
         return self.app or inherited or None
 
     @property

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from aqworker.tasks import Task
 
 _SET_UP = (
     "CREATE TABLE log (queue TEXT, body BLOB)",
+    "CREATE TABLE clock AS SELECT 0 AS moves",
     """CREATE TRIGGER logging AFTER INSERT ON messages
        BEGIN INSERT INTO log VALUES (NEW.queue, NEW.body); END""",
 )
@@ -25,31 +26,38 @@ _SET_UP = (
 
 @dataclass(frozen=True, slots=True)
 class Enqueued:
-    """A job, with its arguments as its task gets them."""
+    """A job that was enqueued under a harness, from `Harness.enqueued`."""
 
     id: str
+    """The job's id."""
     task: str
+    """The task's name."""
     queue: str
+    """The queue to which it was sent."""
     args: tuple[Any, ...]
+    """The positional arguments, as the task receives them."""
     kwargs: dict[str, Any]
+    """The keyword arguments, as the task receives them."""
     eta: datetime | None
+    """When it is due, or None if it was sent to run at once."""
     stamps: Mapping[str, Stamp | list[Stamp]]
+    """The labels from `options(stamps=...)`."""
     headers: Mapping[str, str]
+    """The headers that middleware added."""
 
 
 class Remaining(NamedTuple):
     busy: bool
     """Whether any task is ready, is running or waits for a permit."""
-    next_due: float
     queues: list[str]
 
 
 class EnqueuedReader:
     """A trigger logs each message, so that those from workflows and pool processes count too."""
 
-    def __init__(self, url: Url, tasks: Mapping[str, Task[..., Any]]) -> None:
+    def __init__(self, url: Url, find_task: Callable[[str], Task[..., Any] | None]) -> None:
         self._file = SqliteFile(url, timeout=30)
-        self._tasks = tasks
+        self._find_task = find_task
         with self._file.writing() as db:
             for statement in _SET_UP:
                 db.execute(statement)
@@ -68,19 +76,38 @@ class EnqueuedReader:
         with self._file.reading() as db:
             rows = db.execute(query).fetchall()
         first = min((due for _, due in rows), default=math.inf)
-        return Remaining(first <= time.time(), first, [queue for queue, _ in rows])
+        return Remaining(first <= time.time(), [queue for queue, _ in rows])
+
+    def next_due(self) -> float:
+        """Return when the next delayed task is due.
+
+        A task that the app does not have is for another service. It is put off for ever, or the
+        worker would dead-letter it once the clock had passed `task_unknown_grace`.
+        """
+        query = "SELECT id, due, body FROM messages WHERE owner IS NULL ORDER BY due LIMIT 1"
+        while True:
+            with self._file.reading() as db:
+                id, due, body = db.execute(query).fetchone() or (None, math.inf, b"")
+            if due == math.inf or self._find_task(message.decode(body).task):
+                return float(due)
+            with self._file.writing() as db:
+                db.execute("UPDATE messages SET due = ? WHERE id = ?", [math.inf, id])
 
     def skip(self, seconds: float) -> None:
-        """Rates follow the monotonic clock, which a harness does not move."""
+        """Tell the file that the clock has jumped."""
         with self._file.writing() as db:
+            # Rates follow the monotonic clock, which a harness does not move.
             db.execute("UPDATE paces SET start = start - :by, line = line - :by", {"by": seconds})
+            # Any write wakes the worker. It costs a flush to disk, so it needs a task that is due.
+            due = "SELECT 1 FROM messages WHERE owner IS NULL AND due <= ?"
+            db.execute(f"UPDATE clock SET moves = moves + 1 WHERE EXISTS ({due})", [time.time()])
 
     def close(self) -> None:
         self._file.close()
 
     def _describe(self, queue: str, sent: message.Message) -> Enqueued:
         args, kwargs = read_plain(sent.args), read_plain(sent.kwargs)
-        if task := self._tasks.get(sent.task):
+        if task := self._find_task(sent.task):
             with contextlib.suppress(InvalidArgument):  # a workflow gave it what does not fit
                 args, kwargs = task.codec.decode_arguments(sent.args, sent.kwargs)
         eta = None if sent.eta is None else datetime.fromtimestamp(sent.eta, UTC)

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
-import math
+import itertools
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -18,6 +18,7 @@ from aqworker.formats.records import DeathReason
 from aqworker.resources import Resource
 from aqworker.tasks import Task
 from aqworker.testing.enqueued import Enqueued, EnqueuedReader
+from aqworker.testing.ticks import UpcomingTicks
 
 if TYPE_CHECKING:
     from time_machine import Traveller
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_QUICK_LOOKS = 20
 _POLL = 0.002
 _WORKER_SETTINGS: dict[str, object] = {
     "worker_autoscale": None,
@@ -39,21 +41,36 @@ _WORKER_SETTINGS: dict[str, object] = {
 
 
 class Harness:
-    """Use it with `with` or `async with`. Inside, the app talks to no server, whatever its URLs.
+    """Runs an app's tasks inside a test, with no server, and only when the test says so.
 
-    Plain functions run in threads, where patches and replaced resources reach them but time limits
-    do not apply. With `processes` they run in the real pool. `timeout` bounds each drain.
+    Use it with `with` or `async with`, or through the pytest fixture `harness`. Inside the block,
+    the app uses a private SQLite file, whatever its URLs.
     """
 
     def __init__(self, app: App, *, processes: bool = False, timeout: units.Duration = 30) -> None:
         self.app = app
+        """The app under test."""
         self.processes = processes
-        self.timeout = read("timeout", units.positive_seconds, timeout)
+        """Whether pool tasks run in the real process pool.
+
+        By default they run in a thread. There a test's patches and replaced resources reach them,
+        but their time limits do not apply.
+        """
+        self.timeout = timeout
         self._cleanup = contextlib.ExitStack()
         self._open_reader: EnqueuedReader | None = None
         self._worker: Worker | None = None
         self._traveller: Traveller | None = None
         self._known_dead: set[tuple[str, datetime]] = set()
+
+    @property
+    def timeout(self) -> float:
+        """The seconds of real time after which one `drain` or `advance` raises TimeoutError."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, timeout: units.Duration) -> None:
+        self._timeout = read("timeout", units.positive_seconds, timeout)
 
     def __enter__(self) -> Self:
         from aqworker.worker.worker import Worker
@@ -66,7 +83,7 @@ class Harness:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             self._client = stack.enter_context(self.app.redirected(f"sqlite:///{folder}/queue.db"))
-            self._open_reader = EnqueuedReader(self.app.conf.broker, self.app.tasks)
+            self._open_reader = EnqueuedReader(self.app.conf.broker, self.app._find_task)
             stack.callback(self._open_reader.close)
             self._cleanup = stack.pop_all()
         return self
@@ -89,43 +106,54 @@ class Harness:
         name = task.name if isinstance(task, Task) else task
         if not isinstance(name, str | None):
             raise InvalidArgument(f"give a task or its name, not {type(task).__name__}")
-        jobs = [job for job in self._reader.jobs() if name in (None, job.task)]
-        if name and not jobs and name not in self.app.tasks:  # a typo must not read as "no jobs"
-            hint = names.suggestion(name, self.app.tasks) or " Filter enqueued() for such a one."
+        known = self.app._find_task(name) if name else None
+        wanted = (known.name, *known.spec.aliases) if known else (name,)
+        jobs = [job for job in self._reader.jobs() if name is None or job.task in wanted]
+        if name and not jobs and not known:  # a typo must not read as "no jobs"
+            hint = names.suggestion(name, self.app.tasks) or " For another app's, filter enqueued()."
             raise InvalidArgument(f"the app has no task named {name!r}.{hint}")
         return jobs
 
     def replace(self, resource: Resource[T], value: T) -> T:
-        """Have tasks get this instead, until the harness ends. The real one is not opened."""
+        """Give tasks this value in place of a resource, which is then not opened. Return it."""
         return self._cleanup.enter_context(resource.replaced(value))
 
     async def drain(self, *, check: bool = True) -> None:
-        """Run all that is ready, and all that it enqueues, and leave what is delayed.
+        """Run every task that is ready, and every task that those enqueue. Leave delayed tasks.
 
-        With `check`, raise TaskFailed for a task that has become a dead letter.
+        If a task becomes a dead letter, raise TaskFailed, unless `check` is false.
         """
-        async with self.worker() as worker:
+        async with self._working("drain") as worker:
             await self._until_idle(worker)
         await self._check(check)
 
-    async def advance(self, by: units.Duration | datetime, *, check: bool = True) -> None:
-        """Move the clock on by so long or to that time, draining at each delay, retry and tick."""
-        if not isinstance(by, datetime):
-            end = time.time() + read("by", units.seconds, by)
-        elif by.utcoffset() is None:
-            raise InvalidArgument("the time has no time zone. Give it one, as in datetime.now(UTC)")
+    async def advance(
+        self,
+        by: units.Duration | datetime,
+        *,
+        schedules: bool | Iterable[str] = True,
+        check: bool = True,
+    ) -> None:
+        """Move the clock forward by a duration, or to a time, and run what falls due on the way.
+
+        The clock stops for a `drain` at each delayed task, retry and tick of a schedule. Each stop
+        takes a few milliseconds, so to pass days quickly, skip frequent schedules: `schedules` is
+        False to skip all, or the names of those that are to tick. Skipped ticks are never sent.
+        """
+        now = time.time()
+        if units.is_moment(by):
+            end = read("the time", units.moment, by).timestamp()
         else:
-            end = by.timestamp()
-        ticked = time.time()
-        async with self.worker() as worker:
-            while True:
+            end = now + read("by", units.seconds, by)
+        ticks = UpcomingTicks(self.app.schedules, schedules, now)
+        async with self._working("advance", ticks.advice) as worker:
+            await self._until_idle(worker)
+            while (moment := min(ticks.next_time, self._reader.next_due())) <= end:
+                self._travel_to(moment)
+                for schedule, tick in ticks.take(moment):
+                    await self._client.send(schedule.plan(self._client, tick), deferrable=False)
                 await self._until_idle(worker)
-                moment = min(self._next_tick(ticked), self._reader.remaining().next_due)
-                await self._travel_to(min(moment, end))
-                if moment > end:
-                    break
-                await self._send_ticks(ticked, moment)
-                ticked = max(ticked, moment)
+            self._travel_to(end)
             await self._until_idle(worker)
         await self._check(check)
 
@@ -133,26 +161,58 @@ class Harness:
         """Like `drain`, for a test that cannot await."""
         self._client.run_sync(lambda: self.drain(check=check))
 
-    def advance_sync(self, by: units.Duration | datetime, *, check: bool = True) -> None:
+    def advance_sync(
+        self,
+        by: units.Duration | datetime,
+        *,
+        schedules: bool | Iterable[str] = True,
+        check: bool = True,
+    ) -> None:
         """Like `advance`, for a test that cannot await."""
-        self._client.run_sync(lambda: self.advance(by, check=check))
+        self._client.run_sync(lambda: self.advance(by, schedules=schedules, check=check))
 
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator["Worker"]:
         """Keep a worker running in the background, to watch or revoke a job while it runs."""
-        if self._worker is not None:
-            yield self._worker
-            return
-        settings = _WORKER_SETTINGS | self._pool_settings()
-        queues = [*self.app.choose_queues(None, self.app.conf), *self._reader.remaining().queues]
-        with contextlib.nullcontext() if self.processes else _limits_on_coroutines_only(self.app):
-            try:
-                async with self.app.worker(
-                    queues=queues, hostname=None, **settings
-                ) as self._worker:
-                    yield self._worker
-            finally:
-                self._worker = None
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._in_time("starting the worker"):
+                worker = await self._ensure_worker(stack)
+            yield worker
+
+    @contextlib.asynccontextmanager
+    async def _working(self, call: str, advice: Callable[[], str] = str) -> AsyncIterator["Worker"]:
+        # The worker stops only after the time limit has ended, so the error can name what runs.
+        async with contextlib.AsyncExitStack() as stack, self._in_time(call, advice):
+            yield await self._ensure_worker(stack)
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self, call: str, advice: Callable[[], str] = str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            if self._worker is None or self._worker.parts is None:
+                state = "The worker had not started, perhaps because a resource is slow to open"
+            else:
+                running = ", ".join(map(str, self._worker.parts.held_runs.running()))
+                state = f"Running: {running or 'none just now'}"
+            raise TimeoutError(
+                f"{call} took over {self.timeout:g} s, which is harness.timeout. {advice()}{state}"
+            ) from None
+
+    async def _ensure_worker(self, stack: contextlib.AsyncExitStack) -> "Worker":
+        """Return the worker that runs already, or start one that stops with `stack`."""
+        if self._worker is None:
+            settings = _WORKER_SETTINGS | self._pool_settings()
+            queues = self.app.choose_queues(None, self.app.conf) + self._reader.remaining().queues
+            if not self.processes:
+                stack.enter_context(_limits_on_coroutines_only(self.app))
+            stack.callback(setattr, self, "_worker", None)
+            worker = self.app.worker(queues=queues, hostname=None, **settings)
+            self._worker = await stack.enter_async_context(worker)
+        return self._worker
 
     @property
     def _reader(self) -> EnqueuedReader:
@@ -175,40 +235,30 @@ class Harness:
 
     async def _until_idle(self, worker: "Worker") -> None:
         assert worker.parts is not None
-        held_runs, loader = worker.parts.held_runs, worker.parts.loader
-        deadline = time.monotonic() + self.timeout
-        while (remaining := self._reader.remaining()).busy or held_runs.running():
+        held_runs, broker = worker.parts.held_runs, worker.parts.queue_consumers.broker
+        for looks in itertools.count():
+            remaining = self._reader.remaining()
+            if not remaining.busy and not held_runs.running():
+                break
             if worker.stopping:
                 return await worker.wait()
-            if time.monotonic() > deadline:
-                running = ", ".join(map(str, held_runs.running())) or "none just now"
-                raise TimeoutError(f"tasks were left after {self.timeout:g} s. Running: {running}")
-            await loader.add_queues(remaining.queues)
-            await asyncio.sleep(_POLL)
-        return await worker.parts.settler.flush()
+            await worker.parts.loader.add_queues(remaining.queues)
+            if looks >= _QUICK_LOOKS:
+                await asyncio.sleep(_POLL)
+            # With any request, the worker's connection notices changes without awaiting its poll.
+            await broker.connect()
+        await worker.parts.settler.flush()
+        return await asyncio.sleep(0)  # or ticks that start no task could outlast the timeout
 
-    def _next_tick(self, after: float) -> float:
-        schedules = self.app.schedules.values()
-        return min(
-            (next(each.ticks_after(after), math.inf) for each in schedules), default=math.inf
-        )
-
-    async def _send_ticks(self, after: float, moment: float) -> None:
-        for schedule in self.app.schedules.values():
-            if next(schedule.ticks_after(after), math.inf) <= moment:
-                await self._client.send(schedule.plan(self._client, moment))
-
-    async def _travel_to(self, moment: float) -> None:
+    def _travel_to(self, moment: float) -> None:
         if self._traveller is None:
             require_extra("testing", "moving the clock", "time_machine")
             from time_machine import travel
 
             self._traveller = self._cleanup.enter_context(travel(time.time(), tick=True))
         if (ahead := moment - time.time()) > 0:
-            self._reader.skip(ahead + 0.001)
             self._traveller.shift(ahead + 0.001)
-            # Any write makes the worker look at its queues again.
-            await self.app.backend().broker.broadcast([("clock", b"")])
+            self._reader.skip(ahead + 0.001)
 
     async def _check(self, raises: bool) -> None:
         letters = await self.app.dead_letters.list(limit=None)
