@@ -150,6 +150,27 @@ async def test_another_services_task_is_left_waiting_however_far_the_clock_moves
     assert (await job.status()).state == "PENDING"
 
 
+async def test_a_job_under_an_alias_is_listed_and_run_as_its_tasks(app, harness):
+    job = await app.send("old", countdown="1 day")
+    task = app.task(lambda: 7, name="new", aliases=["old"])
+    assert [each.id for each in harness.enqueued(task)] == [job.id]
+    await harness.advance("25h")
+    assert await job.result(0) == 7
+
+
+def test_a_task_can_wait_for_another_and_a_sync_test_can_read_the_result(app, harness):
+    harness.app.conf.worker_coroutines = 1
+    child = app.task(lambda n: n * 2, name="child")
+
+    @app.task
+    async def parent(n: int) -> int:
+        return await (await (parent if n else child).enqueue(n - 1)).result()
+
+    job = parent.enqueue_sync(2)
+    harness.drain_sync()
+    assert job.result_sync(0) == -2
+
+
 async def test_a_failure_is_raised_once_unless_it_is_expected(app, harness):
     @app.task
     async def fail() -> None:

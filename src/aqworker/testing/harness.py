@@ -110,7 +110,9 @@ class Harness:
         wanted = (known.name, *known.spec.aliases) if known else (name,)
         jobs = [job for job in self._reader.jobs() if name is None or job.task in wanted]
         if name and not jobs and not known:  # a typo must not read as "no jobs"
-            hint = names.suggestion(name, self.app.tasks) or " For another app's, filter enqueued()."
+            hint = (
+                names.suggestion(name, self.app.tasks) or " For another app's, filter enqueued()."
+            )
             raise InvalidArgument(f"the app has no task named {name!r}.{hint}")
         return jobs
 
