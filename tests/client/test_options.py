@@ -87,7 +87,7 @@ async def test_a_step_that_would_expire_during_earlier_delays_is_refused(harness
         ({"eta": "2030-01-31 09:00"}, "has no time zone"),
         ({"expires": "2030-01-31"}, "has no time zone"),
         ({"eta": "31/01/2030"}, "such as '2030-01-31T09:00Z'"),
-        ({"eta": date(2030, 1, 31)}, "must be a datetime"),
+        ({"eta": date(2030, 1, 31)}, "must be a date and time"),
         ({"priority": True}, "whole number from 0 to 9"),
     ],
     ids=range(11),

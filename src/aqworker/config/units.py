@@ -91,7 +91,7 @@ def moment(value: object) -> datetime:
             value = datetime.fromisoformat(re.sub(r" ?UTC$", "Z", unquoted(value).upper()))
     if not isinstance(value, datetime):
         raise ValueError(
-            f"must be a datetime, or text such as '2030-01-31T09:00Z', not {value!r:.80}"
+            f"must be a date and time with a zone, such as '2030-01-31T09:00Z', not {value!r:.80}"
         )
     if value.utcoffset() is None:
         raise ValueError(
