@@ -40,7 +40,7 @@ _BYTES = {"b": 1, "bytes": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
 _NUMBER = r"(\d[\d_]{0,20}(?:\.\d{0,20})?|\.\d{1,20})"
 _TERM = re.compile(rf"{_NUMBER}\s*([a-z]+)(?:,? and |, |\s*)")
 _ISO_DURATION = re.compile(r"p((?:[\d.]+[wd])*)(?:t((?:[\d.]+[hms])+))?")
-_RATE = re.compile(r"(.*)(?:/| per )(.*)", re.IGNORECASE)
+_RATE = re.compile(r"(.*)(?:/| per )(.*)", re.IGNORECASE | re.DOTALL)
 _CLOCK = re.compile(r"(?<![\d:.])(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)$")
 
 _AMBIGUOUS_DURATIONS = {

@@ -32,7 +32,7 @@ def zone(value: object) -> tzinfo:
     Raises ValueError with the end of a sentence that starts with the value's name.
     """
     if isinstance(value, tzinfo):
-        # A zone of pytz gives a wrong offset to any time that it has not localized itself.
+        # A zone of pytz keeps one offset across a clock change, unless it localizes each time.
         return zone(name) if isinstance(name := getattr(value, "zone", None), str) else value
     text = unquoted(str(value))
     if text.upper() in ("UTC", "Z"):
