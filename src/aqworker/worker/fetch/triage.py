@@ -51,6 +51,8 @@ class Triage:
             message.hidden = True
         reservation.stored = stored = message.tracked and self.backend.store.keeps_records
         if (duplicate := self.settler.redeliveries.arrive(reservation, message)) is not None:
+            if message.task in self.held_runs.waits.tasks:  # its first delivery may wait for long
+                reservation.window.consumer.set_aside(delivery)
             return self.settler.settle_duplicate(duplicate)
         if (
             self.revocations.must_look_up

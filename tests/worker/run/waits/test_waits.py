@@ -213,3 +213,24 @@ async def test_a_warm_shutdown_requeues_a_parent_only_if_no_worker_can_run_its_c
     assert [(await job.status()).state for job in (stranded, served)] == ["PENDING", "SUCCESS"]
     assert "this worker takes no more" in caplog.text
     await until_stats(app, unacked=0, dead=0)
+
+
+@pytest.mark.on("amqp+store")
+async def test_waiting_parents_that_are_redelivered_do_not_fill_the_prefetch(proxy, app, note, ran):
+    child = await note.options(countdown=3600).enqueue("never")
+
+    @app.task
+    async def parent() -> None:
+        ran.append("parent")
+        with pytest.raises(TaskRevoked):
+            await child.result()
+
+    jobs = await app.enqueue_many(parent.call() for _ in range(6))
+    async with app.worker(worker_coroutines=1) as worker:
+        await until_waiting(app, 6)
+        proxy.go_down()
+        proxy.come_up()
+        await until(lambda: len(worker.parts.settler.redeliveries._duplicates) == 6, 10)
+        await child.revoke()
+        await results(jobs)
+    assert ran == ["parent"] * 6

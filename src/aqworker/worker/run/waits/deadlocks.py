@@ -57,22 +57,25 @@ class Deadlocks:
                     *(holder.run, wait.id, permits),
                 )
 
-    def check_slots(self, waiter: Waiter) -> None:
+    def check_slots(self, waiter: Waiter, wait: Wait) -> None:
         """Call it when a run that has to keep its slot begins a wait."""
-        slots, track = waiter.slots, waiter.run.spec.track
-        for run in slots.blocked if is_clogged(waiter) else ():
-            for wait in self.room.waiters[run].waits.values():
-                if not wait.started and (task := self.tasks.get(wait.task)):
-                    if task.spec.track != track:
-                        continue
-                    self.warn(
-                        track,
-                        "possible deadlock: every %s is held by a task that waits for a job, and "
-                        "%s waits for %s[%s], which needs one too. Only another worker can run it. "
-                        "Make the waiting task a coroutine that awaits result(), or use a workflow",
-                        *(_slot_name(track), run, wait.task, wait.id),
-                    )
-                    return
+        if not is_clogged(waiter):
+            return
+        track, waits = waiter.run.spec.track, [(waiter.run, wait)]
+        if len(waiter.waits) == 1:  # it has just taken the last slot, so earlier waits matter now
+            blocked = [self.room.waiters[run] for run in waiter.slots.blocked]
+            waits = [(each.run, its) for each in blocked for its in each.waits.values()]
+        for run, each in waits:
+            task = self.tasks.get(each.task)
+            if task and task.spec.track == track and not each.started:
+                self.warn(
+                    track,
+                    "possible deadlock: every %s is held by a task that waits for a job, and "
+                    "%s waits for %s[%s], which needs one too. Unless a wait ends, only another "
+                    "worker can run it. "
+                    "Make the waiting task a coroutine that awaits result(), or use a workflow",
+                    *(_slot_name(track), run, each.task, each.id),
+                )
 
     def report_stall(self, track: str, slots: Slots, seconds: float) -> None:
         self.warn(

@@ -65,7 +65,7 @@ class Waits:
         """May be called from any thread. On the worker's own, it may raise WouldDeadlock."""
         if threading.get_ident() != self._thread:
             self._from_thread(self.on_wait_elsewhere, run, wait)
-        elif why := self._begin(run, wait, is_idle=True):
+        elif why := self._begin(run, wait, is_idle=run.spec.executor == "loop"):
             raise WouldDeadlock(why)
 
     def on_wait_elsewhere(self, run: Run, wait: Wait) -> None:
@@ -136,7 +136,7 @@ class Waits:
         waiter.slots.block(run)
         if is_idle:
             return self._stand(waiter)
-        self._deadlocks.check_slots(waiter)
+        self._deadlocks.check_slots(waiter, wait)
         return None
 
     def _stand(self, waiter: Waiter) -> str | None:
