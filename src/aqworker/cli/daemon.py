@@ -1,8 +1,8 @@
 """Pid files, going into the background, and restarting under the same process id."""
 
+import atexit
 import contextlib
 import fcntl
-import logging
 import os
 import signal
 import sys
@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
-from aqworker.drivers.liveness import parent as liveness
 from aqworker.errors import ImproperlyConfigured
+from aqworker.runtime import origin
 
 if TYPE_CHECKING:
     from aqworker.worker.observe.logs import LogTarget
 
 _DETACHED = "_AQWORKER_DETACHED"
-_START_DIRECTORY = Path.cwd()
 _EARLY_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
 _CLOCK_SLACK = 2.0
+_EXIT_HANDLER_TIME = 3.0
 
 
 @dataclass
@@ -86,16 +86,28 @@ def outlive_early_signals() -> None:
 
 def restart() -> NoReturn:
     """Run the same command again, under the same process id."""
-    _flush()
-    liveness.stop()
+    _run_exit_handlers()
     for signum in _EARLY_SIGNALS:  # SIG_IGN survives exec, and a handler does not
         signal.signal(signum, signal.SIG_IGN)
-    os.chdir(_START_DIRECTORY)
-    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    directory, environment = origin.recall()
+    os.chdir(directory or os.curdir)
+    detached = {_DETACHED: os.environ[_DETACHED]} if _DETACHED in os.environ else {}
+    os.execve(sys.executable, own_command(), {**(environment or os.environ), **detached})
+
+
+def own_command() -> list[str]:
+    """Return the command that started this program."""
+    # A script's `__file__` is absolute, so it still holds if the script has changed directory.
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    words = sys.orig_argv[1:]
+    if script and sys.argv[0] in words and Path(script).name == Path(sys.argv[0]).name:
+        words[words.index(sys.argv[0])] = script
+    return [sys.executable, *words]
 
 
 def exit_now() -> NoReturn:
-    _flush()
+    """Exit without waiting for threads."""
+    _run_exit_handlers()
     os._exit(0)
 
 
@@ -112,6 +124,7 @@ def live_pid(path: Path) -> int | None:
 
 
 def is_running(pid: int) -> bool:
+    """Whether a process exists and is not a zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -120,6 +133,7 @@ def is_running(pid: int) -> bool:
 
 @contextlib.contextmanager
 def pid_file(path: Path | None) -> Iterator[None]:
+    """Keep this process's id in a file for the length of a block, unless a live worker has it."""
     if path is None:
         yield
         return
@@ -147,8 +161,22 @@ def _claim(path: Path) -> None:
         file.write(b"%d\n" % os.getpid())
 
 
-def _flush() -> None:
-    logging.shutdown()
+def _run_exit_handlers() -> None:
+    """Error reporters and log queues send what they still hold, and the liveness process ends."""
+
+    def interrupt(*_: object) -> NoReturn:
+        raise TimeoutError("an exit handler is taking too long")
+
+    # A handler may be waiting for the very thread that could not be stopped.
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, _EXIT_HANDLER_TIME, _EXIT_HANDLER_TIME)
+    atexit._run_exitfuncs()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    flush_streams()
+
+
+def flush_streams() -> None:
+    """Write what has been printed, which an exec or `os._exit` would lose."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

@@ -19,6 +19,9 @@ from aqworker.errors import (
     InvalidArgument,
     JobExists,
 )
+from aqworker.runtime import green, origin
+
+_SERVICES = ("run", "worker", "beat", "dashboard", "events")
 
 
 def _show_version(wanted: bool) -> None:
@@ -29,6 +32,7 @@ def _show_version(wanted: bool) -> None:
 
 def _root(
     source: AppSource,
+    context: typer.Context,
     _version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
@@ -36,6 +40,10 @@ def _root(
 ) -> None:
     """An asyncio-native task queue for Redis Streams, RabbitMQ and SQLite."""
     gc.freeze()  # or collecting the imported modules at exit takes a fifth of a short command
+    if context.invoked_subcommand in _SERVICES:
+        from aqworker.cli.orphans import leave_to_init
+
+        leave_to_init()
 
 
 def _group() -> typer.Typer:
@@ -48,6 +56,7 @@ def _group() -> typer.Typer:
 
 
 def build() -> typer.Typer:
+    """Return the tree of commands."""
     cli = _group()
     cli.callback()(with_app_options(_root))
     for command in (
@@ -83,6 +92,9 @@ def build() -> typer.Typer:
 
 
 def main(app: App | None = None) -> None:
+    """Run the command line, for `app` or else for the app that -A names."""
+    origin.remember()
+    green.decline_patches()
     try:
         build()(prog_name=None if app else "aqworker", obj=AppSource(instance=app))
     except (AqworkerError, TimeoutError) as error:

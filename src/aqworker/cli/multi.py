@@ -43,8 +43,10 @@ def multi(
 
 def _command(node: NodePlan) -> list[str]:
     """Start a node through this same program, which is `aqworker` or an app's own `main()`."""
-    program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-    return [sys.executable, *program, "run", *node.options, "--detach"]
+    from aqworker.cli.daemon import own_command
+
+    program = own_command()[: len(sys.orig_argv) - len(sys.argv) + 1]
+    return [*program, "run", *node.options, "--detach"]
 
 
 def _start(nodes: Sequence[NodePlan]) -> None:

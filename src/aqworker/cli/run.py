@@ -8,6 +8,7 @@ import typer
 from aqworker.cli.app_source import AppSource, import_user_module
 from aqworker.cli.options import LogLevel, split_names
 from aqworker.errors import AqworkerError, ImproperlyConfigured
+from aqworker.runtime import green
 
 _tasks = functools.partial(typer.Option, rich_help_panel="Queues and tasks")
 _pool = functools.partial(typer.Option, rich_help_panel="Pool")
@@ -41,6 +42,9 @@ def run(
     ] = None,
     coroutines: Annotated[
         Count, _pool(metavar="N", help="Coroutines at once. Default: -c, or else 100.")
+    ] = None,
+    loop: Annotated[
+        Text, _pool(metavar="NAME", help="The event loop: uvloop (the default) or asyncio.")
     ] = None,
     pool: Annotated[
         Text,
@@ -114,12 +118,19 @@ def run(
         if autoreload:
             reloading.restart_after_next_change(error)
         raise
+    if green.is_patched():
+        raise ImproperlyConfigured(
+            "gevent has turned this process's threads into greenlets, which a worker's event loop "
+            "would never let run. Start the worker as `aqworker -A MODULE run`, and patch only "
+            "with monkey.patch_all(), which that command applies to its pool processes alone"
+        )
 
     flags = {
         "worker_concurrency": concurrency,
         "worker_coroutines": coroutines,
         # Celery's scripts pass -P prefork to mean the default, which the setting overrides.
         "worker_pool": None if (pool or "").strip().lower() == "prefork" else pool,
+        "worker_loop": loop,
         "worker_autoscale": autoscale,
         "worker_prefetch_multiplier": prefetch_multiplier,
         "worker_max_tasks_per_child": max_tasks_per_child,
@@ -135,8 +146,8 @@ def run(
     app.conf.update(**{setting: value for setting, value in flags.items() if value is not None})
     if http_host is not None and app.conf.worker_http_port is None:
         raise ImproperlyConfigured("--http-host needs --http-port")
-    # A pool child must import the app's module too, since the tasks may be registered from there.
-    app.conf.imports = (*app.conf.imports, *source.modules, *modules)
+    # A pool child must import the app's module too, and in the same order as this process.
+    app.conf.imports = (*source.modules, *app.conf.imports, *modules)
 
     wanted = app.choose_queues(queues and split_names(queues), app.conf)
     unwanted = split_names(exclude)

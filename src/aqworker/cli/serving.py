@@ -19,10 +19,10 @@ from aqworker.cli import reloading
 from aqworker.cli.daemon import Launch, outlive_early_signals
 from aqworker.cli.output import counted
 from aqworker.config.names import printable
+from aqworker.runtime import loops
 from aqworker.runtime.forks import WORKER_SIGNALS
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker.commands.inspection import StatsView
-from aqworker.worker.run.executors import run_on_new_loop
 from aqworker.worker.worker import Worker
 
 logger = logging.getLogger("aqworker")
@@ -36,17 +36,15 @@ class Ending:
 
 
 def serve(worker: Worker, launch: Launch, autoreload: bool, beat: bool) -> Ending:
+    """Run the worker until it stops, and say how the process should end."""
     gc.freeze()  # what has been imported is here to stay, so collections need not look at it
     process = _WorkerProcess(worker, launch)
-    loop = run_on_new_loop(process.run(autoreload, beat))
-    if leftovers := asyncio.all_tasks(loop):
-        for task in leftovers:
-            task.cancel()
-        loop.run_until_complete(asyncio.wait(leftovers, timeout=1))
-    abandon = bool(asyncio.all_tasks(loop) or (worker.parts and worker.parts.has_stray_threads))
+    loop = loops.main_loop(worker.settings.worker_loop)
+    loops.run_on(loop, process.run(autoreload, beat))
+    all_ended = loops.cancel_leftovers(loop, patience=1)
+    abandon = not all_ended or bool(worker.parts and worker.parts.has_stray_threads)
     if not abandon:
-        loop.run_until_complete(loop.shutdown_asyncgens())
-        loop.close()
+        loops.close(loop)
     return Ending(process.restart, abandon)
 
 

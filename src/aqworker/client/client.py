@@ -93,6 +93,11 @@ class Client:
         return sessions
 
     def run_sync(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await `function()` on the loop that synchronous callers share, and return its result.
+
+        It sees the caller's context variables. Ctrl-C, a soft time limit or a gevent timeout
+        cancels it. Under gevent, other greenlets run during the wait.
+        """
         return self._portal.call(function)
 
     async def close(self) -> None:

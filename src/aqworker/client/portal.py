@@ -1,38 +1,135 @@
 """A loop that all synchronous callers share, in a thread of its own."""
 
+import asyncio
 import contextlib
-import threading
+import contextvars
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import Generic, TypeVar
 
-if TYPE_CHECKING:
-    from anyio.from_thread import BlockingPortal
+from aqworker.runtime import green, loops
 
 T = TypeVar("T")
+
+_CALLS_GRACE = 1.0
+_CLOSING_TIME = 10.0
 
 
 class Portal:
     """The thread starts at the first call, and again after `close`."""
 
     def __init__(self) -> None:
-        self._portal: BlockingPortal | None = None
-        self._scope = contextlib.ExitStack()
-        self._lock = threading.Lock()
+        self._thread: _LoopThread | None = None
+        self._lock = green.new_lock()
 
     @property
     def is_open(self) -> bool:
-        return self._portal is not None
+        """Whether there is a thread for `close` to end."""
+        return self._thread is not None
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
-        with self._lock:
-            if self._portal is None:
-                from anyio.from_thread import start_blocking_portal
+        """Await `function()` with the caller's context variables, and return its result.
 
-                self._portal = self._scope.enter_context(start_blocking_portal())
-            portal = self._portal
-        return portal.call(function)
+        An exception that interrupts the wait, such as KeyboardInterrupt, cancels the call.
+        """
+        call = _Call(function)
+        with self._lock:
+            thread = self._thread = self._thread or _LoopThread()
+            thread.begin(call)
+        try:
+            call.ended.wait()
+        except BaseException:
+            thread.cancel(call)
+            raise
+        return call.result()
 
     def close(self) -> None:
+        """Close the loop and its connections. A caller that is still waiting keeps them open."""
         with self._lock:
-            self._portal = None
-            self._scope.close()
+            thread, self._thread = self._thread, None
+        if thread is not None:
+            thread.close()
+
+
+class _Call(Generic[T]):
+    def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
+        self.context = contextvars.copy_context()
+        self.ended = green.Latch()
+        self._function = function
+        self._error: BaseException | None = None
+
+    async def run(self) -> None:
+        try:
+            self._value = await self._function()
+        except BaseException as error:  # even SystemExit is the caller's
+            self._error = error
+
+    def result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self._calls: dict[object, asyncio.Task[None]] = {}
+        self._closing = asyncio.Event()
+        self._closer: green.Latch | None = None
+        # The loop is made in its own thread, to which gevent binds its selector.
+        made = green.native("queue", "SimpleQueue")()
+        green.start_thread(lambda: self._run(made.put), "aqworker-portal")
+        if isinstance(loop := made.get(), Exception):
+            raise loop
+        self._loop: asyncio.AbstractEventLoop = loop
+
+    def begin(self, call: _Call[T]) -> None:
+        if asyncio._get_running_loop() is self._loop:
+            raise RuntimeError(
+                "a _sync method would wait for the event loop that it was called from. "
+                "Await the method without _sync"
+            )
+        self._loop.call_soon_threadsafe(self._begin, call)
+
+    def cancel(self, call: _Call[T]) -> None:
+        with contextlib.suppress(RuntimeError):  # the call has ended, and the loop has closed
+            self._loop.call_soon_threadsafe(
+                lambda: call in self._calls and self._calls[call].cancel()
+            )
+
+    def close(self) -> None:
+        self._closer = closed = green.Latch()
+        self._loop.call_soon_threadsafe(self._closing.set)
+        closed.wait(_CLOSING_TIME)
+
+    def _run(self, tell: Callable[[asyncio.AbstractEventLoop | Exception], None]) -> None:
+        try:
+            loop = asyncio.SelectorEventLoop()
+        except Exception as error:  # such as too many open files
+            tell(error)
+            return
+        loop.set_default_executor(green.RealThreads())
+        tell(loop)
+        try:
+            loops.run_on(loop, self._serve())
+            loops.cancel_leftovers(loop, _CLOSING_TIME)  # a session closes when it is cancelled
+            loops.close(loop)
+        finally:
+            self._release_closer()
+
+    async def _serve(self) -> None:
+        await self._closing.wait()
+        if self._calls:
+            asyncio.get_running_loop().call_later(_CALLS_GRACE, self._release_closer)
+            await asyncio.wait(self._calls.values())
+
+    def _begin(self, call: _Call[T]) -> None:
+        def end(_: object) -> None:
+            del self._calls[call]
+            call.ended.open()
+
+        self._calls[call] = task = self._loop.create_task(call.run(), context=call.context)
+        task.add_done_callback(end)
+
+    def _release_closer(self) -> None:
+        closer, self._closer = self._closer, None
+        if closer is not None:
+            closer.open()

@@ -12,6 +12,7 @@ import threading
 from msgspec import json
 
 from aqworker.drivers.liveness.child import is_stopped
+from aqworker.runtime import origin
 from aqworker.runtime.forks import keep_from_forks
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -19,8 +20,9 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _EXIT_GRACE = 3.0
 # The package's __init__ is skipped: it imports the whole API, which would double the start-up.
 _BOOTSTRAP = """
-import importlib.util as util, sys
+import sys
 sys.path[:] = sys.argv[3:]
+import importlib.util as util
 sys.modules["aqworker"] = util.module_from_spec(util.find_spec("aqworker"))
 from aqworker.drivers.liveness.child import main
 main()
@@ -48,7 +50,7 @@ class _Launcher:
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         control, far_end = _socket_pair()
-        arguments = (far_end.fileno(), os.getpid(), *sys.path)
+        arguments = (far_end.fileno(), os.getpid(), *origin.import_path())
         with far_end, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(control)
             process = subprocess.Popen(
@@ -98,6 +100,7 @@ def kill_if_stopped() -> None:
 
 @atexit.register
 def stop() -> None:
+    """End the liveness process, if this process has started one."""
     if launcher := _launchers.get(os.getpid()):
         launcher.stop()
 
@@ -105,5 +108,6 @@ def stop() -> None:
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair()
     for end in ends:
+        end.setblocking(True)  # whatever the app has given to `socket.setdefaulttimeout`
         keep_from_forks(end.fileno())
     return ends

@@ -11,8 +11,11 @@ class Autoscaler:
 
     def __init__(self, max: int, min: int, keepalive: float) -> None:
         self.max = max
+        """The largest size that the pool may have."""
         self.min = min
+        """The smallest size that the pool may have."""
         self.keepalive = keepalive
+        """For how many seconds the pool must have been too large before it shrinks."""
         self._needed_at = time.monotonic()
 
     def desired(self, demand: int, current: int) -> int:

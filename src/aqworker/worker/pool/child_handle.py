@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from typing import cast
@@ -14,6 +13,7 @@ from typing import cast
 from aqworker.context import CurrentJob, running_job
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
+from aqworker.runtime import green, origin
 from aqworker.runtime.forks import close_kept, keep_from_forks
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import HEADER, frame
@@ -55,6 +55,11 @@ class Child(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._reply: asyncio.Future[bytes] | None = None
+        if not green.can_start_processes():
+            raise ImproperlyConfigured(
+                "gevent lets only the main thread start processes, so the pool cannot start here. "
+                "Run the worker or harness on the main thread's event loop, or use the threads pool"
+            )
         try:
             self._launch(entry)
         except OSError as error:
@@ -62,13 +67,18 @@ class Child(asyncio.Protocol):
 
     def _launch(self, entry: str) -> None:
         self._socket, far_end = socket.socketpair()
+        self._socket.setblocking(False)
         lifeline, self._lifeline = os.pipe()
         keep_from_forks(self._lifeline)  # or a fork would keep the child alive
         keep_from_forks(self._socket.fileno())
         fds = (far_end.fileno(), lifeline)
+        arguments = (entry, *map(str, fds), *origin.import_path())
+        directory, environment = origin.recall()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, entry, *map(str, fds), *map(str, sys.path)],
+                [*origin.interpreter(), "-c", _BOOTSTRAP, *arguments],
+                cwd=directory,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 start_new_session=True,
@@ -176,7 +186,7 @@ class Child(asyncio.Protocol):
     def _on_exit(self, status: int) -> None:
         self.kill()  # whatever it had started
         with contextlib.suppress(OSError):  # its last output, which may be a reply
-            while data := self._socket.recv(2**16, socket.MSG_DONTWAIT):
+            while data := self._socket.recv(2**16):
                 self.data_received(data)
         self._release()
         if self._reply is not None and not self._reply.done():

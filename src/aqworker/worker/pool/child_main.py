@@ -10,11 +10,14 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from aqworker.runtime import green
+
 HEADER = struct.Struct("!?I")
 """Whether a frame is a note, which may come at any time, rather than a reply; and its length."""
 
 
 def frame(body: bytes, *, note: bool = False) -> bytes:
+    """Return a body with its header, ready to be sent."""
     return HEADER.pack(note, len(body)) + body
 
 
@@ -22,6 +25,7 @@ class Parent:
     """The child's connection to the worker. Every request takes one reply."""
 
     def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)  # whatever `socket.setdefaulttimeout` says, here or there
         self._socket = connection
         self._reader = connection.makefile("rb")
         self._sending = threading.RLock()
@@ -33,6 +37,7 @@ class Parent:
             yield self._reader.read(HEADER.unpack(header)[1])
 
     def send(self, body: bytes, *, note: bool = False) -> None:
+        """Send a reply or a note, from any thread."""
         if os.getpid() == self._pid:  # frames from a task's fork would interleave with ours
             with self._sending:
                 self._socket.sendall(frame(body, note=note))
@@ -41,6 +46,7 @@ class Parent:
 
 
 def main() -> None:
+    """Call the entry point that the command line names, with the connection to the worker."""
     entry, socket_fd, lifeline = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     os.set_inheritable(socket_fd, False)
     os.set_inheritable(lifeline, False)
@@ -63,4 +69,4 @@ def _die_with_parent(lifeline: int) -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, name="aqworker-lifeline", daemon=True).start()
+    green.start_unlisted_thread(watch)

@@ -22,6 +22,7 @@ from aqworker.registry import Registry, TaskSet
 from aqworker.resources import Resource
 from aqworker.tasks import Task
 from aqworker.worker.pool.protocol import Setup
+from aqworker.worker.pool.world import World
 
 
 def setup_for(
@@ -31,6 +32,7 @@ def setup_for(
     settings: Settings,
     middleware: Stack,
 ) -> bytes:
+    """Return the first request for a child that is to run these tasks."""
     declared: list[Task[..., Any] | Resource[Any]] = [*tasks, *resources]
     modules = [*settings.imports, *(module for each in declared for module in each.modules)]
     script = None
@@ -50,6 +52,7 @@ def setup_for(
     setup = Setup(
         app=app.name,
         factory=app._factory,
+        world=World.of_this_process(),
         middleware=middleware.names(),
         tasks=[task.name for task in tasks],
         resources=[each.name for each in resources],
@@ -63,11 +66,13 @@ def setup_for(
 
 
 def load_app(setup: Setup) -> App:
-    if setup.main is not None:
-        _import_main(setup.main, setup.script)
-    for module in setup.modules:
-        importlib.import_module(module)
-    app = App._from_factory(setup.factory) if setup.factory else _find_app(setup)
+    """Import the worker's modules in a child, and return their app with the worker's settings."""
+    with setup.world.around_imports():
+        if setup.main is not None:
+            _import_main(setup.main, setup.script)
+        for module in setup.modules:
+            importlib.import_module(module)
+        app = App._from_factory(setup.factory) if setup.factory else _find_app(setup)
     for name in setup.tasks:
         if name not in app.tasks:
             raise ImproperlyConfigured(
@@ -128,6 +133,7 @@ def _import_main(name: str, script: str | None) -> None:
 
 
 def explain_failed_start(error: BaseException) -> bytes:
+    """Return the reply with which a child says why it cannot start."""
     if isinstance(error, ImproperlyConfigured):
         return clip(str(error)).encode()
     cause = "".join(traceback.format_exception_only(error)).strip()

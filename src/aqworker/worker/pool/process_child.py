@@ -3,10 +3,10 @@
 import contextlib
 import contextvars
 import gc
+import queue
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 from aqworker import resources
@@ -15,6 +15,7 @@ from aqworker.context import CurrentJob, running_job
 from aqworker.errors import SoftTimeLimitExceeded
 from aqworker.formats import message
 from aqworker.formats.records import Progress
+from aqworker.runtime import green
 from aqworker.worker.pool import last_words, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
@@ -142,9 +143,9 @@ class ProgressSender:
     def __init__(self, send: Callable[[protocol.ProgressNote], None]) -> None:
         self._send = send
         self._unsent: dict[int, list[Progress]] = {}  # at most one for each running task
-        self._lock = threading.Lock()
-        self._changed = threading.Event()
-        threading.Thread(target=self._run, name="aqworker-progress", daemon=True).start()
+        self._lock = green.new_lock()
+        self._changes: queue.SimpleQueue[bool] = green.native("queue", "SimpleQueue")()
+        green.start_unlisted_thread(self._run)
 
     @contextlib.contextmanager
     def reporting(self, serial: int) -> Iterator[Callable[[Progress], None]]:
@@ -152,8 +153,8 @@ class ProgressSender:
 
         def report(progress: Progress) -> None:
             unsent[:] = [progress]
-            if not self._changed.is_set():
-                self._changed.set()
+            if self._changes.empty():
+                self._changes.put(True)
 
         try:
             yield report
@@ -168,7 +169,7 @@ class ProgressSender:
                     self._send(protocol.ProgressNote(serial, unsent.pop()))
 
     def _run(self) -> None:
-        while self._changed.wait():
-            self._changed.clear()
+        sleep = green.native("time", "sleep")
+        while self._changes.get():
             self._flush()
-            time.sleep(INTERVAL)
+            sleep(INTERVAL)

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec import Raw
 
@@ -42,6 +42,7 @@ class ProcessPool:
         self.size = 0
         self._settings = settings
         self._middleware = middleware
+        self._describe: Callable[[], bytes] = bytes
         self._setup = b""
         self._children: dict[int, Child] = {}
         self._idle: deque[Child] = deque()
@@ -56,6 +57,7 @@ class ProcessPool:
     async def start(self, size: int) -> None:
         """Return when every child is ready. Raises ImproperlyConfigured if one cannot be."""
         self.size = size
+        self._setup = self._describe()  # again: a resource may have changed the world
         spawns = map(self._spawn, range(1, size + 1))
         raise_first(await asyncio.gather(*spawns, return_exceptions=True))
         self.resize(size)
@@ -80,7 +82,8 @@ class ProcessPool:
 
     def load(self, app: App, queues: Collection[str]) -> None:
         """Replace each child, once it is idle, with one that is ready for these queues."""
-        self._setup = self._setup_for(app, queues)
+        self._describe = functools.partial(self._setup_for, app, queues)
+        self._setup = self._describe()
         self._outdated = set(self._children.values())
         self._review_idle()
 

@@ -8,6 +8,7 @@ from msgspec.json import Decoder
 
 from aqworker.formats.records import Progress
 from aqworker.formats.waits import Wait
+from aqworker.worker.pool.world import World
 from aqworker.worker.run.outcomes import OwnOutcome
 
 
@@ -36,6 +37,7 @@ class OutputSetup(Struct):
 class Setup(Struct):
     app: str
     factory: str | None
+    world: World
     middleware: list[str]
     tasks: list[str]
     resources: list[str]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from aqworker.app import App
 from aqworker.context import CurrentJob, running_job
 from aqworker.formats import message
+from aqworker.runtime import green, loops
 from aqworker.worker.pool import last_words, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
@@ -18,7 +19,7 @@ from aqworker.worker.pool.process_child import ProgressSender, flush_output
 from aqworker.worker.pool.thread_pool import ThreadPool
 from aqworker.worker.pool.wait_notes import WaitSender
 from aqworker.worker.run import attempts
-from aqworker.worker.run.executors import run_coroutine, run_on_new_loop
+from aqworker.worker.run.executors import run_coroutine
 from aqworker.worker.run.open_resources import OpenResources
 from aqworker.worker.run.outcomes import Failed, OwnOutcome
 from aqworker.worker.run.progress_writer import INTERVAL
@@ -26,6 +27,7 @@ from aqworker.worker.run.runs import time_limit_passed
 
 
 def serve(parent: Parent) -> None:
+    green.decline_patches()
     requests = parent.requests()
     output = protocol.decode_output_setup(next(requests))
     logs = LogSender(output, lambda note: parent.send(message.encode(note), note=True))
@@ -36,7 +38,7 @@ def serve(parent: Parent) -> None:
     except BaseException as error:
         parent.send(explain_failed_start(error))
         return
-    run_on_new_loop(_Child(parent, app).serve(requests, setup))
+    loops.run_on(loops.main_loop(app.conf.worker_loop), _Child(parent, app).serve(requests, setup))
 
 
 class _Child:

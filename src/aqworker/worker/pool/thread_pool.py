@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, TypeVar
 
+from aqworker.runtime import green
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,7 @@ class Pool(ABC):
 
     def __init__(self, size: int) -> None:
         self.size = size
+        """The most calls that the worker has in the pool at once."""
 
     async def start(self) -> None:  # noqa: B027
         """Called once, before any `run`."""
@@ -29,6 +32,7 @@ class Pool(ABC):
         """Make the call off the event loop, and return what it returns. It does not raise."""
 
     def resize(self, size: int) -> None:
+        """Called when autoscaling or a control command changes the size."""
         self.size = size
 
     async def close(self) -> None:  # noqa: B027
@@ -40,7 +44,8 @@ class ThreadPool(Pool):
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self._threads = ThreadPoolExecutor(self.fixed_size or 2**16, "aqworker-task")
+        kind = green.RealThreads if green.is_patched() else ThreadPoolExecutor
+        self._threads = kind(self.fixed_size or 2**16, "aqworker-task")
 
     async def run(self, call: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._threads.submit(call))

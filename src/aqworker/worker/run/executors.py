@@ -1,18 +1,16 @@
 """What an executor is, and the one that runs coroutines on the worker's loop."""
 
 import asyncio
-import contextlib
 import types
 from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import uvloop
-
 from aqworker.config.settings import Settings
 from aqworker.errors import SoftTimeLimitExceeded
 from aqworker.formats.message import Message
 from aqworker.middleware import Stack
+from aqworker.runtime import loops
 from aqworker.tasks import Task
 from aqworker.worker.run import attempts
 from aqworker.worker.run.outcomes import Outcome, OwnOutcome
@@ -38,19 +36,6 @@ class LoopExecutor:
         )
 
 
-def run_on_new_loop(main: Coroutine[Any, Any, None]) -> asyncio.AbstractEventLoop:
-    """Not asyncio.run, which would wait for ever on a coroutine that ignores its cancellation."""
-    loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    running = loop.create_task(main)
-    while not running.done():
-        # asyncio lets these out of any task, such as one that a user's coroutine has started.
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):
-            loop.run_until_complete(running)
-    running.result()
-    return loop
-
-
 async def run_coroutine(
     task: Task[..., Any],
     message: Message,
@@ -68,6 +53,9 @@ async def run_coroutine(
                 value = await (_soft_limited(work, soft_limit) if soft_limit else work)
             except asyncio.CancelledError as cancellation:
                 raise explain(cancellation)  # noqa: B904 (it is most often the same one)
+            except Exception as error:
+                loops.suggest_asyncio(error)
+                raise
             returns(value)
             return attempts.of_value(task, message, value, settings)
     except BaseException as error:  # SystemExit and CancelledError are failures like any other

@@ -191,5 +191,8 @@ class RedisLeases:
         if bool(cause) == bool(self.lease_health.problem):
             return
         self.lease_health.problem = cause and f"the worker cannot renew its lease: {cause}"
-        logger.warning("%s", self.lease_health.problem or "the worker is renewing its lease again")
+        if cause:
+            logger.warning("the worker cannot renew its lease: %s", cause)
+        else:
+            logger.warning("the worker is renewing its lease again")
         self.lease_health.on_change()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import queue
 import sqlite3
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from aqworker.config.urls import Url
 from aqworker.drivers.sqlite.connection.file import SqliteFile
 from aqworker.errors import AqworkerError, BrokerUnavailable, TooLargeForServer
+from aqworker.runtime import green
 from aqworker.runtime.batching import Batcher
 
 T = TypeVar("T")
@@ -32,9 +32,9 @@ class SqliteConnection:
         self._writes: Batcher[Query[Any], Any] = Batcher(self._write_batch)
         self._watchers: set[asyncio.Event] = set()
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
-        self._requests = queue.SimpleQueue()
+        self._requests = green.native("queue", "SimpleQueue")()
         self._closed = False
-        threading.Thread(target=self._serve, name="aqworker-sqlite", daemon=True).start()
+        green.start_thread(self._serve, "aqworker-sqlite")
 
     def read(self, query: Query[T]) -> asyncio.Future[T]:
         return self._reads.submit(query)

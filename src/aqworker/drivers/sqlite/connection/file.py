@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import BinaryIO
 
 from aqworker.config.urls import Url
 from aqworker.errors import BrokerUnavailable, ImproperlyConfigured, TooLargeForServer
+from aqworker.runtime import green
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"aqwk")
@@ -32,7 +32,7 @@ class SqliteFile:
     def __init__(self, url: Url, timeout: float) -> None:
         self._url = url
         self._timeout = timeout
-        self._in_use = threading.Lock()
+        self._in_use = green.new_lock()
         self._db: sqlite3.Connection | None = None
         self._lock_file: BinaryIO | None = None
         self._opened_id: tuple[int, int] | None = None
@@ -156,7 +156,7 @@ class SqliteFile:
 # SQLite tracks file locks per process, and a forked child inherits that record but not the locks.
 # Even the child's new connections would write unprotected, so none may be open during a fork.
 _files: weakref.WeakSet[SqliteFile] = weakref.WeakSet()
-_registry_lock = threading.Lock()
+_registry_lock = green.new_lock()
 _held_for_fork = contextlib.ExitStack()
 
 
