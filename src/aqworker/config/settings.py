@@ -37,121 +37,178 @@ def _setting(default: T, reader: Callable[[object], T]) -> T:
 
 @dataclass(kw_only=True, repr=False)
 class Settings:
-    """An app's settings. Durations are in seconds; text such as `"5 min"` is understood too."""
+    """An app's settings, as `app.conf`. Each value is checked when it is set.
+
+    A duration can be given as seconds, a `timedelta` or text such as `"5 min"`, and reads back as
+    seconds. A size can be given as bytes or text such as `"8 MiB"`, and reads back as bytes.
+    """
 
     broker_url: str | None = _setting(None, readers.broker_url)
-    """Where tasks wait. Without one, an SQLite file at the root of the project."""
+    """The URL of the broker, where tasks wait. By default it is an SQLite file at the root of the
+    project.
+    """
     store_url: str | None = _setting(None, readers.store_url)
-    """Where states and results are kept. Without one, the broker's server, if it can."""
+    """The URL of the store, which keeps jobs' states and results. By default it is the broker's
+    server, except on RabbitMQ, which cannot be a store.
+    """
     broker_credentials: Any = _setting(None, Credentials.read)
-    """A function or redis-py `CredentialProvider` that is asked for the login at each connect."""
+    """A function or a redis-py `CredentialProvider` that is asked for the broker's login each time
+    a connection is made.
+    """
     store_credentials: Any = _setting(None, Credentials.read)
-    """The same for the store. Without it, the broker's, if both URLs name one server and user."""
+    """Like `broker_credentials`, for the store. By default the store uses the broker's, if both
+    URLs name the same server and user.
+    """
     namespace: str = _setting("aq", readers.namespace)
-    """The prefix that keeps deployments on one server apart."""
+    """The prefix of every key and queue, which keeps deployments on one server apart."""
     imports: tuple[str, ...] = _setting((), readers.name_list)
-    """Modules that a worker imports for the tasks that they declare."""
+    """Modules that a worker imports, so that it knows the tasks that they declare."""
     max_message_size: int = _setting(8 * 2**20, units.size)
-    """The most bytes in one message or result."""
+    """The size limit of one message or result, once it is encoded."""
     result_expires: float = _setting(units.DAY, units.positive_seconds)
     """How long a job's final state and result are kept."""
     dead_letter_expires: float = _setting(30 * units.DAY, units.positive_seconds)
     """How long a dead letter is kept."""
     tracing: bool = _setting(False, readers.boolean)
-    """Make OpenTelemetry spans for enqueueing and running."""
+    """Make an OpenTelemetry span for each enqueue and each run."""
 
     broker_connection_timeout: float = _setting(5.0, units.positive_seconds)
-    """How long the broker or store may take to connect, or to answer."""
+    """How long the broker or the store may take to accept a connection, or to answer a request."""
     broker_connection_retry: bool = _setting(True, readers.boolean)
-    """Whether a running worker waits out an outage. Otherwise it stops."""
+    """Whether a running worker that loses its broker keeps trying to reconnect. If false, the
+    worker stops.
+    """
     broker_connection_retry_on_startup: bool = _setting(False, readers.boolean)
-    """Whether a starting worker waits for a broker that it cannot reach."""
+    """Whether a starting worker waits for a broker that it cannot reach. If false, the worker exits
+    with an error.
+    """
     broker_allow_eviction: bool = _setting(False, readers.boolean)
-    """Let a worker start on a Redis whose eviction policy can delete tasks and results."""
+    """Let a worker start on a Redis server whose eviction policy can delete tasks and results."""
     redis_min_replicas: int | None = _setting(None, functools.partial(units.count, least=0))
-    """How many replicas must have a task before `enqueue` returns. Unset, the live ones."""
+    """How many Redis replicas must have a task before `enqueue` returns. By default, all the
+    replicas that are live.
+    """
     redis_address_remap: str | None = _setting(None, readers.reference)
-    """A function from the `(host, port)` that a cluster or sentinel names to the one to use."""
+    """A function that takes the `(host, port)` which a Redis cluster or sentinel announces, and
+    returns the address to connect to.
+    """
     control_queue_durable: bool = _setting(False, readers.boolean)
-    """On RabbitMQ, keep broadcasts for a minute for a process that is reconnecting."""
+    """On RabbitMQ, keep a process's broadcasts for a minute while it reconnects. It cannot be set
+    together with `control_queue_exclusive`.
+    """
     control_queue_exclusive: bool = _setting(False, readers.boolean)
-    """On RabbitMQ, delete a process's broadcast queue when its connection closes (the default)."""
+    """On RabbitMQ, delete a process's broadcast queue when its connection closes. That is also what
+    happens if neither this nor `control_queue_durable` is set.
+    """
 
     task_queues: tuple[Queue, ...] = _setting((), routes.read_queues)
-    """Further queues of the app, as names or as `Queue(name, priorities=3)`."""
+    """The app's queues, besides the default queue and those that tasks and routes name. Each is a
+    name or a `Queue(name, priorities=3)`.
+    """
     task_routes: dict[str, Route] | None = _setting(None, routes.read_routes)
-    """Globs of task names, each with a queue's name or a dict of `queue` and `priority`."""
+    """Which tasks go to which queue. It maps globs of task names to a queue's name, or to a dict of
+    `queue` and `priority`.
+    """
     task_create_missing_queues: bool = _setting(True, readers.boolean)
-    """Whether any other queue may be sent to or consumed."""
+    """Whether a queue that the app does not declare may be sent to or consumed."""
     task_acks_late: bool = _setting(True, readers.boolean)
-    """Run a task again if its worker is lost, for tasks that do not say."""
+    """Whether a task runs again if its worker is lost while it runs. A task's own `acks_late`
+    overrides this.
+    """
     task_default_queue: str = _setting("default", names.name)
-    """The queue of tasks that name none."""
+    """The queue for a task that neither the call, the task nor a route sends elsewhere."""
     task_ignore_result: bool = _setting(False, readers.boolean)
-    """Keep no state or result, for tasks that do not say."""
+    """Keep no state or result for jobs. A task's own `ignore_result` overrides this."""
     task_soft_time_limit: float | None = _setting(None, units.positive_seconds)
-    """The soft time limit of tasks that have none of their own."""
+    """How long a task may run before `SoftTimeLimitExceeded` is raised in it. A task's own
+    `soft_time_limit` overrides this.
+    """
     task_time_limit: float | None = _setting(None, units.positive_seconds)
-    """The hard time limit of tasks that have none of their own."""
+    """How long a task may run before it is stopped. A task's own `time_limit` overrides this."""
     task_max_crashes: int = _setting(3, units.count)
-    """How often a task may kill the process that it has to itself before it is given up."""
+    """How many times a job may crash a process in which it runs alone, before it becomes a dead
+    letter.
+    """
     task_unknown_grace: float = _setting(300.0, units.seconds)
-    """How long a task that a worker does not know is offered again before it is given up."""
+    """How long a job is offered again, for a newer worker to take, when a worker does not know its
+    task or its arguments. After that it becomes a dead letter.
+    """
     task_send_sent_event: bool = _setting(False, readers.boolean)
-    """Whether a process that enqueues sends the event `task-sent`."""
+    """Whether a process that enqueues a task also sends the event `task-sent`."""
 
     worker_concurrency: int | None = _setting(None, units.count)
-    """Pool processes. Without it, the CPUs available. When set, it also caps coroutines."""
+    """The number of pool processes. By default, the number of CPUs available. If you set it, it is
+    also the default of `worker_coroutines`.
+    """
     worker_coroutines: int | None = _setting(None, units.count)
-    """Coroutines and thread tasks at once. Without it, `worker_concurrency` or else 100."""
+    """How many coroutine and thread tasks a worker runs at once. By default, `worker_concurrency`
+    if that is set, and otherwise 100.
+    """
     worker_max_waiting: int = _setting(10_000, units.count)
-    """Coroutine tasks that may wait for other jobs at once, each without holding a slot."""
+    """How many coroutine tasks in a worker may wait for other jobs at once without holding a slot.
+    """
     worker_loop: str = _setting("uvloop", readers.one_of("uvloop", "asyncio"))
-    """The event loop of `aqworker run`: `uvloop`, or `asyncio` for libraries that need it."""
+    """The event loop of `aqworker run`: `uvloop`, or `asyncio` for libraries that need asyncio's
+    own loop, such as nest_asyncio.
+    """
     worker_prefetch_multiplier: int = _setting(2, units.count)
-    """Tasks that a worker holds per slot, the running one included."""
+    """How many tasks a worker holds for each slot, including the task that runs in it."""
     worker_prefetch_bytes: int = _setting(48 * 2**20, units.size)
-    """The most bytes of messages and unwritten results that a worker holds per kind of slot."""
+    """How many bytes of messages and unwritten results a worker may hold for each kind of slot."""
     worker_lease: float = _setting(8.0, units.positive_seconds)
-    """How long a worker's host may be silent before others take its tasks."""
+    """How long a worker's host may be silent before other workers take over its tasks."""
     worker_shutdown_timeout: float | None = _setting(None, units.seconds)
-    """How long a warm shutdown waits for running tasks before it requeues them."""
+    """How long a warm shutdown waits for running tasks before it cancels and requeues them. By
+    default it waits until they end.
+    """
     worker_successful_max: int = _setting(10_000, units.count)
-    """How many successes with no stored result a worker remembers, so as not to repeat one."""
+    """How many successful jobs with no stored result a worker remembers, so that it does not run a
+    redelivered one again.
+    """
     worker_pool: str = _setting("processes", readers.reference)
-    """For plain functions: `processes`, `threads`, `solo`, an entry point or `module:Class`."""
+    """Where plain functions run: `processes`, `threads`, `solo`, the name of an entry point, or
+    `module:Class`.
+    """
     worker_pool_restarts: bool = _setting(False, readers.boolean)
-    """Whether `pool_restart` is obeyed."""
+    """Whether a worker obeys the control command `pool_restart`."""
     worker_reloader: str | None = _setting(None, readers.reference)
-    """The function with which `pool_restart` reloads a module. Without it, `importlib.reload`."""
+    """The function with which `pool_restart` reloads a module. By default, `importlib.reload`."""
     worker_autoscale: tuple[int, int] | None = _setting(None, readers.autoscale)
-    """The most and the fewest pool processes, if their number is to follow the work."""
+    """The largest and smallest number of pool processes, such as `10,3`. With it, the pool grows
+    and shrinks with the work.
+    """
     worker_autoscale_keepalive: float = _setting(30.0, units.seconds)
-    """How long an autoscaled pool is too large before it shrinks."""
+    """How long an autoscaled pool must have been larger than needed before it shrinks."""
     worker_autoscaler: str | None = _setting(None, readers.reference)
-    """A subclass of `Autoscaler`, with a rule of its own."""
+    """A subclass of `Autoscaler` that chooses the pool's size by a rule of your own."""
     worker_max_tasks_per_child: int | None = _setting(None, units.count)
-    """Replace a pool process after this many tasks."""
+    """Replace a pool process after it has run this many tasks."""
     worker_max_memory_per_child: int | None = _setting(None, units.kibibytes)
-    """Replace a pool process that has more resident memory after a task. In KiB, or with a unit."""
+    """Replace a pool process if it has more resident memory than this after a task. Give a unit, as
+    in `500MB`, because a bare number means KiB.
+    """
     worker_disable_rate_limits: bool = _setting(False, readers.boolean)
-    """Apply no rate limits."""
+    """Ignore every task's `rate_limit`."""
     worker_revoke_expires: float = _setting(10_800.0, units.positive_seconds)
-    """How long a revocation is kept, unless a store shows that its job is still waiting."""
+    """How long a revocation is kept. It is kept for longer if the store shows that its job is still
+    waiting.
+    """
     worker_revoke_max: int = _setting(50_000, units.count)
     """How many revocations a worker keeps in memory."""
     worker_state_db: str | None = _setting(None, readers.text_or_path)
     """A file in which a worker keeps its revocations across restarts."""
     worker_cancel_long_running_tasks_on_connection_loss: bool = _setting(False, readers.boolean)
-    """Cancel running tasks when the broker has taken them back."""
+    """Cancel running tasks when the connection is lost and the broker has taken their messages
+    back.
+    """
     worker_enable_prefetch_count_reduction: bool = _setting(True, readers.boolean)
     """Whether tasks that are still running after a reconnection count against the prefetch."""
     worker_log_format: str = _setting("text", readers.one_of("text", "json"))
-    """`text` or `json`."""
+    """The format of the worker's log: `text` or `json`."""
     worker_autoreload_polling: bool = _setting(False, readers.boolean)
-    """Have `--autoreload` poll, for file systems that send no events."""
+    """Make `--autoreload` poll for changes, for file systems that send no events."""
     worker_cancel_timeout: float = _setting(5.0, units.positive_seconds)
-    """How long a cancelled coroutine may take to end before it is abandoned."""
+    """How long a cancelled coroutine may take to end before the worker abandons it."""
     worker_send_task_events: bool = _setting(False, readers.boolean)
     """Send task events even while no monitor is watching."""
     worker_heartbeat_interval: float = _setting(2.0, units.positive_seconds)
@@ -159,7 +216,7 @@ class Settings:
     worker_http_port: int | None = _setting(None, units.port)
     """Serve /metrics, /healthz and /readyz on this port."""
     worker_http_host: str = _setting("127.0.0.1", readers.text_or_path)
-    """The address on which they are served."""
+    """The address on which /metrics, /healthz and /readyz are served."""
     worker_health_timeout: float = _setting(10.0, units.positive_seconds)
     """How long the event loop may be blocked before /healthz fails."""
 
@@ -196,7 +253,7 @@ class Settings:
 
     @property
     def broker(self) -> Url:
-        """The broker in effect."""
+        """The broker's URL: `broker_url`, or else that of the default SQLite file."""
         url = parse_url(self.broker_url) if self.broker_url else self._project.url
         return _with_credentials(url, "broker_credentials", self.broker_credentials)
 
@@ -206,7 +263,7 @@ class Settings:
 
     @property
     def store(self) -> Url | None:
-        """The store in effect, if there is one."""
+        """The store's URL: `store_url`, or else the broker's. On RabbitMQ alone it is None."""
         broker = self.broker
         url = parse_url(self.store_url) if self.store_url else broker
         if not url.can_store:
@@ -217,7 +274,7 @@ class Settings:
         return _with_credentials(url, "store_credentials", self.store_credentials or inherited)
 
     def priorities(self, queue: str) -> int:
-        """How many priorities a queue declares."""
+        """Return how many priorities a queue has in `task_queues`, which by default is 1."""
         return next((each.priorities for each in self.task_queues if each.name == queue), 1)
 
     def masked(self) -> dict[str, Any]:
@@ -267,7 +324,7 @@ CONNECTION_SETTINGS = (
     "worker_lease",
     "worker_revoke_expires",
 )
-"""Those that a sender reads when it connects. It reads the others at each call."""
+"""The settings that a sender reads when it connects. It reads the others at each call."""
 
 _holds: dict[object, tuple[Settings, str]] = {}
 os.register_at_fork(after_in_child=_holds.clear)
