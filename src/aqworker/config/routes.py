@@ -32,7 +32,9 @@ class Route:
     """The queue and the priority that `task_routes` gives to the tasks that match a pattern."""
 
     queue: str | None = None
+    """The queue, unless the call or the task names one."""
     priority: int | None = None
+    """The priority, unless the call gives one or goes to another queue."""
 
 
 def priority(value: object) -> int:
