@@ -119,6 +119,7 @@ def record_of(
     result: Raw = NO_RESULT,
     failure: Failure | None = None,
 ) -> Record:
+    """Return the record of a message's job in this state, as of now."""
     return Record(
         v=VERSION,
         id=message.id,
@@ -175,10 +176,12 @@ _decode_header = decoder(DeadLetterHeader, VERSION, "a dead letter")
 
 
 def encode_letter(header: DeadLetterHeader, body: bytes) -> bytes:
+    """Return a dead letter's bytes: the header's line, and then the message."""
     return b"%b\n%b" % (encode(header), zlib.compress(body) if header.deflated else body)
 
 
 def decode_letter(letter: bytes) -> tuple[DeadLetterHeader, bytes]:
+    """Split a dead letter into its header and message. Raises Undecodable if it is none."""
     head, _, body = letter.partition(b"\n")
     if (header := _decode_header(head)).deflated:
         try:

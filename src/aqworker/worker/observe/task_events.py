@@ -23,6 +23,8 @@ _MAX_TRACEBACK = 8000
 
 
 class TaskEvents:
+    """Publishes an event for each step of a task's way through this worker."""
+
     def __init__(self, event_publisher: EventPublisher) -> None:
         self._send = event_publisher.send
 

@@ -21,6 +21,8 @@ _SLOWEST_REQUEST = 4
 
 
 class Watchdog:
+    """Notices when the event loop is blocked, and logs which task is blocking it."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()

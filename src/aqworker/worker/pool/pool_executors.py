@@ -78,6 +78,7 @@ PoolExecutor = ProcessPool | InProcessExecutor
 
 
 def choose_pool(settings: Settings, middleware: Stack) -> PoolExecutor:
+    """Return the executor that the setting `worker_pool` names."""
     choice = settings.worker_pool
     if choice.lower() in _PROCESSES:
         return ProcessPool(settings, middleware)

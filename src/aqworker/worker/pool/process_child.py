@@ -33,6 +33,7 @@ def flush_output() -> None:
 
 
 def serve(parent: Parent) -> None:
+    """Load the app, and run one task after another until the worker lets this child go."""
     requests, soft_limit = parent.requests(), _SoftLimit()
 
     def send_note(note: protocol.Note) -> None:

@@ -13,6 +13,8 @@ from aqworker.worker.run.outcomes import OwnOutcome
 
 
 class LoggerState(Struct, frozen=True, array_like=True):
+    """The settings of one logger, apart from its handlers and filters."""
+
     level: int = 0
     propagate: bool = True
     disabled: bool = False
@@ -35,6 +37,8 @@ class OutputSetup(Struct):
 
 
 class Setup(Struct):
+    """What a child needs in order to load the worker's app."""
+
     app: str
     factory: str | None
     world: World
@@ -52,6 +56,8 @@ class Setup(Struct):
 
 
 class Start(Struct, tag=True, array_like=True, gc=False):
+    """Asks a child to run a message."""
+
     message: Raw
     queue: str
     soft_time_limit: float | None
@@ -60,12 +66,16 @@ class Start(Struct, tag=True, array_like=True, gc=False):
 
 
 class Cancel(Struct, tag=True, array_like=True):
+    """Asks a child to cancel one of its suspects."""
+
     serial: int
     time_limit: float | None
     """The limit that has passed, if that is the reason."""
 
 
 class WaitNote(Struct, tag=True):
+    """Says that a task has begun or ended a wait for another job."""
+
     serial: int
     job: str
     wait: Wait | int
@@ -73,11 +83,15 @@ class WaitNote(Struct, tag=True):
 
 
 class ProgressNote(Struct, tag=True):
+    """A task's latest progress."""
+
     serial: int
     progress: Progress
 
 
 class LogNote(Struct, tag=True):
+    """Something that a child has logged, as one of the parcels of `log_relay`."""
+
     parcel: bytes
 
 
@@ -86,6 +100,8 @@ class StillWanted(Struct, tag=True):
 
 
 class EndNote(Struct, tag=True):
+    """Says that a suspect has ended. It has no outcome if it was cancelled."""
+
     serial: int
     outcome: OwnOutcome | None
 

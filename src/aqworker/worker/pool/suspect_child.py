@@ -27,6 +27,7 @@ from aqworker.worker.run.runs import time_limit_passed
 
 
 def serve(parent: Parent) -> None:
+    """Load the app, and run suspects side by side until the worker lets this child go."""
     green.decline_patches()
     requests = parent.requests()
     output = protocol.decode_output_setup(next(requests))

@@ -44,6 +44,8 @@ _MOST_MEMORY = 0.9
 
 @dataclass
 class SuspectExecutor:
+    """Runs each suspect in its cell's child, where a crash cannot take the worker with it."""
+
     tasks: LoadedTasks
     settings: Settings
     in_worker: Mapping[str, Executor]

@@ -32,6 +32,8 @@ _MAX_TRACEBACK = 100_000
 
 
 class Observer(RunObserver, Protocol):
+    """Hears of each run and each verdict, as task events and metrics do."""
+
     def on_verdict(self, message: Message, queue: str, verdict: Verdict, run: Run | None) -> None:
         """There is no run for a delivery that was turned away on arrival."""
 
