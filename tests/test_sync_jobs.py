@@ -71,3 +71,4 @@ async def test_pool_tasks_thread_tasks_and_forks_can_wait(app, kind, start_worke
     await start_worker("-c", "1", "--coroutines", "4", app="tests.support.waiters")
     calls = [("total", 4), ("total_in_thread", 5), ("fork", kind != "amqp")]
     assert await results([await app.send(name, [arg]) for name, arg in calls]) == [12, 20, 0]
+    assert await (await app.send("give_up")).result(20) == "gave up"

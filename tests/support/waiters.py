@@ -2,7 +2,7 @@
 
 import os
 
-from aqworker import App, current_job, group
+from aqworker import App, SoftTimeLimitExceeded, current_job, group
 
 app = App("waiters")
 
@@ -46,3 +46,11 @@ def fork(has_store: bool) -> int:
         finally:
             os._exit(status)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+@app.task(name="give_up", soft_time_limit=0.2)
+def give_up() -> str:
+    try:
+        return str(double.options(countdown=3600).enqueue_sync(1).result_sync())
+    except SoftTimeLimitExceeded:
+        return "gave up"
