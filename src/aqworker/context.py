@@ -23,6 +23,8 @@ class TaskInfo(Protocol):
     def codec(self) -> TaskCodec: ...
     @property
     def max_attempts(self) -> int: ...
+    @property
+    def hides_arguments(self) -> bool: ...
 
 
 class WaitListener(Protocol):
@@ -72,6 +74,10 @@ class JobInfo:
 
     def __str__(self) -> str:
         return f"{self.task}[{self.id}]"
+
+    @property
+    def _is_hidden(self) -> bool:
+        return self._message.hidden or (self._task is not None and self._task.hides_arguments)
 
     def _arguments(self) -> Decoded:
         if self._decoded is None:

@@ -78,6 +78,21 @@ async def test_it_gets_the_result_of_a_task_that_keeps_none_and_the_tasks_own_ob
         assert await until(lambda: seen) == [True]
 
 
+async def test_its_own_failure_is_logged_without_hidden_arguments(app, caplog):
+    def hook(self, job):
+        yield
+        raise KeyError(job.args[0])
+
+    @app.task(hide_arguments=True)
+    async def login(password: str) -> None: ...
+
+    add(app, around_run=hook)
+    async with app.worker():
+        await (await login.enqueue("hunter" + "22")).result(20)
+    assert "KeyError" in caplog.text
+    assert "hunter22" not in caplog.text
+
+
 async def test_a_stop_iteration_passes_through_it_as_the_tasks_own_error(app, caplog):
     @app.task(executor="thread")
     def exhausted():

@@ -10,13 +10,15 @@ from aqworker.config.plugins import require_extra
 from aqworker.config.settings import Settings
 from aqworker.context import CurrentJob, TaskInfo
 from aqworker.errors import EnqueueFailed, ImproperlyConfigured, Reject, RetryLater
+from aqworker.formats.error_copies import copy_error
 from aqworker.formats.message import Message
+from aqworker.formats.previews import HIDDEN
 from aqworker.formats.records import Failure
 from aqworker.middleware.base import Enqueueing, Middleware, NewJob
 
 logger = logging.getLogger("aqworker")
 
-T = TypeVar("T")
+T = TypeVar("T", Enqueueing, CurrentJob)
 Returns = Callable[[object], None]
 """Takes the task's return value, which each hook then gets from its `yield`."""
 
@@ -101,7 +103,12 @@ def _contained(
             # A generator turns a StopIteration that passes through it into a RuntimeError.
             passed_on = own.__cause__ if isinstance(value, StopIteration) else own
             if passed_on is not value:
-                logger.exception("the middleware %s failed, which changes nothing", name)
+                jobs = subject.jobs if isinstance(subject, Enqueueing) else [subject]
+                hidden = any(job._is_hidden for job in jobs)
+                shown = copy_error(own, scrub=lambda _: HIDDEN).rebuild() if hidden else own
+                logger.error(
+                    "the middleware %s failed, which changes nothing", name, exc_info=shown
+                )
 
     try:
         next(steps)
