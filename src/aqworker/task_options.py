@@ -1,6 +1,5 @@
 """The options of `@app.task()`, and checking them against the function."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
@@ -8,7 +7,6 @@ from typing import Annotated, Any, Literal, TypedDict
 from aqworker.client import lanes
 from aqworker.client.options import readers_of
 from aqworker.config import callables, names, units
-from aqworker.config.origins import importable_name
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.flow_control.limit import Limit
 from aqworker.formats.codec import signature_of
@@ -98,8 +96,8 @@ class TaskSpec:
             raise ImproperlyConfigured(
                 f"@app.task takes a function, not {function!r}. Options go by keyword"
             )
-        own_names = _own_names(function)
-        label = own_names[0] if own_names else callables.describe(function)
+        own_name = callables.default_name(function)
+        label = own_name or callables.describe(function)
         values: dict[str, Any] = {"executor": "loop" if callables.is_async(function) else "process"}
         readers = readers_of(cls)
         for option, value in given.items():
@@ -109,10 +107,8 @@ class TaskSpec:
             if value is not None:
                 reader = readers[option]
                 values[option] = read(f"{label}: {option}", reader, value, ImproperlyConfigured)
-        if "name" not in values:
-            if not own_names:
-                raise ImproperlyConfigured(f"{label} has no name of its own. Give it name=")
-            values |= {"name": label, "aliases": (*values.get("aliases", ()), *own_names[1:])}
+        if not values.setdefault("name", own_name):
+            raise ImproperlyConfigured(f"{label} has no name of its own. Give it name=")
         spec = cls(**values)
         if problem := spec._problem(function):
             raise ImproperlyConfigured(f"{label}: {problem}")
@@ -136,13 +132,3 @@ class TaskSpec:
         if self.time_limit and self.soft_time_limit and self.soft_time_limit >= self.time_limit:
             return "soft_time_limit must be shorter than time_limit"
         return None
-
-
-def _own_names(function: Callable[..., object]) -> list[str]:
-    """Return `module.function`. Modules beside a script import it by its file name, so add that."""
-    if (module := callables.module_of(function)) is None:
-        return []
-    modules = [importable_name(module)]
-    if module == "__main__" and sys.modules[module].__spec__ is None:
-        modules.append(modules[0].rpartition(".")[2])
-    return [f"{each}.{function.__name__}" for each in dict.fromkeys(modules)]

@@ -3,6 +3,7 @@
 import importlib
 import runpy
 import sys
+import types
 
 import pytest
 
@@ -71,14 +72,27 @@ def test_a_script_is_named_as_a_worker_there_would_import_it(
 
 
 @pytest.mark.on("sqlite")
-async def test_a_script_in_a_package_reaches_its_worker(conf, tmp_path, start_worker):
+@pytest.mark.parametrize("module", ["shop.jobs", "jobs"])
+async def test_a_script_in_a_package_reaches_its_worker(conf, tmp_path, start_worker, module):
     (tmp_path / "shop").mkdir()
     (tmp_path / "shop/__init__.py").touch()
     (tmp_path / "shop/jobs.py").write_text(SCRIPT)
-    await start_worker("-c", 1, app="shop.jobs")
+    if module == "jobs":  # as for a worker that is started inside shop
+        (tmp_path / "jobs.py").symlink_to("shop/jobs.py")
+    await start_worker("-c", 1, app=module)
     env = processes.environment(**conf)
     done = await processes.run(sys.executable, "shop/jobs.py", cwd=tmp_path, env=env)
     assert (done.stdout, done.stderr) == ("shop.jobs.hello Name(text='Hello, you')\n8\n", "")
+
+
+def test_a_module_does_not_answer_to_a_name_that_means_another_file(tmp_path, monkeypatch):
+    for name in ("pyproject.toml", "api/shop/tasks.py", "api/shop/shop/tasks.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.syspath_prepend(tmp_path / "api/shop")
+    module = types.SimpleNamespace(__file__=str(tmp_path / "api/shop/tasks.py"))
+    monkeypatch.setitem(sys.modules, "tasks", module)
+    assert origins.other_names.__wrapped__("tasks") == ["api.shop.tasks"]
 
 
 DECLARATIONS = {

@@ -28,6 +28,11 @@ def module_of(function: AnyCallable) -> str | None:
     return getattr(function, "__module__", None) if hasattr(function, "__name__") else None
 
 
+def default_name(function: AnyCallable) -> str | None:
+    module = module_of(function)
+    return module and f"{importable_name(module)}.{function.__name__}"
+
+
 def describe(function: AnyCallable) -> str:
     """Name a callable without `repr`, which may show the secrets that are bound to it."""
     if module := module_of(function):

@@ -51,6 +51,25 @@ def importable_name(module: str) -> str:
     return _name_of_script(path) if path else module
 
 
+@functools.cache
+def other_names(module: str) -> list[str]:
+    """Return the names that a module's file gets in a process that started in another folder.
+
+    A shorter name may well mean another file, so those count only for the script that is running.
+    """
+    if not (path := getattr(sys.modules.get(module), "__file__", None)):
+        return []
+    file, own = Path(path).resolve(), importable_name(module)
+    paths = [file.with_suffix("").relative_to(root).parts for root in upwards(file.parent)]
+    names = [".".join(each) for each in paths if not _is_elsewhere(each, file)]
+    return [each for each in names if each.endswith(f".{own}") or (module in _MAIN and each != own)]
+
+
+def _is_elsewhere(parts: tuple[str, ...], file: Path) -> bool:
+    rivals = (Path(root, *parts).with_suffix(".py") for root in sys.path)
+    return any(each.exists() and each.resolve() != file for each in rivals)
+
+
 @functools.cache  # so that a later chdir cannot give one module two names
 def _name_of_script(path: str) -> str:
     """Name a script as `aqworker -A` would import it from the same working directory."""

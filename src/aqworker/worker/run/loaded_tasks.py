@@ -6,7 +6,7 @@ from typing import Any
 
 from aqworker.app import App
 from aqworker.client import lanes
-from aqworker.config import names
+from aqworker.config import callables, names, origins
 from aqworker.config.settings import Settings
 from aqworker.errors import ImproperlyConfigured, InvalidArgument
 from aqworker.resources import Resource
@@ -54,11 +54,11 @@ class LoadedTasks(dict[str, LoadedTask]):
             loaded.declared, loaded.spec = task, spec
             loaded.stoppable = self._can_stop[spec.executor]
             loaded.amend()
-        self.aliases = dict(self.app._aliases)
+        self.aliases = self._names_from_other_folders() | self.app._aliases
         for alias in self.aliases:
             self.pop(alias, None)  # a reload has renamed it
-        hiding = [each.spec for each in self.values() if each.declared.hides_arguments]
-        self.hidden = {name for spec in hiding for name in (spec.name, *spec.aliases)}
+        self.hidden = {name for name, each in self.items() if each.declared.hides_arguments}
+        self.hidden |= {alias for alias, name in self.aliases.items() if name in self.hidden}
         threaded = [spec.name for spec in specs if spec.executor == "thread"]
         if threaded and (self.settings.task_time_limit or self.settings.task_soft_time_limit):
             logger.warning(
@@ -86,6 +86,16 @@ class LoadedTasks(dict[str, LoadedTask]):
         pool_too = any(self.runs_in_worker(each.spec) for each in self.on_track(lanes.POOL))
         wanted = [each for each in self.app.resources.values() if each.is_for(self.queues)]
         return [each for each in wanted if each.in_worker or pool_too]
+
+    def _names_from_other_folders(self) -> dict[str, str]:
+        """`python shop/jobs.py` sends `shop.jobs.hello`, also to `-A jobs` run inside shop."""
+        aliases = {
+            f"{module}.{task.function.__name__}": name
+            for name, task in self.app.tasks.items()
+            if name == callables.default_name(task.function)
+            for module in origins.other_names(task.function.__module__)
+        }
+        return {alias: name for alias, name in aliases.items() if alias not in self.app.tasks}
 
     def _resolve(self, spec: TaskSpec) -> TaskSpec:
         settings = self.settings
