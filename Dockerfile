@@ -13,5 +13,6 @@ WORKDIR /app
 ENV PATH=/venv/bin:$PATH PYTHONUNBUFFERED=1 PHOTOS_FOLDER=/data
 USER 10001
 
-# With no shell in between, TERM reaches the worker and it shuts down warmly.
+# With no shell in between, TERM reaches the worker and it shuts down warmly. As PID 1 it also reaps
+# orphans, so the image needs no init program.
 CMD ["aqworker", "-A", "photos.tasks", "run", "--beat", "--http-port", "9100", "--http-host", "0.0.0.0"]

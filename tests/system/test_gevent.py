@@ -10,6 +10,7 @@ import sys
 import httpx
 import pytest
 
+from aqworker import TaskFailed
 from tests.support import processes, programs
 from tests.support.marks import EVERY_BROKER
 from tests.support.programs import PLACES, call, looks
@@ -121,6 +122,13 @@ def overrun():
         on_loop.options(countdown=3600).enqueue_sync().result_sync()
     except SoftTimeLimitExceeded:
         return "interrupted"
+
+@app.task(name="spin", soft_time_limit=0.1)
+def spin():
+    def never_yield():
+        while True:
+            pass
+    gevent.spawn(never_yield).join()
 """
 
 
@@ -130,11 +138,13 @@ async def test_a_task_module_may_patch(app, conf, tmp_path, loop):
     async with programs.worker(tmp_path, conf, head, *options, tail=MORE_TASKS) as worker:
         assert await looks(app) == dict.fromkeys(PLACES, (3, 7))
         assert await call(app, "patched") is True
+        assert "patch_all() applies to pool processes only" in worker.log
         assert await call(app, "overrun") == "interrupted"
+        assert worker.log.endswith("\nready\n")
+        with pytest.raises(TaskFailed, match="SoftTimeLimitExceeded"):
+            await call(app, "spin")
         worker.process.terminate()
         assert await worker.exit_status() == 0
-        assert "Traceback" not in worker.log
-        assert "Warning" not in worker.log
 
 
 async def test_a_script_that_has_patched_already_is_told_how_to_start(conf, tmp_path):

@@ -19,7 +19,7 @@ from aqworker.errors import (
     InvalidArgument,
     JobExists,
 )
-from aqworker.runtime import green, origin
+from aqworker.runtime import green, nesting, origin
 
 _SERVICES = ("run", "worker", "beat", "dashboard", "events")
 
@@ -95,6 +95,7 @@ def main(app: App | None = None) -> None:
     """Run the command line, for `app` or else for the app that -A names."""
     origin.remember()
     green.decline_patches()
+    nesting.prepare_for_nest_asyncio()
     try:
         build()(prog_name=None if app else "aqworker", obj=AppSource(instance=app))
     except (AqworkerError, TimeoutError) as error:

@@ -19,7 +19,7 @@ from aqworker.cli import reloading
 from aqworker.cli.daemon import Launch, outlive_early_signals
 from aqworker.cli.output import counted
 from aqworker.config.names import printable
-from aqworker.runtime import loops
+from aqworker.runtime import green, loops
 from aqworker.runtime.forks import WORKER_SIGNALS
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker.commands.inspection import StatsView
@@ -38,6 +38,8 @@ class Ending:
 def serve(worker: Worker, launch: Launch, autoreload: bool, beat: bool) -> Ending:
     """Run the worker until it stops, and say how the process should end."""
     gc.freeze()  # what has been imported is here to stay, so collections need not look at it
+    # An app may have undone this, and a lost connection would then kill the worker.
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     process = _WorkerProcess(worker, launch)
     loop = loops.main_loop(worker.settings.worker_loop)
     loops.run_on(loop, process.run(autoreload, beat))
@@ -150,6 +152,7 @@ def _banner(worker: StatsView) -> str:
         "queues": [", ".join(worker.consumers.queues)],
         "slots": [f"{counted(capacity.coroutines, 'coroutine')}, {pool}"],
         "http": [f"{settings.worker_http_host} port {port}"] if port else [],
+        "gevent": ["patch_all() applies to pool processes only"] if green.has_declined() else [],
         "tasks": tasks or ["none"],
     }
     rows = [

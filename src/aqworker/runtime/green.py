@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 _LONGEST_WAIT = 3600.0
 
+_has_declined = False
+
 
 def is_patched() -> bool:
     """Whether gevent has replaced this process's threads with greenlets."""
@@ -114,6 +116,13 @@ class Latch:
                 return
 
 
+def interrupt(error: BaseException) -> None:
+    """From a signal's handler, raise an error in the main greenlet, whichever one was running."""
+    if not (hub := _hub()):
+        raise error
+    hub.handle_system_error(type(error), error)
+
+
 def decline_patches() -> None:
     """Have `monkey.patch_all()` do nothing, in a process that belongs to an event loop."""
     # gevent announces a patch through zope.event, which is far cheaper to import than gevent.
@@ -121,9 +130,16 @@ def decline_patches() -> None:
         importlib.import_module("zope.event").subscribers.append(_decline)
 
 
+def has_declined() -> bool:
+    """Whether something has called `monkey.patch_all()` since `decline_patches`."""
+    return _has_declined
+
+
 def _decline(event: object) -> None:
+    global _has_declined
     events = sys.modules.get("gevent.events")
     if events is not None and isinstance(event, events.GeventWillPatchAllEvent):
+        _has_declined = True
         raise events.DoNotPatch
 
 

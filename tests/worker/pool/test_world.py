@@ -39,6 +39,7 @@ def look():
         "third": str(decimal.Decimal(1) / 3),
         "tenant": tenant.get(),
         "timeout": socket.getdefaulttimeout(),
+        "sigpipe": signal.getsignal(signal.SIGPIPE).name,
         "signals": subprocess.check_output([sys.executable, "-ISc", SIGNALS], text=True),
     }
 """
@@ -51,6 +52,7 @@ AT_IMPORT = [os.environ.pop("TOKEN"), os.environ["SEARCH"], ascii(sys.argv)]
 os.environ["TZ"] = "ABC-3"
 time.tzset()
 os.umask(0o027)
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 locale.setlocale(locale.LC_ALL, "C")
 sys.setrecursionlimit(4321)
 socket.setdefaulttimeout(30)
@@ -99,7 +101,7 @@ async def test_what_a_module_changes_at_import_is_changed_once_everywhere(app, c
         assert len(set(pids.values())) == 3
         assert world["at import"][:2] == ["t", "base:more"]
         assert (world["third"], world["tenant"], world["zone"]) == ("0.333", "acme", "ABC")
-        assert world["signals"] == "set() 0 0 0 0\n"
+        assert (world["signals"], world["sigpipe"]) == ("set() 0 0 0 0\n", "SIG_IGN")
         assert "FETCHED" in world["environment"]
 
         program.signal(signal.SIGHUP)
@@ -127,6 +129,34 @@ async def test_what_a_script_changes_under_its_guard_reaches_children(app, conf,
     async with programs.Program(tmp_path, conf, LOOK, *command, tail=GUARDED):
         world, _ = await the_one_world(app)
         assert (world["recursion"], world["timeout"]) == (4321, 30)
+
+
+@pytest.mark.libraries
+async def test_a_script_that_has_left_its_folder_can_restart(conf, tmp_path):
+    tail = "if __name__ == '__main__': os.chdir('/'); app.main()"
+    command = (sys.executable, "tasks.py", "run")
+    async with programs.Program(tmp_path, conf, "import os", *command, tail=tail) as script:
+        script.signal(signal.SIGHUP)
+        await until(lambda: script.log.count("\nready\n") == 2)
+
+
+@pytest.mark.libraries
+async def test_a_cold_shutdown_runs_exit_handlers_but_is_not_held_by_one(app, conf, tmp_path):
+    head = """
+        import atexit, threading
+        never = threading.Event()
+        atexit.register(print, "signed off")
+        def look():
+            atexit.register(never.wait)
+            print("began", flush=True)
+            never.wait()
+    """
+    conf = conf | {"worker_cancel_timeout": 0.1}
+    async with programs.worker(tmp_path, conf, head, "--pool=threads") as worker:
+        await app.send("thread")
+        await worker.logs("began")
+        worker.signal(signal.SIGQUIT)
+        assert (await worker.exit_status(), "signed off" in worker.log) == (0, True)
 
 
 @EVERY_BROKER

@@ -20,6 +20,7 @@ from aqworker.formats.records import clip
 from aqworker.middleware import Stack
 from aqworker.registry import Registry, TaskSet
 from aqworker.resources import Resource
+from aqworker.runtime import nesting
 from aqworker.tasks import Task
 from aqworker.worker.pool.protocol import Setup
 from aqworker.worker.pool.world import World
@@ -67,6 +68,7 @@ def setup_for(
 
 def load_app(setup: Setup) -> App:
     """Import the worker's modules in a child, and return their app with the worker's settings."""
+    nesting.prepare_for_nest_asyncio()
     with setup.world.around_imports():
         if setup.main is not None:
             _import_main(setup.main, setup.script)

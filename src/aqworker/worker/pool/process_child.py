@@ -104,6 +104,7 @@ class _SoftLimit:
     def __init__(self) -> None:
         self._seconds: float | None = None
         self._deferring = self._due = False
+        self._main_thread = threading.get_native_id()  # which all its greenlets share
 
     @contextlib.contextmanager
     def __call__(self, seconds: float | None) -> Iterator[None]:
@@ -121,7 +122,7 @@ class _SoftLimit:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        if self._deferring or threading.current_thread() is not threading.main_thread():
+        if self._deferring or threading.get_native_id() != self._main_thread:
             yield
             return
         self._deferring = True
@@ -135,7 +136,8 @@ class _SoftLimit:
     def _on_alarm(self, *_: object) -> None:
         self._due = self._deferring
         if self._seconds is not None and not self._deferring:
-            raise SoftTimeLimitExceeded(f"the soft time limit of {self._seconds:g} s passed")
+            passed = f"the soft time limit of {self._seconds:g} s passed"
+            green.interrupt(SoftTimeLimitExceeded(passed))
 
 
 class ProgressSender:

@@ -3,6 +3,7 @@
 import contextlib
 import locale
 import os
+import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ class World(Struct):
     locale: str
     recursion_limit: int
     socket_timeout: float | None
+    ignores_sigpipe: bool
 
     @classmethod
     def of_this_process(cls) -> Self:
@@ -35,6 +37,7 @@ class World(Struct):
             locale=locale.setlocale(locale.LC_ALL),
             recursion_limit=sys.getrecursionlimit(),
             socket_timeout=socket.getdefaulttimeout(),
+            ignores_sigpipe=signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN,
         )
 
     @contextlib.contextmanager
@@ -58,3 +61,5 @@ class World(Struct):
         locale.setlocale(locale.LC_ALL, self.locale)
         sys.setrecursionlimit(self.recursion_limit)
         socket.setdefaulttimeout(self.socket_timeout)
+        if self.ignores_sigpipe:
+            signal.signal(signal.SIGPIPE, signal.SIG_IGN)

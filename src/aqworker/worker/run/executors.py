@@ -10,7 +10,7 @@ from aqworker.config.settings import Settings
 from aqworker.errors import SoftTimeLimitExceeded
 from aqworker.formats.message import Message
 from aqworker.middleware import Stack
-from aqworker.runtime import loops
+from aqworker.runtime import nesting
 from aqworker.tasks import Task
 from aqworker.worker.run import attempts
 from aqworker.worker.run.outcomes import Outcome, OwnOutcome
@@ -54,7 +54,7 @@ async def run_coroutine(
             except asyncio.CancelledError as cancellation:
                 raise explain(cancellation)  # noqa: B904 (it is most often the same one)
             except Exception as error:
-                loops.suggest_asyncio(error)
+                nesting.suggest_asyncio(error)
                 raise
             returns(value)
             return attempts.of_value(task, message, value, settings)
