@@ -14,6 +14,7 @@ from aqworker import TaskFailed
 from tests.support import processes, programs
 from tests.support.marks import EVERY_BROKER
 from tests.support.programs import PLACES, call, looks
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.libraries, pytest.mark.slow, pytest.mark.on("redis")]
 
@@ -123,6 +124,13 @@ def overrun():
     except SoftTimeLimitExceeded:
         return "interrupted"
 
+@app.task(name="busy")
+def busy():
+    import aqworker, os
+    aqworker.current_job().progress(1)
+    while not os.path.exists("gate"):  # which never yields to another greenlet
+        pass
+
 @app.task(name="spin", soft_time_limit=0.1)
 def spin():
     def never_yield():
@@ -140,6 +148,13 @@ async def test_a_task_module_may_patch(app, conf, tmp_path, loop):
         assert await call(app, "patched") is True
         assert "patch_all() applies to pool processes only" in worker.log
         assert await call(app, "overrun") == "interrupted"
+        busy = await app.send("busy")
+
+        async def has_progress():
+            return (await busy.status()).progress
+
+        await until(has_progress)
+        (tmp_path / "gate").touch()
         assert worker.log.endswith("\nready\n")
         with pytest.raises(TaskFailed, match="SoftTimeLimitExceeded"):
             await call(app, "spin")

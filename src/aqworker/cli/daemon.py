@@ -51,6 +51,7 @@ class Launch:
                 os.dup2(self._terminal, 2)
 
     def ready(self, banner: str) -> None:
+        """Write the banner, and let the process in the foreground exit."""
         if self.log is not None:
             self.log.announce(banner)
         if self.launcher is not None and self._terminal is not None:

@@ -13,11 +13,14 @@ _DEFAULTS = {"--pidfile": "%n.pid", "--logfile": "%n%I.log"}
 
 
 class NodePlan(NamedTuple):
+    """One worker of `multi`: its name, its pid file and its options for `run`."""
+
     name: str
     pidfile: Path
     options: list[str]
 
     def pid(self) -> int | None:
+        """Return the worker's process id, or None if it is not running."""
         from aqworker.cli.daemon import live_pid
 
         return live_pid(self.pidfile)
@@ -33,6 +36,7 @@ class _Option(NamedTuple):
 
 
 def plan_nodes(words: Sequence[str], run_options: Sequence[Any]) -> list[NodePlan]:
+    """Return a plan for each node. `run_options` are the parameters of the `run` command."""
     from aqworker.worker.node import expand_path, node_name
 
     read = list(_read(words, run_options))

@@ -29,6 +29,7 @@ class Changes:
                 self._files[path] = _modified_at(path)
 
     async def first(self) -> Path:
+        """Wait until a watched file changes, and return its path."""
         from watchfiles import awatch
 
         # Folders, because many editors save by replacing the file.

@@ -30,6 +30,8 @@ logger = logging.getLogger("aqworker")
 
 @dataclass
 class Ending:
+    """What the process should do now that its worker has stopped."""
+
     restart: bool = False
     abandon: bool = False
     """Whether tasks that could not be stopped would keep the interpreter from exiting."""

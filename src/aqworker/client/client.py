@@ -78,13 +78,16 @@ class Client:
             yield
 
     def require_store(self, what: str) -> None:
+        """Raise if the app has no store. `what` names the feature that needs one."""
         if self.settings.store_url is None and not self.settings.broker.can_store:
             raise no_store(what)
 
     def session(self) -> Session:
+        """Return this event loop's connections for the present settings."""
         return self.sessions().current()
 
     def sessions(self) -> Sessions:
+        """Return all of this event loop's sessions."""
         loop = asyncio.get_running_loop()
         if (sessions := self._sessions.get(loop)) is None:
             for ended in [other for other in list(self._sessions) if other.is_closed()]:

@@ -7,6 +7,7 @@ from aqworker.runtime.forks import keep_from_forks
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a listening socket, or raise ImproperlyConfigured with the reason."""
     host = host.strip().strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

@@ -13,9 +13,12 @@ T = TypeVar("T")
 
 @dataclass
 class Supervisor:
+    """Starts background work, and passes its errors to `on_fatal`."""
+
     on_fatal: Callable[[Exception], None]
 
     def spawn(self, service: Coroutine[Any, Any, NoReturn]) -> asyncio.Task[NoReturn]:
+        """Start a service that is meant to run until it is cancelled."""
         task = spawn(service)
         task.add_done_callback(self._on_done)
         return task

@@ -58,6 +58,7 @@ class LogicalClock:
         self.value = 0
 
     def tick(self, heard: int = 0) -> int:
+        """Return the next value. `heard` is a value that another process has sent."""
         self.value = (self.value if self.value > heard else heard) + 1
         return self.value
 

@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 
+import httpx
 import pytest
 
 from tests.support import programs
 from tests.support.marks import EVERY_BROKER
 from tests.support.programs import PLACES, call, looks
+from tests.support.servers import free_port
 from tests.support.waiting import lines, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.on("redis")]
@@ -163,12 +165,13 @@ async def test_a_cold_shutdown_runs_exit_handlers_but_is_not_held_by_one(app, co
 @pytest.mark.libraries
 async def test_a_default_socket_timeout_ends_no_idle_process(app, conf, tmp_path):
     head = "import os, socket; socket.setdefaulttimeout(0.05); look = os.getpid"
-    async with programs.worker(tmp_path, conf, head) as worker:
+    async with programs.worker(tmp_path, conf, head, "--http-port", port := free_port()) as worker:
         pids = worker.children(), worker.liveness_process()
         for _ in range(2):
             await asyncio.sleep(0.3)  # idle for longer than the timeout
             assert [await call(app, "process")] == pids[0]
         assert (worker.children(), worker.liveness_process()) == pids
+        assert httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).text == "ok\n"
         assert worker.log.endswith("\nready\n")
 
 

@@ -26,6 +26,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def main() -> None:
+    """Serve the worker that the command line names, until that worker ends."""
     for signum in WORKER_SIGNALS:  # a supervisor may send them to all the worker's processes
         signal.signal(signum, signal.SIG_IGN)
     with socket.socket(fileno=int(sys.argv[1])) as control:

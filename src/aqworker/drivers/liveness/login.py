@@ -37,6 +37,7 @@ async def fetch_login(origin: str, masked_url: str) -> Login | None:
 
 
 def main() -> None:
+    """Write the provider's login to stdout as JSON, and exit."""
     from aqworker.config.settings import Settings
 
     signal.alarm(_PATIENCE)

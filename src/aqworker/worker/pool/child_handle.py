@@ -94,9 +94,11 @@ class Child(asyncio.Protocol):
 
     @property
     def pid(self) -> int:
+        """The child's process id, which is also the id of its process group."""
         return self._process.pid
 
     def resident_bytes(self) -> int:
+        """Return the child's resident memory, or 0 if it has ended."""
         import psutil
 
         try:
@@ -144,6 +146,7 @@ class Child(asyncio.Protocol):
             self._transport.write_eof()
 
     def kill(self, signum: int = signal.SIGKILL) -> None:
+        """Send a signal to the child and to the processes that it has started."""
         self.usable = False
         if not self.ended.done():
             with contextlib.suppress(ProcessLookupError, PermissionError):

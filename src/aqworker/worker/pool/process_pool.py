@@ -52,6 +52,7 @@ class ProcessPool:
 
     @property
     def pids(self) -> list[int]:
+        """The ids of the live children, in the order of their numbers."""
         return [child.pid for _, child in sorted(self._children.items()) if not child.ended.done()]
 
     async def start(self, size: int) -> None:
@@ -88,6 +89,7 @@ class ProcessPool:
         self._review_idle()
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
+        """Run a task in an idle child. Cancelling this stops that child."""
         child = await self._acquire()
         child.on_note, run.pid = functools.partial(_on_note, run), child.pid
         request = protocol.Start(Raw(run.body), run.queue, begin(run))
@@ -109,6 +111,7 @@ class ProcessPool:
             self._release(child)
 
     async def close(self) -> None:
+        """Let idle children exit, and kill the busy ones."""
         await stop(*self._keepers.values())
         children = list(self._children.values())
         try:

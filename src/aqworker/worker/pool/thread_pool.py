@@ -48,9 +48,11 @@ class ThreadPool(Pool):
         self._threads = kind(self.fixed_size or 2**16, "aqworker-task")
 
     async def run(self, call: Callable[[], T]) -> T:
+        """Make the call in a thread, and return what it returns."""
         return await asyncio.wrap_future(self._threads.submit(call))
 
     async def close(self) -> None:
+        """Let idle threads end, without waiting for the busy ones."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 

@@ -21,12 +21,16 @@ Begin = Callable[[Run], float | None]
 
 
 class Executor(Protocol):
+    """A place where tasks run: the event loop, a thread or a child process."""
+
     async def execute(self, run: Run, begin: Begin) -> Outcome:
         """Run a task. If cancelled, stop it as far as that can be done."""
 
 
 @dataclass
 class LoopExecutor:
+    """Runs coroutines on the worker's own event loop."""
+
     settings: Settings
     middleware: Stack
 
