@@ -6,17 +6,22 @@ nav:
       - Overview: index.md
       - tasks.md
       - values.md
+      - declaring.md
+      - synchronous.md
       - celery.md
   - How-to:
       - workflows.md
+      - waiting.md
       - schedules.md
       - limits.md
       - revoking.md
       - applications.md
       - django.md
       - testing.md
+      - recipes.md
   - Operating:
       - workers.md
+      - logging.md
       - failures.md
       - dead-letters.md
       - brokers.md

@@ -1,8 +1,7 @@
 """The examples in the README and the docs work as written.
 
-A Python block that starts with `# name.py` is added to that file. The other Python blocks run in
-order, with top-level await. Then each `$` line runs. A line with `aqworker ... run` goes first, in
-the background. A page that has a test file is given to pytest instead.
+tests/support/examples.py says how a page is read. Its script and commands run beside a worker, or
+if it has a test file, pytest runs. Recipes are in test_recipes.py.
 """
 
 import ast
@@ -10,64 +9,40 @@ import dataclasses
 import inspect
 import itertools
 import re
-import shlex
 import sys
 from decimal import Decimal
 
 import pytest
 import typer
 
+import aqworker
 from aqworker import Settings
 from aqworker.cli.main import build
 from aqworker.formats import message
 from aqworker.formats.codec import read_plain
 from aqworker.formats.codec.scalars import SCALARS
 from tests.support import processes
-from tests.support.processes import COMMAND, ROOT
+from tests.support.examples import Examples, blocks
+from tests.support.processes import ROOT
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-RUN_WITH_AWAIT = (
-    "import ast, asyncio, sys; "
-    "asyncio.run(eval(compile(sys.stdin.read(), 'page', 'exec', ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))"
-)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+WITH_EXAMPLES = {page for page, text in PAGES.items() if blocks(text, "python")}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+@pytest.mark.parametrize("page", sorted(WITH_EXAMPLES - {"recipes.md"}))
 async def test_a_pages_examples_run(page, tmp_path):
-    script = "import asyncio\nawait asyncio.sleep(0)\n"
-    for block in blocks(page, "python"):
-        if name := re.match(r"# (\w+\.py)\n", block):
-            with (tmp_path / name[1]).open("a") as file:
-                file.write(block)
-        else:
-            script += block
+    examples = Examples(PAGES[page], tmp_path, OPS_TOKEN="sesame")
     if any(tmp_path.glob("test_*.py")):
-        done = await processes.run(sys.executable, "-m", "pytest", cwd=tmp_path)
-        assert done.returncode == 0, done.stdout
-        return
-    lines = re.findall(r"^\$ aqworker (.*)", "".join(blocks(page, "console")), re.MULTILINE)
-    commands = [shlex.split(line, comments=True) for line in lines]
-    start = next((each for each in commands if "run" in each), ["-A", "tasks", "run"])
+        await examples.run("pytest")
+    else:
+        async with examples.worker():
+            await examples.run_all()
 
-    worker = processes.WorkerProcess(start, tmp_path / "worker.log", processes.environment())
-    try:
-        await worker.logs("\nready\n")
-        env = processes.environment() | {"OPS_TOKEN": "sesame"}
-        done = await processes.run(
-            sys.executable, "-c", RUN_WITH_AWAIT, cwd=tmp_path, env=env, stdin=script
-        )
-        assert done.returncode == 0, done.stderr
-        for command in commands:
-            if command is not start:
-                done = await processes.run(COMMAND, *command, cwd=tmp_path)
-                assert done.returncode == 0, f"{command}: {done.stderr}"
-    finally:
-        worker.kill()
+
+def test_the_manual_mentions_every_exported_name():
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", "".join(PAGES.values()), re.DOTALL))
+    assert not set(aqworker.__all__) - set(re.findall(r"\w+", code))
 
 
 @pytest.mark.slow
@@ -78,7 +53,7 @@ async def test_the_demo_prints_both_results_and_exits(tmp_path):
 
 
 def test_the_documented_format_is_the_real_one():
-    (example,) = blocks("formats.md", "json")
+    (example,) = blocks(PAGES["formats.md"], "json")
     assert read_plain(message.decode(example.encode()).kwargs) == {"total": Decimal("9.90")}
     for name in [*message.Message.__struct_fields__, *(each.tag for each in SCALARS.values())]:
         assert f"`{name}`" in PAGES["formats.md"]

@@ -1,0 +1,73 @@
+"""The examples in a page of the manual, or in a part of one, as files and processes.
+
+A Python block that starts with `# path/name.py` is added to that file. The other Python blocks make
+up the script, which may await at the top level. Each `$` line of a console block is a command.
+"""
+
+import contextlib
+import re
+import shlex
+import sys
+
+from tests.support import processes
+
+RUN_WITH_AWAIT = (
+    "import ast, asyncio, sys; "
+    "asyncio.run(eval(compile(sys.stdin.read(), 'page', 'exec', ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))"
+)
+PROGRAMS = {
+    "aqworker": [processes.COMMAND],
+    "python": [sys.executable],
+    "pytest": [sys.executable, "-m", "pytest"],
+    "gunicorn": [sys.executable, "-m", "gunicorn"],
+}
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+class Examples:
+    def __init__(self, text, folder, **variables):
+        self.folder = folder
+        self.env = processes.environment() | variables
+        self.script = ""
+        for block in blocks(text, "python"):
+            if name := re.match(r"# ([\w/]+\.py)\n", block):
+                (folder / name[1]).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name[1]).open("a") as file:
+                    file.write(block)
+            else:
+                self.script += block
+        lines = re.findall(r"^\$ (.*)", "".join(blocks(text, "console")), re.MULTILINE)
+        self.commands = [shlex.split(line, comments=True) for line in lines]
+        self.start = next((each for each in self.commands if "run" in each), None)
+        if self.start:
+            self.commands.remove(self.start)
+
+    @contextlib.asynccontextmanager
+    async def worker(self, subfolder=""):
+        """Run the command that starts a worker, or else a worker for `tasks.py`."""
+        arguments = self.start[1:] if self.start else ["-A", "tasks", "run"]
+        worker = processes.WorkerProcess(
+            arguments, self.folder / subfolder / "worker.log", self.env
+        )
+        try:
+            await worker.logs("\nready\n")
+            yield worker
+        finally:
+            worker.kill()
+
+    async def run(self, program, *arguments, subfolder="", stdin=""):
+        """Run a command that must succeed, and return its output."""
+        command = [*PROGRAMS[program], *arguments]
+        done = await processes.run(*command, cwd=self.folder / subfolder, env=self.env, stdin=stdin)
+        assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
+        return done.stdout
+
+    async def run_all(self):
+        """Run the script, and then each command but the worker's."""
+        if self.script:
+            awaiting = f"import asyncio\nawait asyncio.sleep(0)\n{self.script}"
+            await self.run("python", "-c", RUN_WITH_AWAIT, stdin=awaiting)
+        return [await self.run(*command) for command in self.commands]
