@@ -189,7 +189,7 @@ async def test_without_a_store_a_result_is_kept_only_while_its_job_is(app, doubl
     kept = await double.enqueue(1)
     await app.enqueue_many(map(double.call, range(100)))
     gc.collect()
-    assert sum(isinstance(each, Mailbox) for each in gc.get_objects()) < 50
+    assert sum(type(each) is Mailbox for each in gc.get_objects()) < 50
     async with app.worker():
         assert await kept.result(20) == 2
 

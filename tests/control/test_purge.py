@@ -52,6 +52,18 @@ async def test_purge_ends_delayed_tasks_and_no_later_one_whatever_the_senders_cl
     assert await app.queues.purge("default") == 0
 
 
+@pytest.mark.on("amqp+store")
+async def test_a_task_that_falls_due_during_a_purge_is_counted_once(app, note, broker, monkeypatch):
+    async def slowly(queues, usual=broker.purge_delayed):
+        async for bodies in usual(queues):
+            yield bodies
+            await until_stats(app, ready=len(bodies))
+
+    monkeypatch.setattr(broker, "purge_delayed", slowly)
+    await note.options(countdown=1).enqueue("soon")
+    assert await app.queues.purge("default") == 1
+
+
 @pytest.mark.on("amqp")
 async def test_a_purged_task_that_no_listing_shows_ends_when_it_is_due(
     app, note, ran, conf, rabbit_server

@@ -7,7 +7,6 @@ import inspect
 import os
 import re
 import sys
-import threading
 import time
 import traceback
 from concurrent.futures import Future
@@ -17,6 +16,7 @@ from typing import Any, Self
 
 from aqworker.config import plugins
 from aqworker.errors import BrokerUnavailable, ImproperlyConfigured
+from aqworker.runtime import green
 
 LOGIN_INTERVAL = 30.0
 """How often a provider is asked for a newer login. Entra's comes minutes before it is needed."""
@@ -111,7 +111,7 @@ class Credentials:
             except Exception as error:
                 call.set_exception(error)
 
-        threading.Thread(target=run, name="aqworker-credentials", daemon=True).start()
+        green.start_thread(run, "aqworker-credentials")
         return await asyncio.wrap_future(call)
 
     def _call_provider(self) -> Any:

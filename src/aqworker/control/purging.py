@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from array import array
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 from aqworker.client import Client
 from aqworker.client.entries import UNFINISHED_TTL
@@ -37,10 +38,14 @@ class Purge:
         # Ready messages go first: removing them needs no publish, and can end a memory alarm.
         await self._empty_lanes(queues)
         if self._broker.delivers_purged:
+            marked = array("q")
             async with contextlib.aclosing(self._broker.purge_delayed(list(queues))) as batches:
                 async for bodies in batches:
+                    marked.extend(map(hash, bodies))
                     await self._end(bodies, comes_again=True)
-            await self._empty_lanes(queues)  # of what fell due meanwhile
+            fell_due: set[int] = set()
+            await self._empty_lanes(queues, lambda bodies: fell_due.update(map(hash, bodies)))
+            self.count -= len(fell_due.intersection(marked))  # those were counted in both places
 
     async def finish(self) -> None:
         """Send the error tasks. If they were sent earlier, they could be purged themselves."""
@@ -52,11 +57,16 @@ class Purge:
         await self._end_jobs([message], comes_again=False)
         await self.finish()
 
-    async def _empty_lanes(self, queues: Mapping[str, Sequence[Lane]]) -> None:
+    async def _empty_lanes(
+        self,
+        queues: Mapping[str, Sequence[Lane]],
+        note: Callable[[Sequence[bytes]], None] = lambda bodies: None,
+    ) -> None:
         for queue, lanes in queues.items():
             for lane in lanes:
                 async with contextlib.aclosing(self._broker.purge(lane)) as batches:
                     async for bodies in batches:
+                        note(bodies)
                         await self._end(bodies)
             while parked := await self._store.gates.purge(queue):
                 await self._end([parking.unpack(queue, each).body for each in parked])

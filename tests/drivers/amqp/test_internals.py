@@ -32,7 +32,7 @@ async def test_closed_channels_leave_nothing_on_their_connection(make_backend):
             async with broker._inbound.connection.own_channel():
                 pass
         gc.collect()
-        return sum(isinstance(each, asyncio.Future) for each in gc.get_objects())
+        return sum(issubclass(type(each), asyncio.Future) for each in gc.get_objects())
 
     before = await futures_after_fifty_channels()
     assert await futures_after_fifty_channels() < before + 20

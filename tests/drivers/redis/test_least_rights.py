@@ -62,8 +62,10 @@ async def use_dead_letters(app):
         raise OSError
 
     async with app.worker():
+        job = await fail.enqueue()
         with pytest.raises(TaskFailed):
-            await (await fail.enqueue()).result(20)
+            await job.result(20)
+        await job.forget()
         (letter,) = await until_letters(app)
         await app.dead_letters.replay(letter.id)
         await until_letters(app)
