@@ -43,8 +43,8 @@ test-valkey: .venv/dev.stamp
 	valkey=$$(.ci/find-valkey) && if [ -z "$$valkey" ]; then echo "this system has no build of Valkey"; else \
 		REDIS_SERVER=$$valkey $(BIN)/pytest --numprocesses 4 $(VALKEY_TESTS); fi
 
-test-newest: .venv/newest.stamp
-	.venv/newest/bin/pytest --numprocesses 4 -m 'not faults'
+test-newest: .venv/$(NEWEST).stamp
+	.venv/$(NEWEST)/bin/pytest --numprocesses 4 -m 'not faults'
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -89,7 +89,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@ .venv/runtime.stamp .venv/examples.stamp .venv/docs.stamp
 
-.venv/newest.stamp: pyproject.toml | $(BIN)/pip
-	python=$$(.ci/find-python $(NEWEST)) && $$python -m venv .venv/newest
-	.venv/newest/bin/pip install --quiet --editable '.[$(EXTRAS)]'
+.venv/$(NEWEST).stamp: pyproject.toml | $(BIN)/pip
+	python=$$(.ci/find-python $(NEWEST)) && $$python -m venv .venv/$(NEWEST)
+	.venv/$(NEWEST)/bin/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@

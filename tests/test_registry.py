@@ -30,6 +30,7 @@ async def record(amount: int) -> int:
     return amount
 """
 FACTORY = """
+import os
 from aqworker import App, Middleware
 import billing
 
@@ -38,7 +39,15 @@ def create_app(plain=False):
     app.include(billing.tasks)
     if not plain:
         app.add_middleware(Middleware())
-        app.task(lambda: "inner", name="inner")
+
+        @app.resource
+        async def model():
+            yield os.urandom(8)
+
+        @app.task(name="inner")
+        async def inner():
+            return model.get()
+
     return app
 """
 EMBEDDED = """
@@ -111,10 +120,11 @@ async def test_the_newest_app_sends_except_in_another_ones_task(make_app, tasks,
 
 async def test_a_harness_gets_the_tasks_even_if_a_newer_app_exists(make_app, tasks, where):
     (tested := make_app()).include(tasks)
-    make_app().include(tasks)
+    (newest := make_app()).include(tasks)
     with Harness(tested) as harness:
         await where.enqueue()
         assert len(harness.enqueued(where)) == 1
+    assert where.call()._client is newest._client
 
 
 def test_with_apps_of_two_names_the_sender_has_to_choose(tasks, where):
@@ -140,11 +150,12 @@ async def test_a_worker_and_its_pool_call_a_factory_again_after_a_reload(
 ):
     await start_worker("-c", 1, app="factory:create_app()", worker_pool_restarts=True)
     assert await (await app.send("charge", [4])).result(20) == 8
-    assert await (await app.send("inner")).result(20) == "inner"
+    model = await (await app.send("inner")).result(20)
     (tmp_path / "billing.py").write_text(BILLING.replace("yield 2", "yield 30"))
     (reply,) = await app.control.pool_restart(reload=True, reply=True, timeout=20)
     assert "error" not in str(reply)
     assert await (await app.send("charge", [4])).result(20) == 120
+    assert await (await app.send("inner")).result(20) == model  # which was not opened again
 
 
 @pytest.mark.slow

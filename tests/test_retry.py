@@ -1,8 +1,6 @@
 import asyncio
-import time
 
 import pytest
-import time_machine
 
 from aqworker import ImproperlyConfigured, Retry, RetryLater, TaskFailed, current_job
 
@@ -52,12 +50,11 @@ async def test_retry_later_can_be_capped_alone_and_ends_with_its_cause(app, grou
 
 
 @pytest.mark.on("sqlite")
-async def test_an_attempt_is_the_last_once_its_job_has_expired(app):
-    @app.task(retry=Retry(attempts=3))
-    async def outlast() -> list[bool]:
-        before = current_job().is_last_attempt
-        with time_machine.travel(time.time() + 7200):
-            return [before, current_job().is_last_attempt]
+async def test_an_attempt_is_the_last_if_its_job_expires_before_the_retry(app):
+    @app.task(retry=Retry(attempts=3, backoff="4h"))
+    async def is_last() -> bool:
+        return current_job().is_last_attempt
 
     async with app.worker():
-        assert await (await outlast.options(expires="1h").enqueue()).result(20) == [False, True]
+        for expires, expected in [("1h", True), ("3h", False)]:
+            assert await (await is_last.options(expires=expires).enqueue()).result(20) is expected

@@ -7,7 +7,15 @@ import pytest
 import tenacity
 from asgiref.sync import async_to_sync, sync_to_async
 
-from aqworker import App, ImproperlyConfigured, InvalidArgument, TaskFailed, current_job
+from aqworker import (
+    App,
+    ImproperlyConfigured,
+    InvalidArgument,
+    Limit,
+    Retry,
+    TaskFailed,
+    current_job,
+)
 
 
 async def fetch(url: str) -> str:
@@ -125,6 +133,14 @@ def test_two_callables_of_one_function_cannot_share_a_name(make):
     app.task(first, name="send")
     with pytest.raises(ImproperlyConfigured, match="'send' is taken by another"):
         app.task(make("us"), name="send")
+
+
+def test_one_function_cannot_have_two_sets_of_options_under_one_name():
+    app = App()
+    app.task(fetch, retry=Retry(5), limit=Limit(concurrency=1))
+    app.task(fetch, retry=Retry(5), limit=Limit(concurrency=1))
+    with pytest.raises(ImproperlyConfigured, match="twice with different options"):
+        app.task(fetch, queue="slow")
 
 
 def test_an_alias_cannot_be_another_tasks_name_or_alias():

@@ -36,7 +36,7 @@ INTERNAL = {
     "Settings": "broker load masked priorities store",
     "State": "add",
     "Subscription": "is_listening on_listening on_lost on_message until_listening",
-    "Task": "codec hides_arguments max_attempts modules spec",
+    "Task": "codec hides_arguments modules spec",
     "TaskSet": "instances",
     "TaskState": "add",
     "Worker": "fail is_embedded is_torn_down parts running stop_requests",

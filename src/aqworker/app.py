@@ -1,10 +1,10 @@
 """The app: a set of tasks, and the settings by which they are sent and run."""
 
+import contextlib
 import pkgutil
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, Unpack
 
@@ -66,7 +66,7 @@ class App(Registry):
         """A label for people. It is not part of any queue's or task's name."""
         self._factory: str | None = None
         """The `module:function` that made this app for `aqworker -A`."""
-        self._task_sets: dict[TaskSet, Origin] = {}
+        self._task_sets: set[TaskSet] = set()
         project = Project(sys._getframe(1).f_globals, self._tasks)
         self.middleware = Stack(self._find_task)
         """What `add_middleware` and the settings have added."""
@@ -100,7 +100,7 @@ class App(Registry):
             if not isinstance(each, TaskSet):
                 raise ImproperlyConfigured(f"include takes a TaskSet, not {each!r}")
             each._join(self.name, self, origin)
-            self._task_sets[each] = origin
+            self._task_sets.add(each)
 
     def add_middleware(self, middleware: Middleware) -> None:
         """Wrap every enqueue and every task, inside the middleware that was added before."""
@@ -238,11 +238,13 @@ class App(Registry):
         """Return this event loop's broker and store. For aqworker's own monitors and harness."""
         return self._client.session().backend
 
-    def redirected(self, url: str) -> AbstractContextManager[Client]:
+    @contextlib.contextmanager
+    def redirected(self, url: str) -> Iterator[Client]:
         """Use another broker for the length of a block. For aqworker's own test harness."""
-        for task_set, origin in self._task_sets.items():
-            task_set._join(self.name, self, origin)  # in case a factory has made a newer app since
-        return self._client.redirected(url)
+        with contextlib.ExitStack() as block:
+            for task_set in self._task_sets:
+                block.enter_context(task_set._sent_only_by(self.name, self))
+            yield block.enter_context(self._client.redirected(url))
 
     def main(self) -> None:
         """Be the `aqworker` command for this app, as in `python -m server run`."""

@@ -22,9 +22,8 @@ class TaskInfo(Protocol):
     @property
     def codec(self) -> TaskCodec: ...
     @property
-    def max_attempts(self) -> int: ...
-    @property
     def hides_arguments(self) -> bool: ...
+    def _soonest_retry(self, attempt: int) -> float | None: ...
 
 
 class WaitListener(Protocol):
@@ -128,11 +127,11 @@ class CurrentJob(JobInfo):
     def is_last_attempt(self) -> bool:
         """Whether an exception would now end the job, with no retry.
 
-        That is so if the task has no `Retry` policy, has used up its attempts, or has expired.
+        That is so if the task has no `Retry` policy or has used up its attempts, or if the job
+        expires before its next retry could start.
         """
-        message = self._message
-        expired = message.expires is not None and message.expires < time.time()
-        return expired or message.attempt >= self._task.max_attempts
+        wait, expires = self._task._soonest_retry(self.attempt), self._message.expires
+        return wait is None or (expires is not None and expires < time.time() + wait)
 
     @property
     def stamps(self) -> Mapping[str, Stamp | list[Stamp]]:

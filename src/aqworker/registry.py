@@ -1,8 +1,9 @@
 """Declaring tasks and resources: on an app, or on a task set that an app includes later."""
 
+import contextlib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
@@ -100,8 +101,13 @@ class Registry(ABC):
                 old = taken._declaration
                 if not callables.may_replace(new.function, new.origin, old.function, old.origin):
                     raise _name_is_taken(name, old, new)
+                if repr(spec) != repr(old.spec) and not new.origin.repeats(old.origin):
+                    raise ImproperlyConfigured(
+                        f"the task {name} is declared twice with different options. "
+                        "Give one its own name=, or set options for a call with task.options()"
+                    )
         kind = AsyncTask if spec.executor == "loop" else SyncTask
-        self._tasks[spec.name] = kind(new, self, self._ref_of(spec))
+        self._tasks[spec.name] = kind(new, self._ref_of(spec))
         self._aliases.pop(spec.name, None)
         for alias in spec.aliases:
             self._tasks.pop(alias, None)  # a reload has renamed it
@@ -128,7 +134,7 @@ class TaskSet(Registry):
         super().__init__()
         self._includers = weakref.WeakKeyDictionary[Registry, Origin]()
         self._newest: dict[str, Registry] = {}
-        """Of the includers, by the app's name."""
+        """The newest including app of each name."""
         TaskSet.instances[self] = None
 
     def __repr__(self) -> str:
@@ -140,6 +146,14 @@ class TaskSet(Registry):
         for task in self._tasks.values():
             app._add_task(task._declaration._replace(included_by=origin))
         self._includers[app], self._newest[name] = origin, app
+
+    @contextlib.contextmanager
+    def _sent_only_by(self, name: str, app: Registry) -> Iterator[None]:
+        usual, self._newest = self._newest, {name: app}
+        try:
+            yield
+        finally:
+            self._newest = usual
 
     def _add_task(self, new: Declaration) -> Task[..., Any]:
         task = super()._add_task(new)
@@ -156,10 +170,10 @@ class TaskSet(Registry):
         return lambda: self._sender_of(spec.name).tasks[spec.name]._ref()
 
     def _sender_of(self, name: str) -> Registry:
-        job = running_job.get()
-        own = job._task._owner if job and isinstance(job._task, Task) else None
-        if isinstance(own, Registry) and own in self._includers:
-            return own
+        if (job := running_job.get()) is not None:
+            for app in self._includers:
+                if app.tasks.get(job.task) is job._task:
+                    return app
         if len(self._newest) == 1:
             return next(iter(self._newest.values()))
         if self._newest:

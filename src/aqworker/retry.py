@@ -40,8 +40,12 @@ class Retry:
 
     def delay_after(self, attempt: int) -> float:
         """Return the seconds to wait after the given attempt, counted from 1."""
+        return self.shortest_delay_after(attempt) * (random.uniform(1, 2) if self.jitter else 1)
+
+    def shortest_delay_after(self, attempt: int) -> float:
+        """Return the least that `delay_after` can be, given the jitter."""
         delay = min(self.backoff * 2.0 ** min(attempt - 1, 64), self.max_backoff)
-        return delay * random.uniform(0.5, 1) if self.jitter else delay
+        return delay / 2 if self.jitter else delay
 
     def __repr__(self) -> str:
         return f"Retry({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"

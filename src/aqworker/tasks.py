@@ -69,11 +69,10 @@ class Sender(Generic[P, R]):
 class Task(Sender[P, R]):
     """A function that `@app.task` has declared. Calling it runs it here and now, with no broker."""
 
-    def __init__(self, declaration: Declaration, owner: object, ref: Callable[[], TaskRef]) -> None:
+    def __init__(self, declaration: Declaration, ref: Callable[[], TaskRef]) -> None:
         super().__init__(self, NO_OPTIONS)
         functools.update_wrapper(self, declaration.function, updated=())  # type: ignore[arg-type]
         self._declaration = declaration
-        self._owner = owner
         self._ref = ref
         self.function: Callable[P, Any] = declaration.function
         """The callable that was declared."""
@@ -94,10 +93,10 @@ class Task(Sender[P, R]):
         """Whether operators are kept from its arguments: by its option, or for a secret type."""
         return self.spec.hide_arguments or self.codec.takes_secret()
 
-    @property
-    def max_attempts(self) -> int:
-        """How many times an exception lets the task be tried: 1 if it has no `Retry` policy."""
-        return self.spec.retry.attempts if self.spec.retry else 1
+    def _soonest_retry(self, attempt: int) -> float | None:
+        """Return the shortest wait after an attempt that raises, or None if no retry follows."""
+        retry = self.spec.retry
+        return retry.shortest_delay_after(attempt) if retry and attempt < retry.attempts else None
 
     @property
     def modules(self) -> list[str]:

@@ -62,7 +62,7 @@ async def test_on_uvloop_the_failure_names_the_option(app, conf, tmp_path, head)
         for task in ("loop", "apply"):
             with pytest.raises(TaskFailed) as failed:
                 await call(app, task)
-            assert "start the worker with --loop asyncio" in failed.value.traceback
+            assert "Start the worker with --loop asyncio" in failed.value.traceback
         assert await call(app, "kind") == "uvloop"
 
 

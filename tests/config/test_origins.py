@@ -132,6 +132,12 @@ def test_a_module_cannot_declare_one_name_twice(load, what):
         load(DECLARATIONS[what] * 2)
 
 
+def test_a_helper_that_is_called_after_its_import_cannot_take_a_name_again(load):
+    module = load(f"def declare(): {DECLARATIONS['method']}declare()")
+    with pytest.raises(ImproperlyConfigured, match="is taken"):
+        module.declare()
+
+
 def test_at_a_prompt_a_def_may_be_typed_again_but_nothing_else_takes_its_name():
     prompt = {"app": App(), "__name__": "prompt"}
     for what in ("task", "task", "method"):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 
 from aqworker.errors import ImproperlyConfigured
-from aqworker.runtime import origin
+from aqworker.runtime import startup
 
 if TYPE_CHECKING:
     from aqworker.worker.observe.logs import LogTarget
@@ -90,7 +90,7 @@ def restart() -> NoReturn:
     _run_exit_handlers()
     for signum in _EARLY_SIGNALS:  # SIG_IGN survives exec, and a handler does not
         signal.signal(signum, signal.SIG_IGN)
-    directory, environment = origin.recall()
+    directory, environment = startup.recall()
     os.chdir(directory or os.curdir)
     detached = {_DETACHED: os.environ[_DETACHED]} if _DETACHED in os.environ else {}
     os.execve(sys.executable, own_command(), {**(environment or os.environ), **detached})

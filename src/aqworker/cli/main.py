@@ -19,7 +19,7 @@ from aqworker.errors import (
     InvalidArgument,
     JobExists,
 )
-from aqworker.runtime import green, nesting, origin
+from aqworker.runtime import green, nesting, startup
 
 _SERVICES = ("run", "worker", "beat", "dashboard", "events")
 
@@ -93,7 +93,7 @@ def build() -> typer.Typer:
 
 def main(app: App | None = None) -> None:
     """Run the command line, for `app` or else for the app that -A names."""
-    origin.remember()
+    startup.remember()
     green.decline_patches()
     nesting.prepare_for_nest_asyncio()
     try:

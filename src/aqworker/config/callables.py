@@ -44,7 +44,10 @@ def describe(function: AnyCallable) -> str:
 
 def modules_for(function: AnyCallable, *origins: Origin | None) -> list[str]:
     """Return what another process must import to repeat a declaration."""
-    modules = [module_of(function), *(each.module for each in origins if each and each.file)]
+    modules = [
+        module_of(function),
+        *(each.module for each in origins if each and each.is_importable),
+    ]
     return [each for each in dict.fromkeys(modules) if each and each in sys.modules]
 
 
@@ -52,7 +55,7 @@ def may_replace(new: AnyCallable, origin: Origin, old: AnyCallable, old_origin: 
     """Whether a second declaration of a name is the first one again, or its reloaded version."""
     if new is old or (inspect.ismethod(new) and new == old):
         return True
-    if origin.file is None:  # each statement at a prompt is an execution, so that says too little
+    if not origin.is_importable:  # at a prompt, only a def that is typed again is a new version
         is_def = inspect.isfunction(new) and "<" not in new.__qualname__
         return is_def and describe(new) == describe(old) and origin.repeats(old_origin)
     return origin.repeats(old_origin)

@@ -18,26 +18,31 @@ class Origin:
 
     module: str
     """What another process must import to make the same declaration."""
+    is_importable: bool
+    """False at a prompt or in a notebook."""
     execution: CodeType | None
-    """The module's top-level code. Each import, reload and notebook cell has its own."""
-    file: Path | None
-    """None at a prompt or in a notebook."""
+    """The top-level code that was running. Each import, reload and notebook cell has its own."""
 
     @classmethod
     def here(cls) -> "Origin":
-        """Return the module that is being imported, which may declare through any helper."""
+        """Return the module that is being imported, which may declare through any helper.
+
+        The main program is at the bottom of every stack, so it counts only as a direct caller.
+        """
         frames = list(_callers_frames())
         top = next((each for each in frames if each.f_code.co_name == "<module>"), None)
-        # Everything is called from the main program, so that alone makes it no origin.
         is_import = top and _name_of(top) not in _MAIN and _name_of(top) in sys.modules
         frame = top if top and is_import else frames[0]
-        file = frame.f_globals.get("__file__")
-        path = Path(file).resolve() if file and file != "<stdin>" else None
-        return cls(_name_of(frame), top.f_code if top else None, path)
+        has_file = frame.f_globals.get("__file__", "<stdin>") != "<stdin>"
+        return cls(_name_of(frame), has_file, top.f_code if top else None)
 
     def repeats(self, earlier: "Origin") -> bool:
         """Whether one module has run twice: it was reloaded, or is both imported and `__main__`."""
-        return self.file == earlier.file and self.execution is not earlier.execution
+        now, then = self.execution, earlier.execution
+        if now is None or then is None or now is then:
+            return False
+        at_a_prompt = not (self.is_importable or earlier.is_importable)
+        return at_a_prompt or Path(now.co_filename).resolve() == Path(then.co_filename).resolve()
 
 
 def importable_name(module: str) -> str:

@@ -22,21 +22,25 @@ def suggest_asyncio(error: BaseException) -> None:
         return
     text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     on_uvloop = not isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
-    if on_uvloop and any(symptom in text for symptom in _NEEDS_ASYNCIO):
+    if (
+        on_uvloop
+        and "nest_asyncio" in sys.modules
+        and any(symptom in text for symptom in _NEEDS_ASYNCIO)
+    ):
         error.add_note(
-            "The worker runs on uvloop. If this code needs asyncio's own loop, as nest_asyncio "
-            "does, start the worker with --loop asyncio"
+            "The worker runs on uvloop, and nest_asyncio needs asyncio's own loop. "
+            "Start the worker with --loop asyncio"
         )
 
 
 def prepare_for_nest_asyncio() -> None:
     """Keep nest_asyncio from breaking asyncio on Python 3.14. Call this before it is applied.
 
-    It switches asyncio to its pure-Python tasks. Since 3.14 those note the current task apart from
+    It switches asyncio to its pure-Python tasks. In 3.14 those note the current task apart from
     the tasks written in C, so `current_task` misses them and every `asyncio.timeout` raises, the
     worker's own too. This has both kinds keep one record again.
     """
-    if sys.version_info >= (3, 14) and importlib.util.find_spec("nest_asyncio"):
+    if sys.version_info[:2] == (3, 14) and importlib.util.find_spec("nest_asyncio"):
         _tasks._py_enter_task = _tasks._c_enter_task
         _tasks._py_leave_task = _tasks._c_leave_task
         _tasks._py_swap_current_task = _tasks._c_swap_current_task

@@ -3,15 +3,13 @@
 import asyncio
 import dataclasses
 import importlib
-import sys
 from collections.abc import Callable, Collection
 
-from aqworker.app import App
 from aqworker.config import plugins
 from aqworker.errors import InvalidArgument, no_store
 from aqworker.flow_control.limiter import Limiter
-from aqworker.registry import TaskSet
 from aqworker.worker.fetch.capacity import Capacity
+from aqworker.worker.reloads import reloaded
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.loaded_tasks import LoadedTasks
 from aqworker.worker.run.open_resources import OpenResources
@@ -71,22 +69,7 @@ class Loader:
         if modules is None:
             own = [module for each in tasks.values() for module in each.declared.modules]
             modules = [*dict.fromkeys(m for m in (*settings.imports, *own) if m != "__main__")]
-        importlib.invalidate_caches()
-        apps, sets = set(App.instances), set(TaskSet.instances)
-        for name in modules:
-            if name not in sys.modules:
-                importlib.import_module(name)
-            elif again:
-                reloader(sys.modules[name])
-        # A module that declares the app has just declared it anew, with the new tasks.
-        made = [App._from_factory(tasks.app._factory)] if tasks.app._factory else None
-        for app in made or set(App.instances) - apps:
-            if app.name == tasks.app.name:
-                app.conf.update(**dataclasses.asdict(tasks.app.conf))
-                tasks.app = app
-        for task_set in set(TaskSet.instances) - sets:
-            if task_set.tasks.keys() & tasks.keys() and task_set not in tasks.app._task_sets:
-                tasks.app.include(task_set)
+        tasks.app = reloaded(tasks.app, modules, reloader if again else None)
         settings.imports = (*settings.imports, *modules)
         # If the code on disk is broken, this raises and the old children stay.
         await self.capacity.pool.check(tasks.app, tasks.queues)

@@ -95,7 +95,7 @@ def _cgroups(controller: str, proc: Path) -> list[Path]:
     own = paths.get(controller if is_v1 else "", Path("/"))
     for fields in map(str.split, mounts):
         root, mount, kind, options = Path(fields[3]), Path(fields[4]), fields[-3], fields[-1]
-        if kind == "cgroup" and controller in options.split(",") if is_v1 else kind == "cgroup2":
+        if (kind == "cgroup" and controller in options.split(",")) if is_v1 else kind == "cgroup2":
             # A container may have only its own cgroup mounted, under the host's name for it.
             inner = own.relative_to(root) if own.is_relative_to(root) else Path()
             return [mount / each for each in (inner, *inner.parents)]

@@ -220,10 +220,10 @@ async def wander():
 
 
 @pytest.mark.libraries
-async def test_what_a_task_changes_reaches_no_later_pool_process(app, conf, tmp_path):
+async def test_a_new_pool_process_gets_the_workers_present_directory_and_variables(app, conf, tmp_path):
     head = "import os; look = lambda: [os.getcwd(), os.getenv('LEFT')]"
     async with programs.worker(tmp_path, conf, head, tail=WANDERS) as worker:
         await call(app, "wander")
         os.kill(first := worker.children()[0], signal.SIGKILL)
         await until(lambda: worker.children() not in ([], [first]))
-        assert await call(app, "process") == [str(tmp_path), None]
+        assert await call(app, "process") == await call(app, "thread") == ["/", "behind"]

@@ -12,7 +12,7 @@ import threading
 from msgspec import json
 
 from aqworker.drivers.liveness.child import is_stopped
-from aqworker.runtime import origin
+from aqworker.runtime import startup
 from aqworker.runtime.forks import keep_from_forks
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -50,7 +50,7 @@ class _Launcher:
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         control, far_end = _socket_pair()
-        arguments = (far_end.fileno(), os.getpid(), *origin.import_path())
+        arguments = (far_end.fileno(), os.getpid(), *startup.import_path())
         with far_end, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(control)
             process = subprocess.Popen(

@@ -13,7 +13,7 @@ from typing import cast
 from aqworker.context import CurrentJob, running_job
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
-from aqworker.runtime import green, origin
+from aqworker.runtime import green, startup
 from aqworker.runtime.forks import close_kept, keep_from_forks
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import HEADER, frame
@@ -72,11 +72,11 @@ class Child(asyncio.Protocol):
         keep_from_forks(self._lifeline)  # or a fork would keep the child alive
         keep_from_forks(self._socket.fileno())
         fds = (far_end.fileno(), lifeline)
-        arguments = (entry, *map(str, fds), *origin.import_path())
-        directory, environment = origin.recall()
+        arguments = (entry, *map(str, fds), *startup.import_path())
+        directory, environment = startup.recall()
         try:
             self._process = subprocess.Popen(
-                [*origin.interpreter(), "-c", _BOOTSTRAP, *arguments],
+                [*startup.interpreter(), "-c", _BOOTSTRAP, *arguments],
                 cwd=directory,
                 env=environment,
                 stdin=subprocess.DEVNULL,

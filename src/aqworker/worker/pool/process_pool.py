@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from msgspec import Raw
 
@@ -42,8 +42,7 @@ class ProcessPool:
         self.size = 0
         self._settings = settings
         self._middleware = middleware
-        self._describe: Callable[[], bytes] = bytes
-        self._setup = b""
+        self._loaded: tuple[App, Collection[str]] | None = None
         self._children: dict[int, Child] = {}
         self._idle: deque[Child] = deque()
         self._outdated: set[Child] = set()
@@ -58,7 +57,6 @@ class ProcessPool:
     async def start(self, size: int) -> None:
         """Return when every child is ready. Raises ImproperlyConfigured if one cannot be."""
         self.size = size
-        self._setup = self._describe()  # again: a resource may have changed the world
         spawns = map(self._spawn, range(1, size + 1))
         raise_first(await asyncio.gather(*spawns, return_exceptions=True))
         self.resize(size)
@@ -83,8 +81,7 @@ class ProcessPool:
 
     def load(self, app: App, queues: Collection[str]) -> None:
         """Replace each child, once it is idle, with one that is ready for these queues."""
-        self._describe = functools.partial(self._setup_for, app, queues)
-        self._setup = self._describe()
+        self._loaded = app, queues
         self._outdated = set(self._children.values())
         self._review_idle()
 
@@ -166,8 +163,10 @@ class ProcessPool:
             self._release(self._idle.popleft())
 
     async def _spawn(self, index: int) -> None:
+        assert self._loaded is not None
+        setup = self._setup_for(*self._loaded)  # now, since the environment may have changed
         self._children[index] = child = Child(index, _ENTRY)
-        await child.set_up(self._setup)
+        await child.set_up(setup)
         self._release(child)
 
     async def _keep(self, index: int) -> None:

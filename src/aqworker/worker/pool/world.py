@@ -11,7 +11,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from aqworker.runtime import origin
+from aqworker.runtime import startup
 
 
 class World(Struct):
@@ -32,7 +32,7 @@ class World(Struct):
         return cls(
             argv=[os.fsencode(str(word)) for word in sys.argv],
             path=[os.fsencode(str(entry)) for entry in sys.path],
-            directory=os.fsencode(origin.working_directory() or ""),
+            directory=os.fsencode(startup.working_directory() or ""),
             environment=list(os.environb.items()),
             locale=locale.setlocale(locale.LC_ALL),
             recursion_limit=sys.getrecursionlimit(),

@@ -11,27 +11,27 @@ import sys
 from typing import NamedTuple
 
 
-class Origin(NamedTuple):
+class Startup(NamedTuple):
     """Arguments for a new process. None leaves it this process's present value."""
 
     directory: str | None = None
     environment: dict[str, str] | None = None
 
 
-_origin = Origin()
+_startup = Startup()
 _path = list(sys.path)
 
 
 def remember() -> None:
-    """Take the present as the origin. The command line calls this before it imports the app."""
-    global _origin
-    _origin = Origin(working_directory(), dict(os.environ))
+    """Note the directory and environment. The command line calls this before it imports the app."""
+    global _startup
+    _startup = Startup(working_directory(), dict(os.environ))
 
 
-def recall() -> Origin:
-    """Return the origin, without its directory if that can no longer be entered."""
-    usable = _origin.directory is not None and os.access(_origin.directory, os.X_OK)
-    return _origin if usable else _origin._replace(directory=None)
+def recall() -> Startup:
+    """Return what was noted, without the directory if that can no longer be entered."""
+    usable = _startup.directory is not None and os.access(_startup.directory, os.X_OK)
+    return _startup if usable else _startup._replace(directory=None)
 
 
 def working_directory() -> str | None:
