@@ -101,3 +101,13 @@ if "LIMITS" in os.environ:
     app.task(keep_gil.function, name="keep_gil_alone", **one)
     app.task(kill.function, name="kill_limited", **one)
     app.task(hold.function, name="hold_alone", **one)
+
+
+@app.resource(queues=["ml"])
+async def weights():
+    yield "weights"
+
+
+@app.task(name="predict")
+async def predict() -> None:
+    assert weights.get() == "weights"

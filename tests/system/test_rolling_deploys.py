@@ -69,6 +69,27 @@ async def test_a_renamed_task_runs_under_its_new_name_and_answers_its_old_sender
         assert await (await new.send("bill")).result(20) == Receipt("charge")
 
 
+@pytest.mark.on("sqlite")
+async def test_a_job_that_a_new_worker_has_retried_survives_a_rollback(make_app):
+    old, new = make_app(), make_app()
+
+    @old.task(name="bill")
+    async def bill() -> int:
+        return current_job().attempt
+
+    @new.task(name="charge", aliases=["bill"], retry=Retry(backoff=0))
+    async def charge() -> int:
+        worker.stop()
+        await until(lambda: not worker.parts.held_runs.accepted_queues)
+        raise OSError
+
+    async with new.worker() as worker:
+        job = await bill.enqueue()
+        await worker.wait()
+    async with old.worker(task_unknown_grace=0):
+        assert await job.result(20) == 2
+
+
 @pytest.mark.on("redis")
 async def test_a_pool_process_runs_a_task_that_was_sent_under_an_alias(equipped, app):
     async with equipped.app.worker(worker_concurrency=1):

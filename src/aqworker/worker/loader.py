@@ -3,17 +3,21 @@
 import asyncio
 import dataclasses
 import importlib
+import weakref
 from collections.abc import Callable, Collection
 
+from aqworker.app import App
 from aqworker.config import plugins
 from aqworker.errors import InvalidArgument, no_store
 from aqworker.flow_control.limiter import Limiter
 from aqworker.worker.fetch.capacity import Capacity
+from aqworker.worker.pool.suspect_executor import SuspectExecutor
 from aqworker.worker.reloads import reloaded
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.loaded_tasks import LoadedTasks
 from aqworker.worker.run.open_resources import OpenResources
 from aqworker.worker.run.outcomes import Interrupted
+from aqworker.worker.run.runs import Run
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -22,9 +26,11 @@ class Loader:
     resources: OpenResources
     held_runs: HeldRuns
     capacity: Capacity
+    suspects: SuspectExecutor
     limiter: Limiter
     on_fatal: Callable[[Exception], None]
     _adding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+    _retired: dict[App, weakref.WeakSet[Run]] = dataclasses.field(default_factory=dict)
 
     def load_tasks(self) -> None:
         self.tasks.load()
@@ -34,6 +40,7 @@ class Loader:
             self.limiter.in_use.set()
         self.held_runs.apply_rate_limits()
         self.capacity.pool.load(self.tasks.app, self.tasks.queues)
+        self.suspects.outdate()
 
     async def open_resources(self) -> None:
         await self.resources.open(self.tasks.resources_in_worker(), self._on_broken_resource)
@@ -52,6 +59,7 @@ class Loader:
             try:
                 if new:
                     await self.open_resources()
+                    self.suspects.outdate()
             except BaseException:
                 tasks.queues = before
                 raise
@@ -69,13 +77,23 @@ class Loader:
         if modules is None:
             own = [module for each in tasks.values() for module in each.declared.modules]
             modules = [*dict.fromkeys(m for m in (*settings.imports, *own) if m != "__main__")]
-        tasks.app = reloaded(tasks.app, modules, reloader if again else None)
+        old, tasks.app = tasks.app, reloaded(tasks.app, modules, reloader if again else None)
+        if tasks.app is not old:
+            await self._retire(old)
         settings.imports = (*settings.imports, *modules)
         # If the code on disk is broken, this raises and the old children stay.
         await self.capacity.pool.check(tasks.app, tasks.queues)
         await self.open_resources()
         self.load_tasks()
         self.capacity.apply()
+
+    async def _retire(self, app: App) -> None:
+        """Close the apps that reloads have replaced, apart from those whose code still runs."""
+        running = set(self.held_runs.running())
+        self._retired[app] = weakref.WeakSet(running)
+        for each in [each for each, runs in self._retired.items() if running.isdisjoint(runs)]:
+            del self._retired[each]
+            await each.close()
 
     def _on_broken_resource(self, error: Exception) -> None:
         """Tasks would fail through no fault of theirs, so they go back to their queues."""

@@ -122,7 +122,9 @@ class Parts:
             broker, settings, held_runs, self._triage.admit, tasks.check_queue, outages, supervisor
         )
         self.capacity = capacity = Capacity(settings, tasks, pool, held_runs.slots, consumers)
-        self.loader = Loader(tasks, self._resources, held_runs, capacity, limiter, worker.fail)
+        self.loader = Loader(
+            tasks, self._resources, held_runs, capacity, self._suspects, limiter, worker.fail
+        )
 
         # Observe, and obey commands.
         clock = LogicalClock()

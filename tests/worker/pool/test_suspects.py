@@ -28,12 +28,10 @@ async def suspect(make_backend):
     """Publish a task as if it had been in so many workers that died, and return its id."""
     broker = make_backend().broker
 
-    async def send(task, *args, deaths=suspects.SUSPECT_AFTER):
+    async def send(task, *args, deaths=suspects.SUSPECT_AFTER, queue="default"):
         arguments = encode([{"$": "path", "v": str(each)} for each in args])
         body = encode(Message(1, id=(id := new_id()), task=task, deaths=deaths))
-        await publish(
-            broker, body[:-1] + b',"args":%b}' % arguments, lane=Lane("default", "suspect")
-        )
+        await publish(broker, body[:-1] + b',"args":%b}' % arguments, lane=Lane(queue, "suspect"))
         return id
 
     return send
@@ -187,3 +185,15 @@ def test_a_containers_memory_is_measured_without_its_cache(kind, tmp_path):
     assert node.memory_in_use(tmp_path) is None
     (tmp_path / "memory.max").write_text("1000\n")
     assert node.memory_in_use(tmp_path) == 0.75
+
+
+@pytest.mark.on("sqlite")
+async def test_a_suspect_from_an_added_queue_has_that_queues_resources(
+    app, start, suspect, log, gate
+):
+    await start()
+    await suspect("hold", log, gate)
+    await until(lambda: lines(log))
+    await app.control.add_consumer("ml", reply=True, timeout=20)
+    await suspect("predict", queue="ml")
+    await until_stats(app, "ml", ready=0, unacked=0, dead=0)

@@ -220,7 +220,9 @@ async def wander():
 
 
 @pytest.mark.libraries
-async def test_a_new_pool_process_gets_the_workers_present_directory_and_variables(app, conf, tmp_path):
+async def test_a_new_pool_process_gets_the_workers_present_directory_and_variables(
+    app, conf, tmp_path
+):
     head = "import os; look = lambda: [os.getcwd(), os.getenv('LEFT')]"
     async with programs.worker(tmp_path, conf, head, tail=WANDERS) as worker:
         await call(app, "wander")

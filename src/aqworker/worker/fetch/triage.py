@@ -63,11 +63,10 @@ class Triage:
         return self._route(reservation, message)
 
     def _rename(self, message: Message, queue: str) -> None:
-        """From here on the job has one name, so that one Limit covers the task and its aliases."""
-        if message.waited:
+        """In this worker a job has its task's own name, so one Limit covers the aliases too."""
+        if message.waited:  # an older worker may have parked it under the alias
             self.limiter.free(parking.permit_kept_for(queue, message))
-        message.sent_as = message.sent_as or message.task
-        message.task, message.waited = self.tasks.aliases[message.task], False
+        message.sent_as, message.task = message.task, self.tasks.aliases[message.task]
 
     async def _look_up(self, batch: Sequence[tuple[Reservation, Message]]) -> None:
         """Ask the servers which of these jobs have been revoked or purged, or have ended."""

@@ -66,6 +66,10 @@ class SuspectExecutor:
                 return await cell.execute(run, begin(run), self._cancel_timeout)
         return await self.in_worker[run.spec.executor].execute(run, begin)
 
+    def outdate(self) -> None:
+        """Give later suspects new children, because the tasks or the resources have changed."""
+        self._cells = {secrets.token_hex(8): cell for cell in self._cells.values()}
+
     async def close(self) -> None:
         for cell in self._cells.values():
             cell.retire()

@@ -148,7 +148,7 @@ def _turn_away(job: Arrival, settings: Settings) -> Verdict | None:
     if delivery.started:
         return _lost_for_good(job, "its worker was lost")
     if message.bound_for is not None:
-        body = encode(replace(message, bound_for=None, turn=message.turn + 1))
+        body = _encode_as_sent(replace(message, bound_for=None, turn=message.turn + 1))
         return Verdict(Replace((Outgoing(Lane(*message.bound_for), body),)))
     if job.spec is None:
         return _unknown(job, settings)
@@ -364,7 +364,14 @@ def _next_turn(job: Facts, track: str, delay: float = 0, **changes: Any) -> Repl
     usual = {"turn": message.turn + 1, "eta": eta, "waited": False, "deaths": deaths}
     again = replace(message, **usual | changes)
     lane = lanes.lane(job.delivery.lane.queue, _track(again.deaths, track), again.priority)
-    return Replace((Outgoing(lane, encode(again), delay),))
+    return Replace((Outgoing(lane, _encode_as_sent(again), delay),))
+
+
+def _encode_as_sent(message: Message) -> bytes:
+    """A job goes back under the name that it came with, which older workers know too."""
+    return encode(
+        replace(message, task=message.sent_as, sent_as=None) if message.sent_as else message
+    )
 
 
 def _track(deaths: int, usual: str) -> str:
