@@ -1,5 +1,6 @@
 """Taking hidden arguments and secrets out of a message, and out of the error that quotes them."""
 
+from base64 import b64decode
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -21,7 +22,10 @@ _QUOTED_END = 10
 
 
 def redact(body: bytes | None, failure: Failure, hidden: bool) -> tuple[bytes | None, Failure]:
-    """A message that cannot be read is hidden whole, since nothing says what is in it."""
+    """Return a message and its failure with `<hidden>` in place of every secret.
+
+    A message that cannot be read is hidden whole, since nothing says what is in it.
+    """
     if body is None:
         return None, Failure(failure.type, HIDDEN) if hidden else failure
     secrets: list[Any] = []
@@ -55,8 +59,18 @@ def _mask(data: Any, secrets: list[Any], hidden: bool = False) -> Any:
 
 def _texts(data: Any) -> Iterator[str]:
     """Yield the ways in which an error might spell each plain value."""
-    if type(data) is dict:
-        yield from _texts([data.get("v"), data.get(STATE)] if "$" in data else list(data.values()))
+    if type(data) is dict and "$" not in data:
+        yield from _texts([*data, *data.values()])
+    elif type(data) is dict:
+        value = data.get("v")
+        if data["$"] in ("bytes", "bytearray") and type(value) is str:
+            raw = b64decode(value)
+            value = [value, repr(raw)[2:-1], raw.decode(errors="replace"), raw.hex()]
+        for part in value, data.get(STATE):
+            # The names of an instance's fields and attributes are in the program, and no secret.
+            if type(part) is dict and "$" not in part and not data.get("codec"):
+                part = [*part.values()]
+            yield from _texts(part)
     elif type(data) is list:
         for item in data:
             yield from _texts(item)

@@ -1,9 +1,13 @@
 """An instance arrives with the state that it had, whatever its constructor does."""
 
 import functools
+import io
+import logging
+import os
 import re
 import threading
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import InitVar, dataclass, field, make_dataclass
 from enum import Enum
 from typing import Literal, NamedTuple, TypedDict
@@ -11,10 +15,14 @@ from uuid import uuid4
 
 import attrs
 import msgspec
+import numpy as np
 import pydantic
 import pytest
+from django.utils.functional import cached_property as django_cached_property
+from django.utils.safestring import SafeString
 from msgspec import Raw
 from msgspec.structs import astuple
+from sqlalchemy.orm import sessionmaker
 
 from aqworker import InvalidArgument
 from aqworker.errors import UnknownArgument
@@ -138,9 +146,8 @@ class SplittingModel(pydantic.BaseModel):
 
 
 class Root(pydantic.RootModel[list[int]]):
-    @functools.cached_property
-    def key(self):
-        return uuid4()
+    _key: str = pydantic.PrivateAttr(default_factory=lambda: uuid4().hex)
+    key = property(lambda self: self._key)
 
 
 @pydantic.dataclasses.dataclass
@@ -170,8 +177,8 @@ class KeyedAttrs:
 @pytest.mark.parametrize(
     "value",
     [
-        *(Keyed(1), FrozenKeyed(1), Cached(), Salted(salt="a"), OwnInit(2), Splitting("a,b")),
-        *(Appending([]), Raising(Keyed(1)), KeyedStruct(1), SplittingStruct(key="a,b")),
+        *(Keyed(1), FrozenKeyed(1), Salted(salt="a"), OwnInit(2), Splitting("a,b")),
+        *(Appending([]), Raising(Keyed(1)), KeyedStruct(1)),
         *(Scaled(1), Doubling(1), KeyedModel(left=1, right=2, more=3, **{"$": 1})),
         *(SplittingModel(key="a,b"), Root([1]), Validated(id="a"), Converted("a,b"), KeyedAttrs(1)),
     ],
@@ -183,6 +190,165 @@ def test_an_instance_arrives_equal_and_with_its_key(value):
     for arrived in trip(value, cls), trip([value], list[cls])[0], by_name:
         assert (type(arrived), arrived, arrived.key) == (cls, value, key)
         assert getattr(arrived, "__dict__", None) == getattr(value, "__dict__", None)
+
+
+def test_a_struct_that_its_constructor_cannot_rebuild_is_refused_and_gains_no_subclass():
+    assert "cannot be rebuilt" in refusal(SplittingStruct(key="a,b"), SplittingStruct)
+    assert not SplittingStruct.__subclasses__()
+
+
+def test_a_call_by_name_is_rehearsed_even_with_a_lookalike_in_it():
+    value = [Salted(salt="a"), Raising(Keyed(1)), Child(SafeString("a")), {SafeString("b"), "a"}]
+    message = astuple(encode_untyped("task", [value], {}, LIMIT))
+    assert received(message, list[Salted | Raising | Child | set[str]]) == value
+
+
+@pytest.mark.parametrize(
+    ("decorate", "base", "cached"),
+    [
+        (dataclass, object, functools.cached_property),
+        (dataclass, object, django_cached_property),
+        (attrs.define, object, functools.cached_property),
+        (lambda cls: cls, pydantic.BaseModel, functools.cached_property),
+    ],
+)
+def test_a_cache_is_not_sent(decorate, base, cached):
+    @decorate
+    class Report(base):
+        @cached
+        def pages(self):
+            return "x" * 2 * LIMIT
+
+    value = Report()
+    assert value.pages
+    assert b"pages" not in bytes(sent(value, Report)[0])
+    assert received(sent(value, Report), Report).pages == value.pages
+
+
+def holder(**makers):
+    """A dataclass whose constructor sets these attributes."""
+
+    def set_up(self):
+        vars(self).update({name: make() for name, make in makers.items()})
+
+    return make_dataclass("Holder", [], namespace={"__post_init__": set_up})
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "shape"),
+    [
+        *(
+            (name, "PLAIN", str)
+            for name in ("password", "_db_pwd", "apiKey", "client_secret", "auth", "sentry_dsn")
+        ),
+        ("headers", "PLAIN", lambda secret: [{"X-Api-Key": secret}]),
+        ("headers", "PLAIN", lambda secret: [("Authorization", secret)]),
+        ("url", "PLAIN", "redis://:{}@cache/0".format),
+        ("key", "STRIPE_KEY", str.encode),
+        ("header", "GITHUB_TOKEN", "Bearer {}".format),
+    ],
+)
+def test_a_credential_that_the_constructor_sets_is_the_readers_own(
+    monkeypatch, name, variable, shape
+):
+    cls = holder(**{name: lambda: shape(os.environ[variable])}, csrf_token=uuid4)
+    value, hint = [Salted(salt="a"), Raising(Keyed(1))], list[cls | Salted | Raising]
+    monkeypatch.setenv(variable, "hunter2-of-the-sender")
+    value.append(cls())
+    messages = sent(value, hint), astuple(encode_untyped("task", [value], {}, LIMIT))
+    monkeypatch.setenv(variable, "hunter2-of-the-worker")
+    for each in messages:
+        assert b"hunter2" not in bytes(each[0])
+        arrived = vars(received(each, hint)[2])
+        assert arrived == {name: shape("hunter2-of-the-worker"), "csrf_token": value[2].csrf_token}
+
+
+@pytest.mark.parametrize("name", ["key", "cache_key", "author", "passenger", "day"])
+@pytest.mark.parametrize("first", ["1", "/srv/shop/today", "https://ada@shop:8000/a"])
+def test_any_other_attribute_is_the_senders_though_the_constructor_repeats_it(
+    monkeypatch, name, first
+):
+    monkeypatch.setenv("USE_AUTH", "1")
+    monkeypatch.setenv("PWD", "/srv/shop")
+    today = [first]
+    cls = holder(**{name: lambda: today[0]})
+    message = sent(cls(), cls)
+    today[0] = "another"
+    assert vars(received(message, cls)) == {name: first}
+
+
+def test_a_credential_that_was_set_later_is_sent_for_that_instance_alone():
+    cls = holder(password=lambda: "hunter2")
+    value = [cls(), cls()]
+    value[1].password = "chosen"
+    assert b"hunter2" not in bytes(sent(value, list[cls])[0])
+    assert [each.password for each in trip(value, list[cls])] == ["hunter2", "chosen"]
+
+
+def test_what_the_readers_constructor_does_to_a_container_is_undone():
+    host = ["sender"]
+
+    @dataclass
+    class Stamped:
+        meta: dict
+
+        def __post_init__(self):
+            self.meta["where"]["host"] = host[0]
+
+    message = sent(Stamped({"where": {}}), Stamped)
+    host[0] = "worker"
+    assert received(message, Stamped).meta == {"where": {"host": "sender"}}
+
+
+class Key:
+    def __init__(self, value):
+        self.value = value
+
+
+def closure(value):
+    return lambda: value
+
+
+@pytest.mark.parametrize(
+    ("make", "other"),
+    [
+        (lambda: Key(1), Key(2)),
+        (lambda: int, float),
+        (lambda: min, max),
+        (lambda: np.ones(2), np.ones(1)),
+        (io.StringIO, io.StringIO("abc")),
+        (lambda: closure(1), closure(2)),
+        (lambda: functools.partial(round, ndigits=1), functools.partial(round, ndigits=2)),
+        (lambda: {"lock": threading.Lock(), "n": 1}, {"lock": threading.Lock(), "n": 2}),
+        (lambda: OwnInit(float("nan")), OwnInit(1.0)),
+        (lambda: logging.getLogger("a"), logging.getLogger("b")),
+    ],
+)
+def test_an_object_is_left_to_the_constructor_only_if_that_gives_it_the_same_state(make, other):
+    cls = holder(part=make)
+    value = cls()
+    assert type(received(sent(value, cls), cls).part) is type(value.part)
+    value.part = other
+    assert "at value.part, holds a" in refusal(value, cls)
+
+
+def test_a_client_that_has_been_used_is_left_to_the_constructor():
+    cls = holder(pool=ThreadPoolExecutor, lock=threading.RLock, sessions=sessionmaker)
+    value = cls()
+    with value.pool, value.lock:
+        value.pool.submit(int).result()
+        assert isinstance(received(sent(value, cls), cls).pool, ThreadPoolExecutor)
+
+
+def test_a_models_private_attribute_that_cannot_be_sent_is_left_to_the_constructor():
+    class Service(pydantic.BaseModel):
+        _lock = pydantic.PrivateAttr(default_factory=threading.Lock)
+        _pattern = pydantic.PrivateAttr(default=None)
+
+    value = Service()
+    assert received(sent(value, Service), Service)._lock.acquire(blocking=False)
+    value._pattern = re.compile("a")
+    assert "at value._pattern, holds a re.Pattern" in refusal(value, Service)
 
 
 def test_an_attrs_class_that_caches_its_hash_can_be_hashed_on_arrival():
@@ -353,6 +519,7 @@ Colour = Enum("Colour", ["RED"])
         ("[{}]", Row, True),
         ("[{}]", Child, True),
         ("[{}]", SplittingModel, True),
+        ('[{"kind": true}]', pydantic.create_model("Flag", kind=(Literal[None], ...)), True),
         ("[]", int, True),
         ("[1, 2]", int, True),
         ('["1"]', int, False),

@@ -10,6 +10,7 @@ import numpy as np
 import pydantic
 import pytest
 from msgspec import Raw
+from pydantic_core import PydanticCustomError
 
 from aqworker import InvalidArgument
 from aqworker.formats.codec import encode_untyped
@@ -37,6 +38,17 @@ class Row(TypedDict):
 
 class Scores(pydantic.BaseModel):
     by_user: dict[str, int]
+
+
+class Login(pydantic.BaseModel):
+    password: str
+
+    @pydantic.field_validator("password")
+    @classmethod
+    def refuse(cls, value):
+        if value.endswith("!"):
+            raise PydanticCustomError("weak", f"{value} is weak")
+        raise ValueError(f"Field required to be stronger than {value}")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +97,8 @@ def test_only_declared_keys_of_a_hidden_value_are_shown():
         ('{"hunter2": [{"$": "uuid", "v": "hunter2"}]}', dict, "value[...][0]"),
         ('{"hunter2": "hunter2"}', dict[str, int], "value[...]"),
         ('{"by_user": {"hunter2": "hunter2"}}', Scores, "by_user: ..."),
+        ('{"password": "hunter2"}', Login, "password: it is not valid (value_error)"),
+        ('{"password": "hunter2!"}', Login, "password: it is not valid (weak)"),
         ('["hunter2"]', list[IPv4Address], "value[0]"),
         ('[{"$": "object", "class": "x:Line", "v": {"price": "hunter2"}}]', list[Line], "value[0]"),
     ],

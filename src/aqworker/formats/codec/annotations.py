@@ -35,7 +35,7 @@ class Unresolved:
 def signature_of(function: Callable[..., object]) -> inspect.Signature:
     """Like `inspect.signature`, but an annotation may name something that is not defined."""
     try:
-        return _signature(_declared(function))
+        return _signature(_unwrapped(function))
     except ValueError:  # it tells none, as some built-ins and asgiref's `async_to_sync` do
         return _signature(lambda *args, **kwargs: None)
 
@@ -47,7 +47,7 @@ def resolved_signature(
     signature, source = signature_of(function), _annotated_by(function)
     module = getattr(source, "__globals__", {})
     names = _type_parameters(source)
-    written = functools.cache(lambda: _written_signature(_declared(function)))
+    written = functools.cache(lambda: _written_signature(_unwrapped(function)))
 
     def resolved(each: inspect.Parameter) -> inspect.Parameter:
         hint = _resolve(
@@ -101,11 +101,11 @@ def _resolve(
         return Unresolved(getattr(text, "__forward_arg__", None) or str(text), str(error))
 
 
-def _declared(function: Callable[..., object]) -> Callable[..., object]:
+def _unwrapped(function: Callable[..., object]) -> Callable[..., object]:
     """`update_wrapper` on a partial would hide which arguments the partial has bound."""
     inner = inspect.unwrap(function, stop=_has_own_signature)
     if isinstance(inner, functools.partial):
-        return functools.partial(_declared(inner.func), *inner.args, **inner.keywords)
+        return functools.partial(_unwrapped(inner.func), *inner.args, **inner.keywords)
     return typing.cast(Callable[..., object], inner)
 
 

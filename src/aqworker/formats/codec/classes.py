@@ -1,7 +1,7 @@
 """The classes that a message may name. Decoding never imports a class, and builds only these."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from aqworker.config.origins import importable_name
 from aqworker.formats.codec import hints, models
@@ -24,9 +24,12 @@ class Classes:
     def __contains__(self, cls: type) -> bool:
         return self._by_name.get(class_name(cls)) is cls
 
-    def add(self, cls: type) -> None:
-        """Allow one class, without those that its fields mention."""
-        self._by_name[class_name(cls)] = cls
+    @classmethod
+    def only(cls, classes: Iterable[type]) -> Self:
+        """Allow these classes, without those that their fields mention."""
+        allowed = cls()
+        allowed._by_name = {class_name(each): each for each in classes}
+        return allowed
 
     def find(self, name: str) -> type | None:
         """Look a class up by `module:name`, or by its name alone if it has changed modules."""
@@ -56,7 +59,7 @@ class Classes:
         self.has_secret |= models.is_secret(hint)
         if not models.family_of(hint):
             return [*field_hints(hint).values()] if hints.is_typed_dict(hint) else []
-        self.add(hint)
+        self._by_name[class_name(hint)] = hint
         # A worker that has imported a class surely has the subclasses in the same module.
         subclasses: list[type] = type.__subclasses__(hint)
         nearby = [sub for sub in subclasses if sub.__module__ == hint.__module__]

@@ -34,9 +34,6 @@ SEQUENCES: dict[type, Container] = {
     set: Container("set", lambda items, _: set(items)),
     frozenset: Container("frozenset", lambda items, _: frozenset(items)),
     deque: Container("deque", deque, lambda value: value.maxlen),
-    type({}.keys()): Container("keys", lambda items, _: dict.fromkeys(items).keys()),
-    type({}.values()): Container("values", lambda items, _: dict(enumerate(items)).values()),
-    type({}.items()): Container("items", lambda items, _: dict(items).items()),
 }
 MAPPINGS: dict[type, Container] = {
     dict: Container("dict", lambda items, _: items),

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from aqworker.formats.codec import hints, lookalikes, models
 from aqworker.formats.codec.annotations import Unresolved, field_hints
-from aqworker.formats.codec.problems import Unfit, Unknown, type_name
+from aqworker.formats.codec.problems import Unfit, VersionMismatch, type_name
 
 Check = Callable[[Any], bool]
 
@@ -39,11 +39,11 @@ class Expected:
     def __str__(self) -> str:
         return " | ".join(map(hints.describe, self._given))
 
-    def names(self, cls: type) -> bool:
+    def asks_for(self, cls: type) -> bool:
         """Tell whether an annotation names this class or a base of it. Any names nothing."""
         return any(issubclass(cls, named) for named in self._named)
 
-    def names_exactly(self, cls: type) -> bool:
+    def asks_for_exactly(self, cls: type) -> bool:
         """Tell whether an annotation names this very class."""
         return cls in self._named
 
@@ -76,21 +76,19 @@ class Expected:
         if not near:
             return Unfit(self.refusal(value))
         if all(hints.origin_of(each) is Literal for each in near):
-            if not self.names_exactly(kind):
+            if not self.asks_for_exactly(kind):
                 return Unfit(self.refusal(value))
-            return Unknown(f"must be {self}, and is another {type_name(kind)}")
+            return VersionMismatch(f"must be {self}, and is another {type_name(kind)}")
         if len(near) == 1:
-            for problem in _misfits_inside(value, expected(*near).inside(kind)):
+            if problem := next(_misfits_inside(value, expected(*near).inside(kind)), None):
                 return problem
-            for key in sorted(
-                _required_keys(near[0]).difference(value if isinstance(value, dict) else ())
-            ):
-                return Unknown(f"must be {self}, and lacks the key {key!r}")
+            if isinstance(value, dict) and (lacking := _required_keys(near[0]) - value.keys()):
+                return VersionMismatch(f"must be {self}, and lacks the key {min(lacking)!r}")
         return Unfit(f"must be {self}, which this {type_name(kind)} of length {len(value)} is not")
 
     def refusal(self, value: object) -> str:
         """Say that a value has the wrong type, and how to convert it if that is plain."""
-        advice = lookalikes.conversion(value, self.names)
+        advice = lookalikes.conversion(value, self.asks_for)
         return f"must be {self}, not {type_name(type(value))}" + (f". {advice}" if advice else "")
 
     def _contents(self, cls: type) -> Contents:

@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
-from aqworker.formats.codec.problems import Unknown, type_name
+from aqworker.formats.codec.problems import VersionMismatch, type_name
 
 UNSET_FIELDS = "$unset"
 
@@ -19,58 +17,43 @@ Values = dict[str, Any]
 
 
 class Field(NamedTuple):
-    """One field of a record."""
+    """One field of a class."""
 
     keyword: str | None
     """Its name in the constructor, if the constructor takes it."""
     default: Callable[[Any], object] | None
     """Makes its default, given the unfinished instance."""
-    compared: bool = True
-    """Whether `==` looks at it."""
 
 
-class Record:
-    """A class with named fields. Its instances may have other attributes too."""
+class Layout:
+    """Where a class keeps the state of its instances: in named fields, and in other attributes."""
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
-        self._fields = dict(self._declared())
+        self._fields = dict(self._list_fields())
+        self.field_names = [*self._fields]
+        self.derived = [name for name, field in self._fields.items() if not field.keyword]
+        """The fields that the constructor does not take, but sets itself."""
+        members = {name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()}
+        self._caches = {name for name, each in members.items() if self._is_cache(each)}
         self._slots = {
-            name: slot
-            for base in reversed(cls.__mro__)
-            for name, slot in vars(base).items()
-            if isinstance(slot, types.MemberDescriptorType) and self._is_attribute(name)
+            name: each
+            for name, each in members.items()
+            if isinstance(each, types.MemberDescriptorType) and self._is_attribute(name)
         }
-
-    @property
-    def names(self) -> list[str]:
-        """The names of the fields."""
-        return [*self._fields]
 
     def fields(self, instance: object) -> Values:
         """Return the fields that are set."""
         return {name: getattr(instance, name) for name in self._fields if hasattr(instance, name)}
 
     def attributes(self, instance: object) -> Values:
-        """Return what an instance holds besides its fields, such as what `__post_init__` set."""
+        """Return what an instance holds besides its fields and its caches."""
         held = getattr(instance, "__dict__", {})
         found = {name: value for name, value in held.items() if self._is_attribute(name)}
         for name, slot in self._slots.items():
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(instance)
         return found
-
-    def is_derived(self, name: str, value: Any) -> bool:
-        """Tell whether the constructor sets a field itself, and so may give it an equal value."""
-        field = self._fields.get(name)
-        if field is None or field.keyword:
-            return False
-        return not field.compared or compares_by_value(value)
-
-    def is_cache(self, name: str) -> bool:
-        """Tell whether an attribute is worked out again when it is missing."""
-        declared = inspect.getattr_static(self.cls, name, None)
-        return hasattr(declared, "__get__") and not hasattr(declared, "__set__")
 
     def load(self, fields: Values, attributes: Values, construct: bool) -> object:
         """Make an instance, with its constructor or without, and then give it the sender's state.
@@ -79,16 +62,12 @@ class Record:
         is undone, because it has already been done to them at the sender.
         """
         self._check(fields, attributes)
-        if construct:
-            before = _snapshot(fields)
-            instance = self._construct(fields)
-            fields = {k: v if _is_intact(v, before[k]) else before[k] for k, v in fields.items()}
-        else:
-            instance = self._blank(fields)
+        instance = self._construct_and_undo(fields) if construct else self._blank(fields)
         self._assign(instance, fields)
-        for name, field in () if construct else self._fields.items():
-            if name not in fields and field.default:
-                self._assign(instance, {name: field.default(instance)})
+        if not construct:
+            for name, field in self._fields.items():
+                if name not in fields and field.default:
+                    self._assign(instance, {name: field.default(instance)})
         for name, value in attributes.items():
             if slot := self._slots.get(name):
                 slot.__set__(instance, value)
@@ -100,22 +79,40 @@ class Record:
         said = f"holds a {type_name(self.cls)}"
         for name in fields:
             if not self._has_field(name):
-                raise Unknown(f"{said} with the field {name!r:.100}, which its class lacks here")
+                raise VersionMismatch(
+                    f"{said} with the field {name!r:.100}, which its class lacks here"
+                )
         for name, field in self._fields.items():
             if name not in fields and field.keyword and not field.default:
-                raise Unknown(f"{said} without its field {name!r}")
+                raise VersionMismatch(f"{said} without its field {name!r}")
         for name in attributes:
             if name.startswith("__") or not (name in self._slots or self.cls.__dictoffset__):
-                raise Unknown(f"{said} with the attribute {name!r:.100}, which it cannot have here")
+                raise VersionMismatch(
+                    f"{said} with the attribute {name!r:.100}, which it cannot have here"
+                )
 
-    def _declared(self) -> Iterator[tuple[str, Field]]:
+    def _list_fields(self) -> Iterator[tuple[str, Field]]:
         raise NotImplementedError
 
     def _has_field(self, name: str) -> bool:
         return name in self._fields
 
     def _is_attribute(self, name: str) -> bool:
-        return name not in self._fields and not name.startswith("__")
+        return not (name in self._fields or name in self._caches or name.startswith("__"))
+
+    def _is_cache(self, member: Any) -> bool:
+        """Tell whether a class's member is like `cached_property`: it refills a missing value."""
+        is_method = callable(member) or isinstance(member, classmethod)
+        return hasattr(type(member), "__get__") and not (is_method or hasattr(member, "__set__"))
+
+    def _construct_and_undo(self, fields: Values) -> object:
+        saved = [(each, each.copy()) for each in _mutable_containers(fields.values())]
+        try:
+            return self._construct(fields)
+        finally:
+            for container, items in saved:
+                container.clear()
+                (container.extend if type(container) is list else container.update)(items)
 
     def _construct(self, fields: Values) -> object:
         keywords = ((self._fields[name].keyword, value) for name, value in fields.items())
@@ -129,34 +126,40 @@ class Record:
             object.__setattr__(instance, name, value)
 
 
-class DataclassRecord(Record):
+class DataclassLayout(Layout):
     """A dataclass, of the standard library or of pydantic."""
 
-    def _declared(self) -> Iterator[tuple[str, Field]]:
+    def _list_fields(self) -> Iterator[tuple[str, Field]]:
         of_pydantic = getattr(self.cls, "__pydantic_fields__", {})
         for each in dataclasses.fields(self.cls):
             default = _default(each.default, each.default_factory, dataclasses.MISSING)
             if each.name in of_pydantic:
                 default = _pydantic_default(of_pydantic[each.name])
-            yield each.name, Field(each.name if each.init else None, default, each.compare)
+            yield each.name, Field(each.name if each.init else None, default)
 
 
-class AttrsRecord(Record):
+class AttrsLayout(Layout):
     """A class made by attrs."""
 
     _HASH = "_attrs_cached_hash"  # of no use in another process
 
-    def _declared(self) -> Iterator[tuple[str, Field]]:
+    def _list_fields(self) -> Iterator[tuple[str, Field]]:
         from attr import NOTHING
 
         for each in self.cls.__attrs_attrs__:
             factory = getattr(each.default, "factory", NOTHING)
             takes_self = getattr(each.default, "takes_self", False)
             default: Any = factory if takes_self else _default(each.default, factory, NOTHING)
-            yield each.name, Field(each.alias if each.init else None, default, each.eq)
+            yield each.name, Field(each.alias if each.init else None, default)
 
     def _is_attribute(self, name: str) -> bool:
         return name != self._HASH and super()._is_attribute(name)
+
+    def _is_cache(self, member: Any) -> bool:
+        """With slots, attrs turns a `cached_property` into a slot that its `__getattr__` fills."""
+        if isinstance(member, types.MemberDescriptorType):
+            return {"__attrs_attrs__", "__getattr__"} <= vars(member.__objclass__).keys()
+        return super()._is_cache(member)
 
     def _blank(self, fields: Values) -> object:
         instance = super()._blank(fields)
@@ -165,14 +168,14 @@ class AttrsRecord(Record):
         return instance
 
 
-class StructRecord(Record):
+class StructLayout(Layout):
     """A msgspec struct."""
 
     def fields(self, instance: object) -> Values:
         found = super().fields(instance)
         return {name: value for name, value in found.items() if value is not msgspec.UNSET}
 
-    def _declared(self) -> Iterator[tuple[str, Field]]:
+    def _list_fields(self) -> Iterator[tuple[str, Field]]:
         # msgspec.structs.fields would evaluate the annotations, and fail on some.
         defaults = reversed(self.cls.__struct_defaults__)
         by_name = dict(zip(reversed(self.cls.__struct_fields__), defaults, strict=False))
@@ -181,25 +184,18 @@ class StructRecord(Record):
             yield name, Field(name, None if required else operator.attrgetter(name))
 
     def _blank(self, fields: Values) -> object:
-        """A struct can be made only by its constructor, so use that of an inert subclass."""
-        instance = self._inert(**fields)
-        vars(object)["__class__"].__set__(instance, self.cls)
-        return instance
-
-    @functools.cached_property
-    def _inert(self) -> Any:
-        body = {"__post_init__": lambda self: None, "__module__": __name__}
-        return type(self.cls)(f"Inert{self.cls.__name__}", (self.cls,), body)
+        """A struct can be made only by its constructor."""
+        return self._construct_and_undo(fields)
 
     def _assign(self, instance: Any, fields: Values) -> None:
         for name, value in fields.items():
             msgspec.structs.force_setattr(instance, name, value)
 
 
-class NamedTupleRecord(Record):
+class NamedTupleLayout(Layout):
     """A named tuple."""
 
-    def _declared(self) -> Iterator[tuple[str, Field]]:
+    def _list_fields(self) -> Iterator[tuple[str, Field]]:
         for name in self.cls._fields:
             yield name, Field(name, _default(self._defaults.get(name, ...), ..., ...))
 
@@ -215,8 +211,12 @@ class NamedTupleRecord(Record):
         """A tuple cannot be changed."""
 
 
-class PydanticRecord(Record):
+class PydanticLayout(Layout):
     """Bypasses pydantic's validators, serializers and aliases, any of which may change a value."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        self.derived = [*cls.__private_attributes__]
 
     def fields(self, instance: Any) -> Values:
         found = {name: vars(instance)[name] for name in self._fields if name in vars(instance)}
@@ -232,7 +232,7 @@ class PydanticRecord(Record):
         object.__setattr__(instance, "__pydantic_fields_set__", given)
         return instance
 
-    def _declared(self) -> Iterator[tuple[str, Field]]:
+    def _list_fields(self) -> Iterator[tuple[str, Field]]:
         for name, each in self.cls.model_fields.items():
             yield name, Field(name, _pydantic_default(each))
 
@@ -252,16 +252,11 @@ class PydanticRecord(Record):
     def _blank(self, fields: Values) -> object:
         from pydantic_core import PydanticUndefined
 
-        private = {
-            name: default(None)
-            for name, each in self.cls.__private_attributes__.items()
-            if name not in fields
-            and (
-                default := _default(
-                    each.default, each.default_factory or PydanticUndefined, PydanticUndefined
-                )
-            )
-        }
+        private = {}
+        for name, each in self.cls.__private_attributes__.items():
+            factory = each.default_factory or PydanticUndefined
+            if name not in fields and (make := _default(each.default, factory, PydanticUndefined)):
+                private[name] = make(None)
         instance = self.cls.__new__(self.cls)
         instance.__setstate__(
             {
@@ -283,23 +278,6 @@ class PydanticRecord(Record):
                 instance.__pydantic_extra__[name] = value
 
 
-def compares_by_value(value: object) -> bool:
-    """Tell whether a value can be equal to anything but itself."""
-    kind: Any = type(value)
-    return kind.__eq__ is not object.__eq__
-
-
-def stored_hashes(instance: object, attributes: Values) -> list[str]:
-    """Name the attributes that keep an instance's hash, which differs between processes."""
-    names = [name for name in attributes if "hash" in name]
-    with contextlib.suppress(TypeError):  # it is not hashable
-        own = hash(instance) if names else None  # which also fills in a lazy one
-        return [
-            name for name in names if type(kept := getattr(instance, name)) is int and kept == own
-        ]
-    return []
-
-
 def _default(value: object, factory: Any, missing: object) -> Callable[[Any], object] | None:
     if factory is not missing:
         return lambda instance: factory()
@@ -314,20 +292,8 @@ def _pydantic_default(field: Any) -> Callable[[Any], object] | None:
     )
 
 
-def _snapshot(value: Any) -> Any:
-    """Copy the mutable containers, and share what is in them."""
-    if type(value) is list:
-        return [*map(_snapshot, value)]
-    if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
-    return set(value) if type(value) is set else value
-
-
-def _is_intact(value: Any, snapshot: Any) -> bool:
-    if type(value) is not type(snapshot):
-        return False
-    if type(value) is list:
-        return len(value) == len(snapshot) and all(map(_is_intact, value, snapshot))
-    if type(value) is dict:
-        return _is_intact([*value, *value.values()], [*snapshot, *snapshot.values()])
-    return bool(value == snapshot) if type(value) is set else value is snapshot
+def _mutable_containers(values: Iterable[Any]) -> Iterator[Any]:
+    for each in values:
+        if type(each) in (list, dict, set):
+            yield each
+            yield from _mutable_containers(each.values() if type(each) is dict else each)

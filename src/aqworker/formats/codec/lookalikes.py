@@ -82,7 +82,7 @@ def as_base(value: object, wanted: Wanted = lambda cls: True) -> object | None:
     if models.is_secret(type(value)):  # its class is what keeps it from being shown
         return None
     for cls, resembles, convert in _BASES:
-        with contextlib.suppress(Exception):  # then the likeness was only skin-deep
+        with contextlib.suppress(Exception):  # it has the method, but is no such value
             if wanted(cls) and resembles(value):
                 plain = convert(value)
                 if type(plain) is cls and (plain == value or (plain != plain and value != value)):

@@ -10,7 +10,13 @@ import msgspec
 
 from aqworker.formats.codec import instances
 from aqworker.formats.codec.annotations import field_hints
-from aqworker.formats.codec.problems import Unknown, type_name
+from aqworker.formats.codec.problems import VersionMismatch, type_name
+
+_OF_ANOTHER_VERSION = ("missing", "extra_forbidden", "literal_error", "enum", "union_tag_invalid")
+
+
+class ModelMismatch(ValueError):
+    """pydantic has refused a value that another version of the model may take."""
 
 
 class Wrapper(NamedTuple):
@@ -21,28 +27,28 @@ class Wrapper(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def family_of(cls: Any) -> instances.Record | Wrapper | None:
+def family_of(cls: Any) -> instances.Layout | Wrapper | None:
     """Return how to send a class's instances, or None if the class is of no known family."""
     if issubclass(cls, Enum):
         return Wrapper(lambda member: member.value, functools.partial(_member, cls))
     if dataclasses.is_dataclass(cls):
-        return instances.DataclassRecord(cls)
+        return instances.DataclassLayout(cls)
     if issubclass(cls, msgspec.Struct):
-        return instances.StructRecord(cls)
+        return instances.StructLayout(cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return instances.NamedTupleRecord(cls)
+        return instances.NamedTupleLayout(cls)
     if hasattr(cls, "model_construct"):
-        return instances.PydanticRecord(cls)
+        return instances.PydanticLayout(cls)
     if is_pydantic(cls):
         return Wrapper(_dump_pydantic_value, functools.partial(validate_with_pydantic, cls))
-    return instances.AttrsRecord(cls) if hasattr(cls, "__attrs_attrs__") else None
+    return instances.AttrsLayout(cls) if hasattr(cls, "__attrs_attrs__") else None
 
 
 def hints_of(cls: type) -> dict[str, object]:
     """Return the annotations of a class's fields. pydantic has filled in its type variables."""
     of_pydantic = getattr(cls, "model_fields", {})
     filled = {name: field.annotation for name, field in of_pydantic.items()}
-    names = family.names if isinstance(family := family_of(cls), instances.Record) else []
+    names = family.field_names if isinstance(family := family_of(cls), instances.Layout) else []
     complete = {name: hint for name, hint in filled.items() if _is_complete(hint)}
     return {**dict.fromkeys(names, Any), **field_hints(cls), **complete}
 
@@ -71,7 +77,7 @@ def _member(cls: type[Enum], value: object) -> Enum:
     try:
         return cls(value)
     except ValueError:
-        raise Unknown(f"holds a member that {type_name(cls)} lacks here") from None
+        raise VersionMismatch(f"holds a member that {type_name(cls)} lacks here") from None
 
 
 def _dump_pydantic_value(instance: Any) -> object:
@@ -94,7 +100,11 @@ def validate_with_pydantic(cls: type, value: object) -> object:
             str(each) if type(each) is int or repr(each) in schema else "..."
             for each in first["loc"]
         ]
-        raise ValueError(": ".join([*place, first["msg"]])) from None
+        # Only pydantic's own errors have a URL. Some of those quote a validator or the input.
+        is_safe = "url" in first and not first.get("ctx", {}).keys() & {"error", "tag"}
+        said = first["msg"] if is_safe else f"it is not valid ({first['type']})"
+        kind = ModelMismatch if first["type"] in _OF_ANOTHER_VERSION else ValueError
+        raise kind(": ".join([*place, said])) from None
 
 
 @functools.lru_cache(maxsize=1024)

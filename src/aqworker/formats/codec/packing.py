@@ -9,17 +9,17 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from enum import Enum
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from aqworker.formats.codec import lookalikes, models, registry
 from aqworker.formats.codec.classes import Classes, class_name
 from aqworker.formats.codec.containers import FACTORIES, MAPPINGS, SEQUENCES, has_known_factory
 from aqworker.formats.codec.expected import ANY, Contents, Expected
-from aqworker.formats.codec.instances import Record, Values, stored_hashes
-from aqworker.formats.codec.left_out import LeftOut
+from aqworker.formats.codec.instances import Layout, Values
 from aqworker.formats.codec.problems import Oversized, Unfit, raised, type_name
+from aqworker.formats.codec.rehearsal import PackedInstance, Rehearsal
 from aqworker.formats.codec.scalars import SCALARS
-from aqworker.formats.codec.unpacking import STATE, TAG, Unpacker
+from aqworker.formats.codec.unpacking import STATE, TAG
 
 MAX_DEPTH = 100
 
@@ -30,6 +30,13 @@ _SPARE_BYTES: Final = 2**26
 _NO_CLASSES = Classes()
 
 
+class _Found(NamedTuple):
+    """What a value holds besides standard types."""
+
+    classes: set[type]
+    instances: list[PackedInstance]
+
+
 class Packer:
     """Packs the values of one message.
 
@@ -37,7 +44,7 @@ class Packer:
     Without, the reader's annotations are not known, and the reader decides.
     """
 
-    __slots__ = ("_classes", "_max_size", "_structure", "_text", "_trip")
+    __slots__ = ("_classes", "_found", "_max_size", "_structure", "_text")
 
     def __init__(self, classes: Classes | None, max_size: int) -> None:
         self._classes = classes
@@ -45,44 +52,26 @@ class Packer:
         # Together these are a lower bound of the encoded size.
         self._structure = 0
         self._text = 0
-        self._trip: _Trip | None = None
+        self._found: _Found | None = None
 
     def pack(self, value: object, expected: Expected, check: bool = False) -> object:
         """With `check`, a value that does not fit its annotation is refused too."""
-        structure, text = self._structure, self._text
-        self._trip = None
+        self._found = None
         # Packing comes first, because it bounds the size and depth of what the rest walks.
         packed = self._pack(value, expected, 0)
         if self._structure + self._text > self._max_size:
             self._spend(0)
             return packed  # for its size only
-        if self._trip:
-            try:
-                value = self._rehearse(packed, expected)
-            except Unfit:
-                self._structure, self._text = structure, text
-                self._trip = _Trip(construct=False)
-                packed = self._pack(value, expected, 0)
-                value = self._rehearse(packed, expected)
+        if self._found:
+            classes, instances = self._found
+            rehearsal = Rehearsal(self._classes or Classes.only(classes), instances, expected)
+            value = rehearsal.run(value, packed, lambda each: self._comparable(each, expected))
         if check and not expected.fits(value):
             raise expected.misfit(value)
         return packed
 
-    def _rehearse(self, packed: object, expected: Expected) -> object:
-        """Rebuild the value once here, where the sender can still be told of a failure."""
-        trip = self._notes()
-        if trip.reader_decides:
-            return None
-        rebuilt = Unpacker(self._classes or trip.classes).unpack(packed, expected)
-        if trip.may_change:
-            again = Packer(self._classes, 2**62)
-            again._trip = _Trip(trip.construct, trip.left_out.replay())
-            if again._pack(rebuilt, expected, 0) != packed:
-                raise Unfit(
-                    "would not arrive equal, because its class changes it when it is rebuilt. "
-                    "Call aqworker.register_codec for that class"
-                )
-        return rebuilt
+    def _comparable(self, value: object, expected: Expected) -> object:
+        return _ComparisonPacker(self._classes, self._max_size)._pack(value, expected, 0)
 
     def _pack(self, value: Any, expected: Expected, depth: int) -> object:
         kind = type(value)
@@ -168,26 +157,30 @@ class Packer:
 
     def _other(self, value: Any, kind: type, expected: Expected, depth: int) -> object:
         """Send a value as the base type that its annotation names, or else as its own type."""
-        self._notes()
+        found = self._found = self._found or _Found(set(), [])
         codec, family = registry.BY_CLASS.get(kind), models.family_of(kind)
         mentioned = family and (self._classes is None or kind in self._classes)
         as_itself = codec or mentioned or (kind is defaultdict and has_known_factory(value))
-        asked_for = mentioned or (as_itself and expected.names_exactly(kind))
-        if not asked_for and (plain := lookalikes.as_base(value, expected.names)) is not None:
+        asked_for = mentioned or (as_itself and expected.asks_for_exactly(kind))
+        if not asked_for and (plain := lookalikes.as_base(value, expected.asks_for)) is not None:
             return self._pack(plain, expected, depth)
         if codec:
             return _object(
                 kind, {"class": codec.name, "codec": True, "v": self._coded(codec, value, depth)}
             )
         if mentioned and family:
-            return self._instance(value, family, expected.inside(kind), depth)
+            found.classes.add(kind)
+            return self._instance(value, family, expected.inside(kind), depth, found)
         if as_itself:
             return self._container(value, expected.inside(kind), depth)
         if self._classes is None and (plain := lookalikes.as_base(value)) is not None:
-            self._notes().reader_decides = True
-            base = {"class": class_name(kind), "base": type(plain).__name__}
-            return _object(kind, {**base, "v": self._pack(plain, ANY, depth)})
+            return self._lookalike(kind, plain, depth)
         raise Unfit(_refusal(value, expected))
+
+    def _lookalike(self, kind: type, plain: object, depth: int) -> object:
+        """Leave it to the reader's annotation whether the base type will do."""
+        base = {"class": class_name(kind), "base": type(plain).__name__}
+        return _object(kind, {**base, "v": self._pack(plain, ANY, depth)})
 
     def _coded(self, codec: registry.Codec, value: object, depth: int) -> object:
         self._spend(12)
@@ -202,46 +195,35 @@ class Packer:
             raise error.at("<encoded>") from None
 
     def _instance(
-        self, value: Any, family: Record | models.Wrapper, contents: Contents, depth: int
+        self,
+        value: Any,
+        family: Layout | models.Wrapper,
+        contents: Contents,
+        depth: int,
+        found: _Found,
     ) -> object:
         self._spend(12)
-        kind, trip = type(value), self._notes()
-        trip.classes.add(kind)
-        packed: dict[str, object] = {"class": class_name(kind)}
+        data = _object(type(value), {"class": class_name(type(value))})
         if base := _base_name(value):
-            packed["base"] = base
+            data["base"] = base
         if isinstance(family, models.Wrapper):
-            trip.may_change |= not isinstance(value, Enum)
-            return _object(kind, {**packed, "v": self._pack(family.dump(value), ANY, depth)})
-        sent, left_out = self._attributes(value, family, depth)
-        given = family.fields(value)
-        for name in [k for k, v in given.items() if family.is_derived(k, v) and _is_foreign(v)]:
-            left_out[name] = given.pop(name)
-        packed["v"] = fields = self._dict(given, contents, depth, fields=True)
-        trip.left_out.note(value, fields, left_out)
-        if trip.construct or left_out:
-            trip.may_change = True
-        else:
-            packed["init"] = False
-        return _object(kind, {**packed, STATE: sent} if sent else packed)
-
-    def _attributes(self, value: object, record: Record, depth: int) -> tuple[Values, Values]:
-        """Split what is not a field into what can be sent, and what the constructor must set up."""
-        sent: Values = {}
-        left_out: Values = {}
-        attributes = record.attributes(value)
-        for name in stored_hashes(value, attributes) if attributes else ():
-            del attributes[name]
-            left_out[name] = getattr(value, name)
-        for name, attribute in attributes.items():
+            return data | {"v": self._pack(family.dump(value), ANY, depth)}
+        fields = family.fields(value)
+        foreign = [name for name in family.derived if _is_foreign(fields.get(name))]
+        unsendable = {name: fields.pop(name) for name in foreign}
+        data["v"] = self._dict(fields, contents, depth, fields=True)
+        state: Values = {}
+        for name, attribute in sorted(family.attributes(value).items()):
             spent = self._structure, self._text
             try:
-                sent[name] = self._unannotated(attribute, depth + 1)
+                state[name] = self._unannotated(attribute, depth + 1)
             except Unfit:
                 self._structure, self._text = spent
-                if not record.is_cache(name):
-                    left_out[name] = attribute
-        return sent, left_out
+                unsendable[name] = attribute
+        if state:
+            data[STATE] = state
+        found.instances.append(PackedInstance(value, family, data, unsendable))
+        return data
 
     def _unannotated(self, value: object, depth: int) -> object:
         """Pack a value that any reader must be able to rebuild, whatever its annotations."""
@@ -251,11 +233,6 @@ class Packer:
         finally:
             self._classes = classes
 
-    def _notes(self) -> "_Trip":
-        if self._trip is None:
-            self._trip = _Trip()
-        return self._trip
-
     def _spend(self, size: int) -> None:
         """Stop early on a huge or much-shared structure."""
         self._structure += size
@@ -264,21 +241,14 @@ class Packer:
             raise Oversized(self._structure + self._text)
 
 
-class _Trip:
-    """What packing has learnt about a value that is more than standard types."""
+class _ComparisonPacker(Packer):
+    """Packs a look-alike as its base type, which is what a rebuilt copy holds in its place."""
 
-    def __init__(self, construct: bool = True, left_out: LeftOut | None = None) -> None:
-        self.construct = construct
-        """Whether instances are rebuilt by their constructors, even those that need none."""
-        self.left_out = left_out or LeftOut()
-        self.classes = Classes()
-        self.may_change = False
-        """Whether rebuilding runs code that could change the value."""
-        self.reader_decides = False
-        """Whether what arrives depends on annotations that are not known here."""
+    def _lookalike(self, kind: type, plain: object, depth: int) -> object:
+        return self._pack(plain, ANY, depth)
 
 
-def _object(kind: type, packed: dict[str, object]) -> object:
+def _object(kind: type, packed: Values) -> Values:
     # The flag goes before the value, so that a truncated preview still contains it.
     return {TAG: "object", **({"secret": True} if models.is_secret(kind) else {}), **packed}
 
@@ -316,7 +286,10 @@ def _refusal(value: object, expected: Expected) -> str:
             f"{said}, which the task's annotations do not mention, so it could not be rebuilt. "
             "Annotate it, with a class that exists at run time"
         )
-    advice = None if expected.names_exactly(kind) else lookalikes.advice(value)
+    advice = None if expected.asks_for_exactly(kind) else lookalikes.advice(value)
+    if expected.asks_for(kind) and (plain := lookalikes.as_base(value)) is not None:
+        base = type_name(type(plain))
+        advice = f"It equals a {base}, but the annotation asks for {expected}. Make that {base}"
     return (
         f"{said}, which cannot be sent as it is. "
         f"{advice or 'Use plain data, a dataclass, an enum or a model'}. "

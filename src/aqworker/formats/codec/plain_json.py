@@ -7,34 +7,36 @@ import msgspec
 
 from aqworker.formats.codec import hints, models, registry
 from aqworker.formats.codec.classes import Classes
-from aqworker.formats.codec.problems import Unfit, Unknown, type_name
+from aqworker.formats.codec.problems import Unfit, VersionMismatch, type_name
 from aqworker.formats.codec.scalars import SCALARS
 from aqworker.formats.codec.unpacking import decode_with
 
 _QUOTED_VALUE = re.compile(r"(?s)(Invalid (?:enum )?value) .*?( - at `\$[\w.\[\]]*`)?$")
-# How msgspec and pydantic say that a member or a field is unknown or missing.
-_OF_ANOTHER_VERSION = re.compile(
-    r"Invalid (enum )?value|missing required field|unknown field"
-    r"|Field required|Extra inputs|Input should be ['\d]"
-)
+# msgspec has no error codes. This is how it says that a member or a field is unknown or missing.
+_OF_ANOTHER_VERSION = re.compile(r"Invalid (enum )?value|missing required field|unknown field")
 
 
 def convert(value: object, hint: Any, name: str) -> object:
-    """Raises Unknown if another version of the type might take the value, or else Unfit."""
+    """Raises VersionMismatch if another version of the type might take the value, or else Unfit."""
     options = get_args(hint) if get_origin(hint) in hints.UNIONS else ()
-    problems = []
+    problems: list[str] = []
+    mismatches: list[str] = []
     # The options go one at a time first, because msgspec refuses many unions as a whole.
     for option in (*options, hint):
         try:
             return msgspec.convert(value, option, str_keys=True, dec_hook=_convert_custom)
         except msgspec.ValidationError as error:
-            problems.append(_QUOTED_VALUE.sub(r"\1\2", str(error)).replace("`$", f"`{name}"))
+            problem = _QUOTED_VALUE.sub(r"\1\2", str(error)).replace("`$", f"`{name}")
+            of_model = isinstance(error.__cause__, models.ModelMismatch)
+            (mismatches if of_model or _OF_ANOTHER_VERSION.search(problem) else problems).append(
+                problem
+            )
         except (TypeError, NameError, AttributeError, NotImplementedError):
             why = "".join(f", because {each}" for each in Classes([option]).unresolved[:1])
             problems.append(f"{type_name(type(value))} does not convert to it{why}")
     said = f"must be {hints.describe(hint)}"
-    for problem in filter(_OF_ANOTHER_VERSION.search, problems):
-        raise Unknown(f"{said}: {problem}")
+    if mismatches:
+        raise VersionMismatch(f"{said}: {mismatches[0]}")
     raise Unfit(f"{said}: {max(problems, key=len)}")
 
 

@@ -48,7 +48,7 @@ class Unfit(Exception):
         return f"{label}, at {root}{place}, {self}" if place else f"{label} {self}"
 
 
-class Unknown(Unfit):
+class VersionMismatch(Unfit):
     """A message has something that this process lacks, and that another version may have."""
 
 

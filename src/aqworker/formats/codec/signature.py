@@ -14,7 +14,7 @@ from aqworker.formats.codec.annotations import Unresolved, resolved_signature
 from aqworker.formats.codec.classes import Classes
 from aqworker.formats.codec.expected import ANY, Expected, expected
 from aqworker.formats.codec.packing import Packer
-from aqworker.formats.codec.problems import Oversized, Unfit, Unknown
+from aqworker.formats.codec.problems import Oversized, Unfit, VersionMismatch
 from aqworker.formats.codec.unpacking import Unpacker
 from aqworker.formats.message import NO_ARGS, NO_KWARGS, encode
 
@@ -46,7 +46,7 @@ class _Slot(NamedTuple):
 
     def unreadable(self, problem: Unfit) -> InvalidArgument:
         """A reader's errors are stored, so they never show the keys of a dict."""
-        error = UnknownArgument if isinstance(problem, Unknown) else InvalidArgument
+        error = UnknownArgument if isinstance(problem, VersionMismatch) else InvalidArgument
         return error(problem.sentence(self.label, self.name, show_keys=False))
 
 
@@ -175,7 +175,9 @@ class TaskCodec:
             return plain_json.convert(value, slot.hint, slot.name)
         except Unfit as problem:
             misfit = slot.expected.misfit(value)
-            raise slot.unreadable(misfit if isinstance(misfit, Unknown) else problem) from None
+            raise slot.unreadable(
+                misfit if isinstance(misfit, VersionMismatch) else problem
+            ) from None
 
 
 def encode_untyped(

@@ -7,8 +7,8 @@ from aqworker.formats.codec import models, registry
 from aqworker.formats.codec.classes import Classes
 from aqworker.formats.codec.containers import MAPPINGS, SEQUENCES
 from aqworker.formats.codec.expected import ANY, Contents, Expected
-from aqworker.formats.codec.instances import UNSET_FIELDS
-from aqworker.formats.codec.problems import Unfit, Unknown, raised, type_name
+from aqworker.formats.codec.instances import UNSET_FIELDS, Layout, Values
+from aqworker.formats.codec.problems import Unfit, VersionMismatch, raised, type_name
 from aqworker.formats.codec.scalars import SCALARS
 
 TAG = "$"
@@ -32,7 +32,7 @@ class Unpacker:
         self._codecs = codecs
 
     def unpack(self, data: Any, expected: Expected = ANY) -> Any:
-        """Raises Unknown if the data needs something that this process lacks, or else Unfit."""
+        """Raises VersionMismatch if the data needs what this process lacks, or else Unfit."""
         if type(data) is list:
             return self._items(data, expected.inside(list))
         if type(data) is not dict:
@@ -77,7 +77,9 @@ class Unpacker:
         if scalar := _SCALARS.get(tag):
             return scalar.load(self.unpack(value))
         if tag not in _CONTAINERS:
-            raise Unknown(f"holds a {tag!r:.40} value, which this version of aqworker cannot read")
+            raise VersionMismatch(
+                f"holds a {tag!r:.40} value, which this version of aqworker cannot read"
+            )
         kind, container = _CONTAINERS[tag]
         contents = expected.inside(kind)
         if kind in SEQUENCES:
@@ -95,7 +97,7 @@ class Unpacker:
                 plain.pop(UNSET_FIELDS, None)
             return plain
         if data.get("codec"):
-            raise Unknown(
+            raise VersionMismatch(
                 f"holds a {name!r:.200}, for which this process has no codec. "
                 "Import the module that calls register_codec for it"
             )
@@ -106,9 +108,11 @@ class Unpacker:
             return _built(cls, family.load, self.unpack(value))
         if TAG in value:  # a pydantic model can have an extra field of that name
             value = dict(value["v"])
-        fields = self._values(value, expected.inside(cls), fields=True)
-        attributes = self.unpack(data.get(STATE, {}))
-        return _built(cls, family.load, fields, attributes, data.get("init", True))
+        return self._instance(family, self._values(value, expected.inside(cls), fields=True), data)
+
+    def _instance(self, layout: Layout, fields: Values, data: Values) -> object:
+        attributes = self.unpack(data[STATE]) if STATE in data else {}
+        return _built(layout.cls, layout.load, fields, attributes, data.get("init", True))
 
     def _as_base(self, name: str, data: dict[str, Any], expected: Expected) -> object:
         """The class is unknown here, but the value may equal one of the annotated type."""
@@ -116,10 +120,12 @@ class Unpacker:
             value = data["v"]
             if base == "tuple" and TAG not in value:  # the fields of a named tuple
                 value = {TAG: "tuple", "v": [*value.values()]}
-            if expected.names(type(plain := self.unpack(value, expected))):
+            if expected.asks_for(type(plain := self.unpack(value, expected))):
                 return plain
         why = "".join(f", because {each}" for each in expected.unresolved[:1])
-        raise Unknown(f"holds a {name!r:.200}, which the task's annotations do not mention{why}")
+        raise VersionMismatch(
+            f"holds a {name!r:.200}, which the task's annotations do not mention{why}"
+        )
 
 
 def decode_with(codec: registry.Codec, data: object) -> object:
