@@ -126,10 +126,14 @@ async def test_schedules_can_be_skipped_or_chosen(app, harness):
 async def test_the_timeout_bounds_a_whole_advance(app, harness, starts_a_task):
     work = app.task(asyncio.sleep).call(0) if starts_a_task else group()
     app.schedule("pulse", work, every="1s")
-    async with harness.worker():
-        harness.timeout = "200 ms"
-        with pytest.raises(TimeoutError, match=r"'pulse' had ticked .* schedules=False"):
-            await harness.advance("300 days")
+    async with harness.worker(), asyncio.timeout(30):
+        harness.timeout, said = "200 ms", ""
+        while "had ticked" not in said:  # on a busy machine, the time can run out before a tick
+            with pytest.raises(TimeoutError, match="advance took over") as caught:
+                await harness.advance("300 days")
+            said = str(caught.value)
+    assert "'pulse' had ticked" in said
+    assert "schedules=False" in said
 
 
 async def test_the_timeout_bounds_the_start_of_the_worker(app, harness):
@@ -148,6 +152,17 @@ async def test_another_services_task_is_left_waiting_however_far_the_clock_moves
     job = await app.send("billing.charge")
     await harness.advance("3 days")
     assert (await job.status()).state == "PENDING"
+
+
+async def test_a_job_with_arguments_that_its_task_does_not_take_fails_the_drain(app, harness):
+    @app.task(name="ship")
+    async def ship(order: Order) -> None: ...
+
+    foreign = await app.send("billing.charge")
+    job = await app.task(lambda: {"id": 1}, name="find").call().then(ship).enqueue()
+    with pytest.raises(TaskFailed, match="missing required field `number`"):
+        await harness.drain()
+    assert [(await each.status()).state for each in (job, foreign)] == ["FAILURE", "PENDING"]
 
 
 async def test_a_job_under_an_alias_is_listed_and_run_as_its_tasks(app, harness):

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from aqworker.config import units
 from aqworker.config.urls import Url
 from aqworker.drivers.sqlite.connection.file import SqliteFile
 from aqworker.errors import InvalidArgument
@@ -92,6 +95,28 @@ class EnqueuedReader:
                 return float(due)
             with self._file.writing() as db:
                 db.execute("UPDATE messages SET due = ? WHERE id = ?", [math.inf, id])
+
+    def end_grace(self) -> bool:
+        """Hand back, with no grace left, the jobs whose arguments the worker did not know.
+
+        Such a job waits for a newer worker, and none can come in a test. Tell whether any did.
+        """
+        query = """
+            SELECT id, body FROM messages
+            WHERE owner IS NULL AND instr(body, CAST('"deferred":' AS BLOB))
+        """
+        with self._file.reading() as db:
+            put_off = [(id, message.decode(body)) for id, body in db.execute(query)]
+        changes = [
+            (message.encode(replace(each, deferred=units.LONGEST)), id)
+            for id, each in put_off
+            if 0 < each.deferred < units.LONGEST and self._find_task(each.task)
+        ]
+        if changes:
+            update = "UPDATE messages SET body = ?, due = 0 WHERE id = ? AND owner IS NULL"
+            with self._file.writing() as db:
+                db.executemany(update, changes)
+        return bool(changes)
 
     def skip(self, seconds: float) -> None:
         """Tell the file that the clock has jumped."""

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -148,7 +148,7 @@ class Harness:
         else:
             end = now + read("by", units.seconds, by)
         ticks = UpcomingTicks(self.app.schedules, schedules, now)
-        async with self._working("advance", ticks.advice) as worker:
+        async with self._working("advance", ticks) as worker:
             await self._until_idle(worker)
             while (moment := min(ticks.next_time, self._reader.next_due())) <= end:
                 self._travel_to(moment)
@@ -182,13 +182,15 @@ class Harness:
             yield worker
 
     @contextlib.asynccontextmanager
-    async def _working(self, call: str, advice: Callable[[], str] = str) -> AsyncIterator["Worker"]:
+    async def _working(
+        self, call: str, ticks: UpcomingTicks | None = None
+    ) -> AsyncIterator["Worker"]:
         # The worker stops only after the time limit has ended, so the error can name what runs.
-        async with contextlib.AsyncExitStack() as stack, self._in_time(call, advice):
+        async with contextlib.AsyncExitStack() as stack, self._in_time(call, ticks):
             yield await self._ensure_worker(stack)
 
     @contextlib.asynccontextmanager
-    async def _in_time(self, call: str, advice: Callable[[], str] = str) -> AsyncIterator[None]:
+    async def _in_time(self, call: str, ticks: UpcomingTicks | None = None) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(self.timeout) as limit:
                 yield
@@ -200,8 +202,9 @@ class Harness:
             else:
                 running = ", ".join(map(str, self._worker.parts.held_runs.running()))
                 state = f"Running: {running or 'none just now'}"
+            advice = ticks.advice() if ticks else ""
             raise TimeoutError(
-                f"{call} took over {self.timeout:g} s, which is harness.timeout. {advice()}{state}"
+                f"{call} took over {self.timeout:g} s, which is harness.timeout. {advice}{state}"
             ) from None
 
     async def _ensure_worker(self, stack: contextlib.AsyncExitStack) -> "Worker":
@@ -240,14 +243,15 @@ class Harness:
         held_runs, broker = worker.parts.held_runs, worker.parts.queue_consumers.broker
         for looks in itertools.count():
             remaining = self._reader.remaining()
-            if not remaining.busy and not held_runs.running():
+            if not (remaining.busy or held_runs.running() or self._reader.end_grace()):
                 break
             if worker.stopping:
                 return await worker.wait()
             await worker.parts.loader.add_queues(remaining.queues)
             if looks >= _QUICK_LOOKS:
                 await asyncio.sleep(_POLL)
-            # With any request, the worker's connection notices changes without awaiting its poll.
+            # SQLite's connection looks for new messages after each request. This request does
+            # nothing else, and saves waiting for the next poll.
             await broker.connect()
         await worker.parts.settler.flush()
         return await asyncio.sleep(0)  # or ticks that start no task could outlast the timeout
