@@ -125,3 +125,23 @@ def test_a_name_counts_in_any_case_and_capitals_win(monkeypatch):
     monkeypatch.setenv("aqworker_dashboard_token", "#sesame")
     assert App().conf.namespace == "upper"
     assert environment.variable("DASHBOARD_TOKEN") == "#sesame"
+
+
+def test_a_comment_ends_with_its_line(read):
+    assert read("task_queues", "# ours\na # it's first\nb #\nc #last") == tuple(map(Queue, "abc"))
+
+
+def test_no_comment_is_taken_off_a_token(monkeypatch):
+    monkeypatch.setenv("AQWORKER_DASHBOARD_TOKEN", "abc #def0123456789abcdef")
+    assert environment.variable("DASHBOARD_TOKEN") == "abc #def0123456789abcdef"
+
+
+def test_brackets_are_dropped_only_if_they_enclose_the_whole_list(read):
+    assert read("task_routes", "[ab]*=q[1]") == {"[ab]*": Route("q[1]")}
+    assert read("task_routes", "[[ab]*=q[1]]") == {"[ab]*": Route("q[1]")}
+
+
+@pytest.mark.parametrize("text", ["--5", "-+5", "+-5", "- -5s"])
+def test_a_duration_has_at_most_one_sign(read, text):
+    with pytest.raises(ImproperlyConfigured, match="must be a duration"):
+        read("result_expires", text)

@@ -85,7 +85,9 @@ class _Field(NamedTuple):
         ]
         step = int(parts["step"] or 1)
         period = 7 if self is _WEEKDAY else len(cycle)
-        if not 0 < step <= (len(span) if parts["end"] else period):
+        # `5/60` is even, as it comes once in each period. `30/45` would be hourly as well.
+        is_even = step == period and not parts["end"]
+        if not (0 < step <= (len(span) if parts["end"] else max(len(span) - 1, 1)) or is_even):
             instead = f"every='{step}{self.unit}'" if step and self.unit else "every="
             raise self.bad(
                 term,
@@ -156,7 +158,8 @@ def _words(text: str) -> list[str]:
     if nickname := _NICKNAMES.get(f"@{first.lower().removeprefix('@')}"):
         words = nickname.split()
     elif first.startswith("@"):
-        hint = ". To run code when a worker starts, use a resource" * (first.lower() == "@reboot")
+        is_reboot = first.lower() == "@reboot"
+        hint = ". To run code when a worker starts, use a resource" if is_reboot else ""
         raise ValueError(f"cannot be {first!r}: the names are {', '.join(_NICKNAMES)}{hint}")
     else:
         words, rest = [first, *rest[:4]], rest[4:]
@@ -231,8 +234,11 @@ def _plain(text: str, field: _Field) -> str:
 
 def _check_days(day: str, weekday: str) -> None:
     """Cron runs when either day field matches. With a week of days, people always mean both."""
-    week = re.fullmatch(r"(\d+)-(\d+)", day.partition(",")[0])
-    if week and int(week[2]) - int(week[1]) == 6 and not weekday.startswith("*"):
+    if day.startswith("*") or weekday.startswith("*"):
+        return
+    days = {int(each) for each in _plain(day, _DAY).split(",") if each.isdecimal()}
+    starts = [each for each in days if each - 1 not in days]
+    if any(days.issuperset(range(each, each + 7)) and each + 7 not in days for each in starts):
         raise ValueError(
             f"cron would run on the days {day} and also on every {weekday}. For the first Monday "
             "of a month write * and MON#1 in the day fields, and for the last Friday * and FRIL"

@@ -17,12 +17,12 @@ _SERVICE_LINK = re.compile(
     r"|port=(tcp|udp|sctp)://.*"  # a setting's port is a bare number
     r")"
 )
-_BEFORE_COMMENT = re.compile(
+_QUOTED_OR_COMMENT = re.compile(
     r"""
-    ((?:"[^"]*" | '[^']*' | [^"'])*?) (?:\s | ^(?=\#\s)) \#
-    (?: \s.* | [^@]* )  # or else it is the rest of a URL's password
+    ("[^"]*" | '[^']*' | ["'](?s:.*))
+    | (?:(?<=\s) | ^(?=\#\s)) \# (?: [^\S\n].* | [^@\n]*$ )  # or it is in a URL's password
     """,
-    re.VERBOSE | re.DOTALL,
+    re.VERBOSE | re.MULTILINE,
 )
 _PLACEHOLDER = re.compile(
     r"""
@@ -61,12 +61,14 @@ class Variable(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
+        """Whether it holds nothing but spaces, quotes and a comment."""
         return not unquoted(self._uncommented)
 
     @property
     def _uncommented(self) -> str:
-        match = _BEFORE_COMMENT.fullmatch(self.raw)
-        return (match[1] if match else self.raw).strip()
+        if self.name.upper().endswith("_TOKEN"):  # to cut it short would leave a weak one
+            return self.raw.strip()
+        return _QUOTED_OR_COMMENT.sub(r"\1", self.raw).strip()
 
 
 def variable(name: str) -> str | None:

@@ -5,6 +5,7 @@ A ValueError from here holds the end of a sentence that starts with the value's 
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -43,8 +44,16 @@ def literal(text: str) -> object:
 
 def split(text: str) -> list[str]:
     """Split at commas and line breaks. `[a, b]` is what a shell leaves of a JSON list."""
-    inner = text[1:-1] if text[:1] + text[-1:] in _BRACKETS else text
+    inner = text[1:-1] if _is_one_bracket(text) else text
     return [part.strip() for part in re.split(r"[,\n]", inner) if part.strip()]
+
+
+def _is_one_bracket(text: str) -> bool:
+    """In `[ab]*=q[1]`, the first bracket closes before the end."""
+    if (pair := text[:1] + text[-1:]) not in _BRACKETS:
+        return False
+    depths = itertools.accumulate((each == pair[0]) - (each == pair[1]) for each in text[:-1])
+    return 0 not in depths
 
 
 def listed_name(part: str) -> str:

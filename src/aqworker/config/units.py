@@ -176,6 +176,8 @@ def _signed_seconds(value: object) -> float:
     if len(text := unquoted(value)) > 200:
         return math.nan
     sign, text = (-1, text[1:]) if text.startswith("-") else (1, text.removeprefix("+"))
+    if text.lstrip().startswith(("-", "+")):
+        return math.nan
     for pattern, problem in _AMBIGUOUS_DURATIONS.items():
         if re.search(pattern, text):
             raise ValueError(f"must be a duration, and {value!r} {problem}")
