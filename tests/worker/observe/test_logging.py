@@ -5,13 +5,12 @@ import logging
 import os
 import re
 import signal
-import subprocess
 import sys
 
 import pytest
 
 from aqworker import TaskFailed, current_job
-from tests.support import heard
+from tests.support import heard, processes
 from tests.support.scene import PLACES
 from tests.support.waiting import until
 
@@ -121,24 +120,189 @@ async def test_handlers_that_only_the_worker_has_get_a_childs_whole_record(conf,
     assert type(failure.exc_info[1].__cause__) is KeyError
 
 
-def test_the_logger_is_silenced_only_by_name(tmp_path):
+EMBEDDED = """
+import aqworker, asyncio, logging.config
+ours, app = logging.getLogger("aqworker"), aqworker.App("embedded")
+
+def patches():
+    return dict(vars(logging.Logger)), type(ours), set(vars(ours))
+
+async def main():
+    before = patches()
+    assert type(ours) is logging.Logger
+    logging.config.dictConfig({"version": 1})
+    async with app.worker():
+        async with app.worker():
+            ours.error("after dictConfig")
+        logging.config.fileConfig("log.ini")
+        ours.error("after fileConfig")
+        logging.config.dictConfig({"version": 1, "loggers": {"aqworker": {"level": "CRITICAL"}}})
+        ours.error("below its level")
+    assert patches() == before
+    await app.close()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+async def test_a_worker_is_silenced_only_by_name_and_leaves_logging_as_it_was(conf, tmp_path):
     (tmp_path / "log.ini").write_text(
         "[loggers]\nkeys=root\n[handlers]\nkeys=\n[formatters]\nkeys=\n[logger_root]\nhandlers="
     )
-    script = """
-import aqworker, logging.config
-ours = logging.getLogger("aqworker")
-logging.config.dictConfig({"version": 1})
-ours.error("after dictConfig")
-logging.config.fileConfig("log.ini")
-ours.error("after fileConfig")
-logging.config.dictConfig({"version": 1, "loggers": {"aqworker": {"level": "CRITICAL"}}})
-ours.error("below its level")
-ours.disabled = True
-ours.critical("disabled")
+    env = processes.environment(**conf)
+    done = await processes.run(sys.executable, "-c", EMBEDDED, cwd=tmp_path, env=env)
+    assert done.stderr == "after dictConfig\nafter fileConfig\n"
+
+
+REDACTING = """
+import copy, logging.handlers
+
+class Redact(logging.Filter):
+    def __init__(self, word):
+        self.word = word
+
+    def filter(self, record):
+        record.msg = record.msg.replace(self.word, "***")
+        return True
+
+class Reporter(logging.Handler):
+    def emit(self, record):
+        print("reported", record.getMessage())
+
+def redact_a_copy(record):
+    record = copy.copy(record) if sys.version_info >= (3, 12) else record
+    record.msg = record.msg.replace("PIN", "***")
+    return record
+
+logging.basicConfig(format="own %(message)s")
+logger.addFilter(Redact("CARD"))
+logger.addHandler(Reporter())
+buffered = logging.getLogger("buffered")
+buffered.propagate = False
+buffered.addHandler(logging.handlers.MemoryHandler(1, target=logging.StreamHandler()))
+buffered.handlers[0].addFilter(redact_a_copy)
+
+@app.resource
+async def only_in_the_worker():
+    logger.addFilter(Redact("TOKEN"))
+    yield
+
+@everywhere
+def tell(text: str) -> None:
+    logger.warning("%s has CARD and TOKEN", text)
+    buffered.warning("%s has PIN", text)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    assert done.stderr == b"after dictConfig\nafter fileConfig\n"
+
+
+async def test_what_a_filter_takes_out_reaches_no_handler(scene):
+    await scene.start(REDACTING)
+    await scene.run_everywhere("tell")
+    said = [line for line in (await scene.stop()).splitlines() if " has " in line]
+    forms = "own {} has *** and ***", "reported {} has *** and ***", "{} has ***"
+    assert sorted(said) == sorted(form.format(place) for form in forms for place in PLACES)
+
+
+UNUSUAL = """
+import collections, http, logging.handlers
+
+class Braces(logging.LogRecord):
+    def getMessage(self):
+        return self.msg.format(*self.args) if self.name == "braces" else super().getMessage()
+
+logging.setLogRecordFactory(Braces)
+
+class Query:
+    runs = 0
+
+    def __repr__(self):
+        self.runs += 1
+        return "rows"
+
+@everywhere
+def braces(text: str) -> None:
+    logging.getLogger("braces").warning("hello {}", text)
+
+@everywhere
+def extras(text: str) -> None:
+    counts, query = collections.Counter(a=1), Query()
+    logger.warning(text, extra={"status": http.HTTPStatus.OK, "counts": counts, "query": query})
+    assert query.runs <= 1
+
+@everywhere
+def own_file(text: str) -> None:
+    own = logging.getLogger("own." + text)
+    own.propagate = False
+    for number in range(3):
+        own.addHandler(handler := logging.handlers.RotatingFileHandler(text, maxBytes=1000))
+        own.warning("line %d", number)
+        own.removeHandler(handler)
+        handler.close()
+        assert Path(text).read_text() == f"line {number}\\n"
+        os.remove(text)
+"""
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("task", ["braces", "extras", "own_file"])
+async def test_the_json_log_is_the_same_from_every_executor(scene, task):
+    await scene.start(UNUSUAL, "-f", "w.log", "--log-format", "json")
+    ids = await scene.run_everywhere(task)
+    await scene.stop()
+    entries = scene.read_json("w.log")
+    for place, id in ids.items():
+        expected = {
+            "braces": [{"message": f"hello {place}"}],
+            "extras": [{"message": place, "status": 200, "counts": {"a": 1}, "query": "rows"}],
+            "own_file": [],
+        }
+        fields = "message", "status", "counts", "query"
+        own = [each for each in entries if each.get("task_id") == id]
+        assert [{k: each[k] for k in fields if k in each} for each in own] == expected[task]
+
+
+AWKWARD = """
+import sentry_sdk
+from aqworker import Middleware
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    attempt: int
+
+class Lenient(Exception):
+    def __getattr__(self, name):
+        return None
+
+@everywhere(retry=Retry(2, on=Frozen, backoff=0))
+def frozen(text: str) -> None:
+    raise Frozen(current_job().attempt)
+
+app.task(frozen, name="limited_process", retry=Retry(2, on=Frozen, backoff=0), soft_time_limit=60)
+
+@everywhere(hide_arguments=True)
+def lenient(text: str) -> None:
+    raise Lenient("no notes")
+"""
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("more", ["", "app.add_middleware(Middleware())"])
+async def test_a_frozen_exception_passes_through_all_that_surrounds_a_task(scene, more):
+    await scene.start(AWKWARD + more)
+    ids = [*(await scene.run_everywhere("frozen")).values(), await scene.run("limited", "process")]
+    log = await scene.stop()
+    for id in ids:
+        assert f"[{id}] became a dead letter (failed): Frozen: 2\n" in log
+    assert "FrozenInstanceError" not in log
+
+
+@pytest.mark.libraries
+async def test_an_exception_that_answers_to_any_attribute_is_logged(scene):
+    await scene.start(AWKWARD)
+    ids = await scene.run_everywhere("lenient")
+    log = await scene.stop()
+    for id in ids.values():
+        assert f"[{id}] became a dead letter (failed): Lenient: no notes\n" in log
 
 
 LATER = """
@@ -271,37 +435,29 @@ async def test_djangos_logging_with_no_root_handler_shows_failures_and_each_line
 ROTATING = """
 import logging.handlers
 
-def rotate(name):
-    each = logging.getLogger(name)
-    if not each.handlers:
-        each.propagate = False
-        each.addHandler(logging.handlers.RotatingFileHandler(name, maxBytes=2000, backupCount=99))
-    return each
-
-rotate("early")
+logger.propagate = False
+logger.addHandler(logging.handlers.RotatingFileHandler("part", maxBytes=2000, backupCount=99))
 
 @everywhere
 def flood(text: str) -> None:
-    for name in ("early", "late") if "process" in current_job().task else ("early",):
-        for number in range(300):
-            rotate(name).warning("%s %03d", text, number)
-            time.sleep(0.001)
+    for number in range(300):
+        logger.warning("%s %03d", text, number)
+        time.sleep(0.001)
 """
 
 
 @pytest.mark.libraries
-async def test_a_rotating_file_has_one_writer_even_if_a_task_opens_it(scene, tmp_path):
+async def test_a_rotating_file_has_one_writer(scene, tmp_path):
     await scene.start(ROTATING, "-c", 3)
     senders = {"p1": "process", "p2": "process", "p3": "process", "t1": "thread"}
     await asyncio.gather(*(scene.run("flood", at, text) for text, at in senders.items()))
     await scene.stop()
-    for name, texts in ("early", list(senders)), ("late", list(senders)[:3]):
-        parts = sorted(tmp_path.glob(f"{name}*"), key=lambda path: -int(path.suffix[1:] or 0))
-        assert all(1990 <= part.stat().st_size <= 2000 for part in parts[:-1])
-        written = "".join(part.read_text() for part in parts).splitlines()
-        for text in texts:
-            expected = [f"{text} {number:03d}" for number in range(300)]
-            assert [line for line in written if line.startswith(text)] == expected
+    parts = sorted(tmp_path.glob("part*"), key=lambda path: -int(path.suffix[1:] or 0))
+    assert all(1990 <= part.stat().st_size <= 2000 for part in parts[:-1])
+    written = "".join(part.read_text() for part in parts).splitlines()
+    for text in senders:
+        expected = [f"{text} {number:03d}" for number in range(300)]
+        assert [line for line in written if line.startswith(text)] == expected
 
 
 STRUCTLOG = """

@@ -1,16 +1,14 @@
 """What the real Sentry SDK sends, with no set-up that is particular to aqworker."""
 
 import asyncio
-import gzip
 import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support import processes
 from tests.support.scene import PLACES
+from tests.support.sentry import sentry_server
 from tests.support.waiting import until_letters
 
 pytestmark = [pytest.mark.libraries, pytest.mark.on("redis")]
@@ -60,35 +58,12 @@ def reject(text: str) -> None:
 """
 
 
-class Events(list):
-    def of(self, id):
-        return [event for event in self if event.get("extra", {}).get("task_id") == id]
-
-
 @pytest.fixture
 def events(monkeypatch):
-    """The events that reach a server which stands in for Sentry's."""
-    events = Events()
-
-    class Ingest(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            _, *items = gzip.decompress(body).splitlines()
-            for header, item in zip(items[::2], items[1::2], strict=True):
-                if json.loads(header)["type"] == "event":
-                    events.append(json.loads(item))
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Ingest) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        monkeypatch.setenv("DSN", f"http://key@127.0.0.1:{server.server_port}/1")
+    with sentry_server() as (dsn, events):
+        monkeypatch.setenv("DSN", dsn)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield events
-        server.shutdown()
 
 
 def chain(event):
