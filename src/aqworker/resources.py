@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import traceback
 from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Iterator
 from contextvars import ContextVar
@@ -11,7 +12,8 @@ from aqworker.config import callables, names
 from aqworker.config.origins import Origin
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats.records import Failure
-from aqworker.runtime.log import logger
+
+logger = logging.getLogger("aqworker")
 
 T = TypeVar("T")
 Where = Literal["worker", "pool"]

@@ -66,6 +66,12 @@ class ErrorCopy(NamedTuple):
             BaseException.__setattr__(error, name, value)  # a frozen dataclass would refuse
         return error
 
+    def texts(self) -> Iterator[str]:
+        """Yield the text and the notes of the exception, and of each that is linked to it."""
+        yield from (self.text, *self.notes)
+        for other in filter(None, (self.cause, self.context, *self.members)):
+            yield from other.texts()
+
     def _instance(self) -> BaseException:
         """Use the real class if its text comes out right, and otherwise one of the same name."""
         members = [each.rebuild() for each in self.members]
@@ -110,6 +116,7 @@ def copy_error(error: BaseException, scrub: Callable[[str], str] | None = None) 
             members = [each for member in error.exceptions if (each := linked(member, depth + 1))]
         elif not scrub and all(type(each) in (str, int, float) for each in error.args):
             args = error.args
+        notes = getattr(error, "__notes__", None)
         frames = [
             _Frame(
                 str(frame.f_globals.get("__name__")),
@@ -124,7 +131,7 @@ def copy_error(error: BaseException, scrub: Callable[[str], str] | None = None) 
             type(error).__qualname__,
             text,
             args,
-            [clean(text_of(note)) for note in getattr(error, "__notes__", ())],
+            [clean(text_of(note)) for note in notes] if isinstance(notes, list) else [],
             frames,
             linked(error.__cause__, depth + 1),
             None if error.__suppress_context__ else linked(error.__context__, depth + 1),

@@ -15,6 +15,7 @@ from aqworker.formats.message import Message
 from aqworker.formats.previews import HIDDEN
 from aqworker.formats.records import Failure
 from aqworker.middleware.base import Enqueueing, Middleware, NewJob
+from aqworker.runtime import blocks
 
 logger = logging.getLogger("aqworker")
 
@@ -59,7 +60,7 @@ class Stack:
     def new_job(self, message: Message, queue: str) -> NewJob:
         return NewJob(message, queue, self._find_task(message.task))
 
-    @contextlib.contextmanager
+    @blocks.contextmanager
     def around_enqueue(self, enqueueing: Enqueueing) -> Iterator[None]:
         with contextlib.ExitStack() as nest:
             for layer in self.layers:
@@ -73,7 +74,7 @@ class Stack:
                     ) from error
             yield
 
-    @contextlib.contextmanager
+    @blocks.contextmanager
     def around_run(self, job: CurrentJob) -> Iterator[Returns]:
         result: list[object] = []
         with contextlib.ExitStack() as nest:
@@ -82,7 +83,7 @@ class Stack:
             yield result.append
 
 
-@contextlib.contextmanager
+@blocks.contextmanager
 def _contained(
     hook: Callable[[T], Iterator[None]],
     subject: T,
@@ -100,9 +101,7 @@ def _contained(
         except may_raise:
             raise
         except Exception as own:
-            # A generator turns a StopIteration that passes through it into a RuntimeError.
-            passed_on = own.__cause__ if isinstance(value, StopIteration) else own
-            if passed_on is not value:
+            if not blocks.is_passed_on(own, value):
                 jobs = subject.jobs if isinstance(subject, Enqueueing) else [subject]
                 hidden = any(job._is_hidden for job in jobs)
                 shown = copy_error(own, scrub=lambda _: HIDDEN).rebuild() if hidden else own
@@ -117,9 +116,7 @@ def _contained(
     try:
         yield
     except BaseException as error:
-        traceback = error.__traceback__
         finish(steps.throw, error)
-        error.__traceback__ = traceback
         raise
     finish(steps.send, result[0] if result else None)
 

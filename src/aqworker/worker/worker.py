@@ -135,9 +135,9 @@ class Worker:
             raise
 
     async def _serve(self, started: asyncio.Future[None]) -> None:
-        log_routing.install()
         leave_deferred_blocks()  # or one around the worker would hold what its tasks enqueue
         async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.enter_context(log_routing.for_tasks)
             self.running.add(self)
             cleanup.callback(self.running.discard, self)
             cleanup.enter_context(self.app.conf._held_by("a worker"))

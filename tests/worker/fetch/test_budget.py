@@ -8,7 +8,6 @@ import logging
 import pytest
 
 from aqworker.drivers.broker import ACK, Budget
-from aqworker.runtime.log import logger
 from aqworker.worker.run.runs import Run
 from tests.support.drivers import LANE, bodies, consuming, publish, take
 from tests.support.marks import EVERY_BROKER
@@ -130,6 +129,7 @@ async def test_results_that_wait_for_the_store_count_against_the_budget(app, mon
 @pytest.mark.parametrize("executor", ["loop", "thread"])
 async def test_a_finished_task_is_freed_without_the_garbage_collector(app, executor, monkeypatch):
     # pytest keeps every log record, and a failure's record has the exception and its frames.
+    logger = logging.getLogger("aqworker")
     monkeypatch.setattr(logger, "propagate", False)
     monkeypatch.setattr(logger, "handlers", [logging.StreamHandler(io.StringIO())])
 

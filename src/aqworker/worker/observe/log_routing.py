@@ -4,8 +4,10 @@ An app may configure logging at any time, and that discards handlers and their f
 must outlast it is not kept among them: it is applied to each record, in `Logger.handle`.
 """
 
+import contextlib
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -31,8 +33,8 @@ class OwnLog:
     def handlers(self, logger: logging.Logger, level: int) -> list[logging.Handler]:
         """Return the app's handlers and perhaps the worker's, but only one for the console."""
         apps = [each for each in usual_handlers(logger) if each is not self.handler]
-        consoles = [each for each in apps if is_console(each)]
-        reaches_root = logging.root in lineage(logger)
+        consoles = [each for each in apps if _is_console(each)]
+        reaches_root = logging.root in _lineage(logger)
         if self.replaces_console and (reaches_root or consoles or not apps):
             return [*(each for each in apps if each not in consoles), self.handler]
         on_root = self.handler in logging.root.handlers or not logging.root.handlers
@@ -42,12 +44,30 @@ class OwnLog:
         return apps
 
 
-class _Dispatcher:
+class _Patches:
+    """Applied while any block lasts, since a program may run several workers at once."""
+
     def __init__(self) -> None:
         self.route: Route | None = None
-        self.is_installed = False
+        self._blocks = 0
+        self._lock = threading.Lock()
+        self._undo = contextlib.ExitStack()
 
-    def install(self) -> None:
+    def __enter__(self) -> None:
+        with self._lock:
+            self._blocks += 1
+            if self._blocks == 1:
+                self._wrap_handle()
+                keep_enabled(ours := logging.getLogger("aqworker"))
+                self._undo.callback(delattr, ours, "isEnabledFor")
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if self._blocks == 0:
+                self._undo.close()
+
+    def _wrap_handle(self) -> None:
         usual = logging.Logger.handle
 
         def handle(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -57,22 +77,32 @@ class _Dispatcher:
             usual(logger, record)
 
         logging.Logger.handle = handle  # type: ignore[method-assign, assignment]
-        self.is_installed = True
+        self._undo.callback(setattr, logging.Logger, "handle", usual)
 
 
-_dispatcher = _Dispatcher()
+for_tasks = _Patches()
+"""Within this block every record names its job, and the `aqworker` logger cannot be disabled."""
 
 
-def install(route: Route | None = None) -> None:
-    """From now on every record names its job, and takes `route` if one is given."""
-    if not _dispatcher.is_installed:
-        _dispatcher.install()
-    _dispatcher.route = route or _dispatcher.route
+def take_over(route: Route) -> None:
+    """In a process that is aqworker's own, stay in `for_tasks`, and send each record by a route."""
+    for_tasks.__enter__()
+    for_tasks.route = route
 
 
 def own_log() -> OwnLog | None:
     """Return the worker's own log. A worker that is embedded in a program has none."""
-    return _dispatcher.route if isinstance(_dispatcher.route, OwnLog) else None
+    return for_tasks.route if isinstance(for_tasks.route, OwnLog) else None
+
+
+def keep_enabled(logger: logging.Logger) -> None:
+    """Exempt a logger from `dictConfig` and `fileConfig`, which disable all they do not name."""
+
+    def is_enabled_for(level: int) -> bool:
+        logger.disabled = False
+        return type(logger).isEnabledFor(logger, level)
+
+    vars(logger)["isEnabledFor"] = is_enabled_for
 
 
 def stamp_with_job(record: logging.LogRecord) -> None:
@@ -89,7 +119,7 @@ def with_handlers(logger: logging.Logger, handlers: list[logging.Handler]) -> lo
     return stand_in
 
 
-def lineage(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+def _lineage(logger: logging.Logger | None) -> Iterator[logging.Logger]:
     """Yield a logger, and each that its records propagate to."""
     while logger is not None:
         yield logger
@@ -98,7 +128,7 @@ def lineage(logger: logging.Logger | None) -> Iterator[logging.Logger]:
 
 def usual_handlers(logger: logging.Logger) -> list[logging.Handler]:
     """Return the handlers to which Python would offer this logger's records."""
-    return [handler for each in lineage(logger) for handler in each.handlers]
+    return [handler for each in _lineage(logger) for handler in each.handlers]
 
 
 def all_loggers() -> list[logging.Logger]:
@@ -107,7 +137,7 @@ def all_loggers() -> list[logging.Logger]:
     return [each for each in known if isinstance(each, logging.Logger)]
 
 
-def is_console(handler: logging.Handler) -> bool:
+def _is_console(handler: logging.Handler) -> bool:
     """Return whether a handler writes to standard output or standard error."""
     streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
     return isinstance(handler, logging.StreamHandler) and handler.stream in streams

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from aqworker.config import names
 from aqworker.errors import ImproperlyConfigured
-from aqworker.runtime.log import keep_enabled, logger
 from aqworker.worker.node import expand_path
-from aqworker.worker.observe import log_routing
-from aqworker.worker.observe.log_routing import stamp_with_job
+from aqworker.worker.observe.log_routing import OwnLog, keep_enabled, stamp_with_job, take_over
+
+logger = logging.getLogger("aqworker")
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -108,7 +108,7 @@ def set_up(level: str | None, form: str, logfile: str | None, node: str) -> LogT
     handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())
     if not logging.root.handlers:  # or the first `logging.info` would add one of its own
         logging.root.addHandler(handler)
-    log_routing.install(log_routing.OwnLog(handler, replaces_console=bool(file) or form == "json"))
+    take_over(OwnLog(handler, replaces_console=bool(file) or form == "json"))
     return LogTarget(handler, file.path if file else None)
 
 

@@ -176,7 +176,7 @@ class Child(asyncio.Protocol):
     def _take_note(self, note: protocol.Note) -> None:
         if isinstance(note, protocol.LogNote):
             receiver.receive(note, self.index, self.jobs)
-        elif isinstance(note, protocol.StillWanted):
+        elif isinstance(note, protocol.FinalFailureNote):
             self.tell(b"")  # which a child that has been signalled or dismissed never gets
         elif self.on_note is not None:
             self.on_note(note)

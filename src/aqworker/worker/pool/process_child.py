@@ -15,8 +15,8 @@ from aqworker.context import CurrentJob, running_job
 from aqworker.errors import SoftTimeLimitExceeded
 from aqworker.formats import message
 from aqworker.formats.records import Progress
-from aqworker.runtime import green
-from aqworker.worker.pool import last_words, protocol
+from aqworker.runtime import blocks, green
+from aqworker.worker.pool import final_failure, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.log_relay.sender import LogSender
@@ -72,9 +72,9 @@ class _Child:
         self._progress = ProgressSender(self._send_note)
 
     def serve(self, requests: Iterator[bytes]) -> None:
-        def is_wanted() -> bool:
+        def still_counts() -> bool:
             """An exception may be only the task's answer to the signal that revokes it."""
-            self._send_note(protocol.StillWanted())
+            self._send_note(protocol.FinalFailureNote())
             return next(requests, None) is not None
 
         gc.freeze()
@@ -84,7 +84,7 @@ class _Child:
             outcome = contextvars.copy_context().run(self._run, request)
             flush_output()
             if isinstance(outcome, outcomes.Failed):
-                outcome = last_words.say(self._app, request, outcome, is_wanted)
+                outcome = final_failure.log(self._app, request, outcome, still_counts)
             self._parent.send(message.encode(outcome))
 
     def _run(self, request: protocol.Start) -> outcomes.OwnOutcome:
@@ -106,7 +106,7 @@ class _SoftLimit:
         self._deferring = self._due = False
         self._main_thread = threading.get_native_id()  # which all its greenlets share
 
-    @contextlib.contextmanager
+    @blocks.contextmanager
     def __call__(self, seconds: float | None) -> Iterator[None]:
         if seconds is None:
             yield
@@ -120,7 +120,7 @@ class _SoftLimit:
             self._seconds = None
             signal.setitimer(signal.ITIMER_REAL, 0)
 
-    @contextlib.contextmanager
+    @blocks.contextmanager
     def deferred(self) -> Iterator[None]:
         if self._deferring or threading.get_native_id() != self._main_thread:
             yield

@@ -13,11 +13,13 @@ from aqworker.worker.run.outcomes import OwnOutcome
 
 
 class LoggerState(Struct, frozen=True, array_like=True):
-    """The settings of one logger, apart from its handlers and filters."""
+    """The settings of one logger, apart from its handlers."""
 
     level: int = 0
     propagate: bool = True
     disabled: bool = False
+    filters: tuple[str, ...] = ()
+    """The name of each."""
 
 
 class OutputSetup(Struct):
@@ -90,13 +92,16 @@ class ProgressNote(Struct, tag=True):
 
 
 class LogNote(Struct, tag=True):
-    """Something that a child has logged, as one of the parcels of `log_relay`."""
+    """A record that a child has logged, for `log_relay`."""
 
-    parcel: bytes
+    pickled: bytes
 
 
-class StillWanted(Struct, tag=True):
-    """Asks whether the task's outcome will count. Yes is an empty request, and no is the end."""
+class FinalFailureNote(Struct, tag=True):
+    """Asks whether the child may log a final failure.
+
+    The worker says yes with an empty request. It sends none to a child that it has told to end.
+    """
 
 
 class EndNote(Struct, tag=True):
@@ -106,7 +111,7 @@ class EndNote(Struct, tag=True):
     outcome: OwnOutcome | None
 
 
-Note = WaitNote | ProgressNote | LogNote | StillWanted | EndNote
+Note = WaitNote | ProgressNote | LogNote | FinalFailureNote | EndNote
 
 decode_output_setup = Decoder(OutputSetup).decode
 decode_setup = Decoder(Setup).decode

@@ -11,7 +11,7 @@ from aqworker.app import App
 from aqworker.context import CurrentJob, running_job
 from aqworker.formats import message
 from aqworker.runtime import green, loops
-from aqworker.worker.pool import last_words, protocol
+from aqworker.worker.pool import final_failure, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.log_relay.sender import LogSender
@@ -103,7 +103,7 @@ class _Child:
         flush_output()
         serial, outcome = order.serial, None if runner.cancelled() else runner.result()
         if isinstance(outcome, Failed):
-            outcome = last_words.say(
+            outcome = final_failure.log(
                 self._app, order, outcome, lambda: serial not in self._cancelled
             )
         del self._runners[serial]

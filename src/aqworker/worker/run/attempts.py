@@ -1,6 +1,5 @@
 """One attempt, in whichever process: from a message, through the middleware, to an outcome."""
 
-import contextlib
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -22,10 +21,11 @@ from aqworker.errors import (
 from aqworker.formats.message import Message
 from aqworker.formats.records import Failure, clip
 from aqworker.middleware import Returns, Stack
+from aqworker.runtime import blocks
 from aqworker.tasks import Task
 from aqworker.worker.run import error_scopes
 from aqworker.worker.run.outcomes import (
-    Incident,
+    CaughtError,
     Mismatched,
     OwnOutcome,
     Raised,
@@ -49,7 +49,7 @@ def within(middleware: Stack) -> AbstractContextManager[Returns]:
     return _NO_MIDDLEWARE
 
 
-@contextlib.contextmanager
+@blocks.contextmanager
 def _surroundings(middleware: Stack) -> Iterator[Returns]:
     job = current_job()
     with error_scopes.scope_for(job._message), middleware.around_run(job) as returns:
@@ -103,20 +103,20 @@ def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
     # A task group wraps even the exceptions that are meant for the worker.
     only_signals = isinstance(error, BaseExceptionGroup) and error.split(_SIGNALS)[1] is None
     cause = decisive.__cause__ if isinstance(decisive, RetryLater) else None
-    culprit, incident = (cause or decisive) if only_signals or error is decisive else error, None
+    culprit, caught = (cause or decisive) if only_signals or error is decisive else error, None
     if error.__traceback__ is not None:  # a time limit's error is made, but not raised
-        incident = Incident(culprit, _context_of_error.get(copy_context()))
+        caught = CaughtError(culprit, _context_of_error.get(copy_context()))
     failure = _failure(culprit)
     if isinstance(decisive, Reject):
-        return Rejected(failure, bool(decisive.requeue), incident=incident)
+        return Rejected(failure, bool(decisive.requeue), caught=caught)
     if delays := [each.delay for each in parts if isinstance(each, RetryLater)]:
         try:
-            return RetryRequested(failure, max(map(units.delay, delays)), incident=incident)
+            return RetryRequested(failure, max(map(units.delay, delays)), caught=caught)
         except ValueError as problem:
             return Raised(Failure.of(InvalidArgument(f"RetryLater: the delay {problem}")))
     retry = task.spec.retry
     retryable = retry is not None and any(isinstance(each, retry.on) for each in parts)
-    return Raised(failure, retryable, incident=incident)
+    return Raised(failure, retryable, caught=caught)
 
 
 def _flattened(error: BaseException) -> Iterator[BaseException]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from aqworker.formats.message import Message
+from aqworker.runtime import blocks
 
 
 def are_needed() -> bool:
@@ -12,7 +13,7 @@ def are_needed() -> bool:
     return hasattr(sys.modules.get("sentry_sdk"), "isolation_scope")
 
 
-@contextlib.contextmanager
+@blocks.contextmanager
 def scope_for(job: Message) -> Iterator[None]:
     """Give a job its own tags, user and breadcrumbs.
 
@@ -22,7 +23,9 @@ def scope_for(job: Message) -> Iterator[None]:
     if not are_needed():
         yield
         return
-    with sys.modules["sentry_sdk"].isolation_scope() as scope:
+    # Closing shows Sentry's block no exception, to which contextlib would assign.
+    with contextlib.closing(contextlib.ExitStack()) as stack:
+        scope = stack.enter_context(sys.modules["sentry_sdk"].isolation_scope())
         scope.clear_breadcrumbs()
         scope.set_tag("task_name", job.task)
         scope.set_tag("task_id", job.id)

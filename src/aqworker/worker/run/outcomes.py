@@ -11,7 +11,7 @@ class Returned(Struct, tag=True, frozen=True, omit_defaults=True, gc=False):
     result: Raw = NO_RESULT
 
 
-class Incident:
+class CaughtError:
     """A live exception, and the context variables as they were when it left the task."""
 
     def __init__(self, error: BaseException, context: Context) -> None:
@@ -26,7 +26,7 @@ class Incident:
 class Failed(Struct, tag=True, frozen=True, kw_only=True):
     """An attempt that has ended in an exception."""
 
-    incident: Incident | None = None
+    caught: CaughtError | None = None
     """It is missing if the task raised nothing itself, or raised it in another process."""
     is_logged: bool = False
     """Whether that other process has already logged it as the job's final failure."""

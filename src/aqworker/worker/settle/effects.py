@@ -1,11 +1,9 @@
 """Reporting a verdict, and burying a parked job that can no longer be published."""
 
-import functools
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -19,7 +17,7 @@ from aqworker.formats.error_copies import copy_error
 from aqworker.formats.message import Message, decode, encode
 from aqworker.formats.records import Failure, clip
 from aqworker.worker.run import error_scopes
-from aqworker.worker.run.outcomes import Failed, Incident
+from aqworker.worker.run.outcomes import CaughtError, Failed
 from aqworker.worker.run.runs import Run, RunObserver
 from aqworker.worker.settle import decide, verdicts
 from aqworker.worker.settle.verdicts import LogLine, Verdict
@@ -27,8 +25,7 @@ from aqworker.workflows.advance import Workflows
 
 logger = logging.getLogger("aqworker")
 
-_ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
-_MAX_TRACEBACK = 100_000
+_MAX_ERROR_TEXT = 100_000
 
 
 class Observer(RunObserver, Protocol):
@@ -38,32 +35,19 @@ class Observer(RunObserver, Protocol):
         """There is no run for a delivery that was turned away on arrival."""
 
 
-def log(message: Message | None, line: LogLine | None, incident: Incident | None = None) -> None:
-    """Log a line about a job. With an incident, it has the exception and the task's context."""
+def log(message: Message | None, line: LogLine | None, caught: CaughtError | None = None) -> None:
+    """Log a line about a job. With `caught`, it has the exception and the task's context."""
     if line is None or not logger.isEnabledFor(line.level):
         return
-    if message is None:
-        logger.log(line.level, f"a message {line.template}", *line.args)
-        return
-    # The task's name is in the template, so that an error reporter keeps tasks apart.
-    template = f"{message.task.replace('%', '%%')}[%s] {line.template}"
-    args, error = line.args, incident.error if incident else None
-    if line.traceback and error is None:
-        template, args = f"{template}\n%s", (*args, line.traceback.rstrip())
-    if message.hidden:
-        args = tuple(_scrub(message, each) if isinstance(each, str) else each for each in args)
-    exc_info = None if error is None else _fit_to_log(error, message)
-    job = {"task_name": message.task, "task_id": message.id}
-    say = functools.partial(
-        logger.log, line.level, template, message.id, *args, exc_info=exc_info, extra=job
-    )
     try:
-        if incident is not None:
-            incident.context.run(say)
+        if message is None:
+            logger.log(line.level, f"a message {line.template}", *line.args)
+        elif caught is not None:
+            caught.context.run(_log_about, message, line, caught.error)
         else:
             with error_scopes.scope_for(message):
-                say()
-    except Exception:  # the app's filter or handler is broken, which must not strand the job
+                _log_about(message, line, None)
+    except Exception:  # the app's filter, handler or exception must not strand the job
         traceback.print_exc()
 
 
@@ -71,24 +55,38 @@ def log_failure(message: Message, verdict: Verdict, outcome: Failed) -> Verdict:
     """Log a dead letter with its exception. Return the verdict, less the line if it is logged."""
     if type(verdict.action) is Bury:
         if not outcome.is_logged:
-            log(message, verdict.log, outcome.incident)
+            log(message, verdict.log, outcome.caught)
         verdict = replace(verdict, log=None)
-    if outcome.incident is not None:
-        outcome.incident.close()
+    if outcome.caught is not None:
+        outcome.caught.close()
     return verdict
 
 
-def _fit_to_log(error: BaseException, message: Message) -> _ExcInfo:
-    """Return the exception itself, or a copy if a log should not get all that it holds."""
-    if message.hidden:  # a reporter would send its frames' variables, and so the arguments
-        error = copy_error(error, functools.partial(_scrub, message)).rebuild()
-    elif (text := "".join(traceback.format_exception(error))) != clip(text, _MAX_TRACEBACK):
-        error = copy_error(error, clip).rebuild()  # it is huge, or no file could encode it
-    return type(error), error, error.__traceback__
+def _log_about(message: Message, line: LogLine, error: BaseException | None) -> None:
+    # The task's name is in the template, so that an error reporter keeps tasks apart.
+    template, args = f"{message.task.replace('%', '%%')}[%s] {line.template}", line.args
+    if line.traceback and error is None:
+        template, args = f"{template}\n%s", (*args, line.traceback.rstrip())
+    if message.hidden:
+        scrub = _scrubber(encode(message))
+        args = tuple(scrub(each) if isinstance(each, str) else each for each in args)
+        if error is not None:  # a reporter would send its frames' variables, and so the arguments
+            error = copy_error(error, scrub).rebuild()
+    elif error is not None and not _fits_in_a_log(error):
+        error = copy_error(error, clip).rebuild()
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    job = {"task_name": message.task, "task_id": message.id}
+    logger.log(line.level, template, message.id, *args, exc_info=exc_info, extra=job)
 
 
-def _scrub(message: Message, text: str) -> str:
-    return clip(redaction.redact(encode(message), Failure("", text), hidden=True)[1].message)
+def _fits_in_a_log(error: BaseException) -> bool:
+    """Return false if its text is huge, or if no file could encode it."""
+    text = "".join(copy_error(error).texts())
+    return text == clip(text, _MAX_ERROR_TEXT)
+
+
+def _scrubber(body: bytes) -> Callable[[str], str]:
+    return lambda text: clip(redaction.redact(body, Failure("", text), hidden=True)[1].message)
 
 
 @dataclass

@@ -4,20 +4,20 @@ import contextlib
 import logging
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from logging.handlers import BaseRotatingHandler, MemoryHandler, QueueHandler
+from logging.handlers import MemoryHandler, QueueHandler
 from typing import Any
 
 from aqworker.context import running_job
 from aqworker.worker.observe import log_routing, logs
-from aqworker.worker.observe.log_routing import all_loggers, is_console, usual_handlers
-from aqworker.worker.pool.log_relay.matching import handler_key, hooks_of, name_of
-from aqworker.worker.pool.log_relay.parcels import Logged, RecordCopy, RotatingLine
+from aqworker.worker.observe.log_routing import OwnLog, all_loggers, usual_handlers
+from aqworker.worker.pool.log_relay.matching import filters_of, handler_key, has_all, hooks
+from aqworker.worker.pool.log_relay.record_copies import Formatted, RecordCopy, Relayed
 from aqworker.worker.pool.protocol import LoggerState, LogNote, OutputSetup
 
 _WRITERS = (logging.StreamHandler, QueueHandler, MemoryHandler)
-_NOT_STATE = {"stream", "lock", "formatter", "filters", "_name"}
+_UNTOUCHED = LoggerState()
 
 
 class LogSender:
@@ -37,20 +37,21 @@ class LogSender:
         self._is_importing = True
         self._keys: dict[logging.Handler, str] = {}
         """The keys of the shared handlers, which stay the same even if a task adjusts one."""
-        self._in_place_of_workers = logging.StreamHandler()
-        """On the root it stands for the worker's handlers. It writes only in a task's fork."""
-        self._in_place_of_workers.setFormatter(logs.TextFormatter())
+        self._stand_in = logging.StreamHandler()
+        """It stands for the handlers that only the worker has, and writes only in a task's fork."""
+        self._stand_in.setFormatter(logs.TextFormatter())
+        self._own_log = OwnLog(self._stand_in, setup.replaces_console)
         logs.print_by_line(setup.encoding, setup.errors)
         if setup.captures_warnings:
             logs.capture_warnings()
-        self._protect_files()
-        log_routing.install(self)
+        _never_empty(setup.files)
+        log_routing.take_over(self)
 
     def mirror_worker(self) -> None:
         """After the import, repeat whatever the worker has done to its loggers since its own."""
         logging.disable(self._setup.disabled_up_to)
         for name, state in self._setup.loggers.items():
-            if state != LoggerState() or name in logging.root.manager.loggerDict or name == "root":
+            if state != _UNTOUCHED or name in logging.root.manager.loggerDict or name == "root":
                 logger = logging.getLogger(name)
                 logger.setLevel(state.level)
                 logger.propagate, logger.disabled = state.propagate, state.disabled
@@ -59,80 +60,55 @@ class LogSender:
             shared = {each: key for each, key in keys.items() if key in self._setup.handlers}
             logger.handlers = list(shared)
             self._keys |= shared
-        logging.root.addHandler(self._in_place_of_workers)
+        logging.root.addHandler(self._stand_in)
         self._is_importing = False
 
     def handlers(self, logger: logging.Logger, level: int) -> list[logging.Handler]:
         """Return the one handler that passes this logger's record on."""
         if os.getpid() != self._pid:  # a fork cannot use the connection to the worker
-            return log_routing.OwnLog(self._in_place_of_workers, False).handlers(logger, level)
+            return self._own_log.handlers(logger, level)
         return [_Relay(self, logger)]  # type: ignore[list-item]
 
     def relay(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         """Do each handler's share of the work on a record, and send the rest to the worker."""
-        handlers = usual_handlers(logger)
-        texts: dict[str, list[str | None]] = {}
-        own = []
+        handlers, filters = self._own_log.handlers(logger, record.levelno), filters_of(logger)
+        is_filtered = has_all(filters, self._in_worker(logger).filters)
+        handled: dict[str, list[Formatted | None]] = {}
+        has_own_handler = False
         for handler in handlers:
-            if handler is self._in_place_of_workers or self._is_replaced(handler):
+            if handler is self._stand_in:
                 continue
-            key, text = self._keys.get(handler) or handler_key(handler), None
-            is_shared = key in self._setup.handlers
-            if self._is_importing and not is_shared:
-                continue
-            if record.levelno >= handler.level:
-                if is_shared and isinstance(handler, _WRITERS):
-                    text = _text_for(handler, record)
-                else:
-                    handler.handle(record)
-            if not is_shared and type(handler) is not logging.NullHandler:
-                own.append(handler)
-            texts.setdefault(key, []).append(text)
+            key = self._keys.get(handler) or handler_key(handler)
+            if key not in self._setup.handlers:
+                if not self._is_importing:  # or it is one that the worker has since changed
+                    has_own_handler = True
+                    handled.setdefault(key, []).append(_run(handler, record))
+            elif is_filtered:
+                share = _format if isinstance(handler, _WRITERS) else _run
+                handled.setdefault(key, []).append(share(handler, record))
         try:
             job = running_job.get()
-            parcel = Logged(
+            relayed = Relayed(
                 RecordCopy.of(record),
                 job.id if job else None,
-                texts,
-                set(map(name_of, hooks_of(logger))),
+                handled,
+                filters,
+                hooks(),
                 has_own_level=not self._is_importing and self._has_own_level(logger),
-                is_printed=any(is_console(each) and each.level <= record.levelno for each in own),
-                is_diverted=bool(own) and self._in_place_of_workers not in handlers,
+                is_diverted=has_own_handler and self._stand_in not in usual_handlers(logger),
+                skips_own_log=has_own_handler and self._stand_in not in handlers,
             )
-            self._send(LogNote(pickle.dumps(parcel)))
+            self._send(LogNote(pickle.dumps(relayed)))
         except Exception:
-            self._in_place_of_workers.handleError(record)
+            self._stand_in.handleError(record)
 
-    def _is_replaced(self, handler: logging.Handler) -> bool:
-        return self._setup.replaces_console and is_console(handler)
+    def _in_worker(self, logger: logging.Logger) -> LoggerState:
+        return self._setup.loggers.get(logger.name, _UNTOUCHED)
 
     def _has_own_level(self, logger: logging.Logger) -> bool:
         while not logger.level and logger.parent:
             logger = logger.parent
-        return logger.level != self._setup.loggers.get(logger.name, LoggerState()).level
-
-    def _protect_files(self) -> None:
-        """Patch the classes, since a handler opens its file at once and may be behind a queue."""
-        usual_open, usual_emit = logging.FileHandler._open, BaseRotatingHandler.emit
-
-        def open_without_emptying(handler: logging.FileHandler) -> Any:
-            if handler.baseFilename in self._setup.files:
-                handler.mode = "a"
-            return usual_open(handler)
-
-        def emit_in_worker(handler: BaseRotatingHandler, record: logging.LogRecord) -> None:
-            if os.getpid() != self._pid:
-                return usual_emit(handler, record)
-            try:
-                state = {k: v for k, v in vars(handler).items() if k not in _NOT_STATE}
-                kind = next(filter(_can_pickle, type(handler).__mro__))
-                state = {name: value for name, value in state.items() if _can_pickle(value)}
-                self._send(LogNote(pickle.dumps(RotatingLine(kind, state, handler.format(record)))))
-            except Exception:
-                handler.handleError(record)
-
-        logging.FileHandler._open = open_without_emptying  # type: ignore[method-assign, assignment]
-        BaseRotatingHandler.emit = emit_in_worker  # type: ignore[method-assign, assignment]
+        return logger.level != self._in_worker(logger).level
 
 
 class _Relay:
@@ -149,19 +125,31 @@ class _Relay:
             self._sender.relay(self._logger, record)
 
 
-def _text_for(handler: logging.Handler, record: logging.LogRecord) -> str | None:
-    if not (passed := handler.filter(record)):
+def _run(handler: logging.Handler, record: logging.LogRecord) -> Formatted | None:
+    if record.levelno >= handler.level:
+        handler.handle(record)
+    return None
+
+
+def _format(handler: logging.Handler, record: logging.LogRecord) -> Formatted | None:
+    if record.levelno < handler.level or not (passed := handler.filter(record)):
         return None
     try:
-        # Since Python 3.12 a filter may return another record.
-        return handler.format(passed if isinstance(passed, logging.LogRecord) else record)
+        if isinstance(passed, logging.LogRecord) and passed is not record:  # since Python 3.12
+            return Formatted(handler.format(passed), RecordCopy.of(passed))
+        return Formatted(handler.format(record), None)
     except Exception:
         handler.handleError(record)
         return None
 
 
-def _can_pickle(value: object) -> bool:
-    try:
-        return bool(pickle.dumps(value))
-    except Exception:
-        return False
+def _never_empty(paths: Collection[str]) -> None:
+    """A handler with `mode="w"` empties its file as it is made, so only its class can stop that."""
+    usual_open = logging.FileHandler._open
+
+    def open_to_append(handler: logging.FileHandler) -> Any:
+        if handler.baseFilename in paths:
+            handler.mode = "a"
+        return usual_open(handler)
+
+    logging.FileHandler._open = open_to_append  # type: ignore[method-assign, assignment]

@@ -15,16 +15,16 @@ from aqworker.worker.settle import decide, effects
 F = TypeVar("F", bound=Raised | RetryRequested | Rejected)
 
 
-def say(app: App, request: Start, outcome: F, is_wanted: Callable[[], bool]) -> F:
-    """Log the worker's verdict for it, if that is a dead letter. Return the outcome to send."""
-    if outcome.incident is None:
+def log(app: App, request: Start, outcome: F, still_counts: Callable[[], bool]) -> F:
+    """Log a failure if the worker will make it a dead letter. Return the outcome to send."""
+    if outcome.caught is None:
         return outcome
     message = decode(body := bytes(request.message))
     task = app.tasks[message.task]
     message.hidden |= task.hides_arguments
     delivery = Delivery(Lane(request.queue, task.spec.track), body, None)
     verdict = decide.after_run(decide.RunEnd(delivery, message, task.spec, outcome), app.conf)
-    if is_logged := type(verdict.action) is Bury and is_wanted():
-        effects.log(message, verdict.log, outcome.incident)
-    outcome.incident.close()
-    return replace(outcome, incident=None, is_logged=is_logged)
+    if is_logged := type(verdict.action) is Bury and still_counts():
+        effects.log(message, verdict.log, outcome.caught)
+    outcome.caught.close()
+    return replace(outcome, caught=None, is_logged=is_logged)

@@ -1,15 +1,16 @@
-"""What a child sends to the worker when it logs. These are pickled, to keep Python's own types."""
+"""What a child sends to the worker when it logs. It is pickled, to keep Python's own types."""
 
 import logging
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from logging.handlers import BaseRotatingHandler
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from aqworker.formats.error_copies import ErrorCopy, copy_error
+from aqworker.worker.pool.log_relay.matching import Names
 
 _PLAIN = {type(None), bool, int, float, str, bytes, date, datetime, time, timedelta, Decimal, UUID}
+_TO_BASE: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
 _MAX_ITEMS = 10_000
 """A container with more in it than this, or one that holds itself, is sent as its text."""
 _DEFAULT_FORMAT = logging.Formatter()
@@ -23,9 +24,9 @@ class RecordCopy(NamedTuple):
 
     @classmethod
     def of(cls, record: logging.LogRecord) -> "RecordCopy":
-        """Copy a record. If an argument is not a plain value, the message is formatted here."""
+        """Copy a record. Its message is formatted here, unless the worker's would be the same."""
         fields, error = vars(record) | {"exc_info": None}, None
-        if record.args and not _are_plain(record.args):
+        if type(record).getMessage is not logging.LogRecord.getMessage or not _are_plain(record):
             fields |= {"msg": record.getMessage(), "args": ()}
         if record.exc_info and record.exc_info[1] is not None:
             error = copy_error(record.exc_info[1])
@@ -41,61 +42,62 @@ class RecordCopy(NamedTuple):
         return record
 
 
-class Logged(NamedTuple):
+class Formatted(NamedTuple):
+    """What one handler has still to write."""
+
+    text: str
+    replacement: RecordCopy | None
+    """The record that the handler's filter returned in place of the original."""
+
+
+class Relayed(NamedTuple):
     """A record, and what the child has already done with it."""
 
     record: RecordCopy
     job_id: str | None
-    texts: dict[str, list[str | None]]
-    """By handler key, the text to write. None means that the handler has nothing left to do."""
-    hooks: set[str]
-    """The names of the hooks that have seen the record."""
+    handled: dict[str, list[Formatted | None]]
+    """By handler key. None means that the handler has nothing left to do."""
+    filters: Names
+    """The logger's filters, which the record has passed."""
+    hooks: Names
     has_own_level: bool
     """Whether code in the child has set the level that let the record through."""
-    is_printed: bool
-    """Whether a handler that only the child has wrote it to the console."""
     is_diverted: bool
     """Whether code in the child has put its own handlers in place of the worker's."""
+    skips_own_log: bool
+    """Whether the handlers that were added in the child leave the worker's own log out."""
 
 
-class RotatingLine(NamedTuple):
-    """A line for a rotating file. If two processes rotated it, they would overwrite its parts."""
-
-    kind: type[BaseRotatingHandler]
-    state: dict[str, Any]
-    """The handler's attributes, from which the worker makes one if it has none for that file."""
-    text: str
-
-
-class _Likeness:
-    """Stands in for an object, with its text and those public attributes that are plain values."""
+class _ObjectCopy:
+    """An object's text, and those of its public attributes that are plain values."""
 
     def __init__(self, original: object) -> None:
         public = getattr(original, "__dict__", {}).items()
         vars(self).update({k: v for k, v in public if type(v) in _PLAIN and k[:1] != "_"})
         try:
-            self._texts = str(original), repr(original)
+            self._text = str.__str__(str(original))
         except Exception:
-            self._texts = (object.__repr__(original),) * 2
-
-    def __str__(self) -> str:
-        return self._texts[0]
+            self._text = object.__repr__(original)
 
     def __repr__(self) -> str:
-        return self._texts[1]
+        return self._text
 
 
-def _are_plain(args: Any) -> bool:
+def _are_plain(record: logging.LogRecord) -> bool:
+    args: Any = record.args or ()
     values = args.values() if type(args) is dict else args
     return type(args) in (tuple, dict) and _PLAIN.issuperset(map(type, values))
 
 
 def _copy(value: Any, room: int) -> Any:
-    kind = type(value)
-    if kind in _PLAIN:
+    """An instance of a subclass becomes one of the built-in class, as it does in JSON."""
+    if type(value) in _PLAIN:
         return value
-    if kind in (list, tuple, set, dict) and (each := room // (len(value) + 1)):
-        if kind is dict:
-            return {_copy(key, each): _copy(item, each) for key, item in value.items()}
-        return kind(_copy(item, each) for item in value)
-    return str.__str__(value) if isinstance(value, str) else _Likeness(value)
+    for base in type(value).__mro__:
+        if base in _TO_BASE:
+            return _TO_BASE[base](value)
+        if base in (list, tuple, set, dict) and (each := room // (len(value) + 1)):
+            if base is dict:
+                return {_copy(key, each): _copy(item, each) for key, item in value.items()}
+            return base(_copy(item, each) for item in value)
+    return _ObjectCopy(value)
