@@ -539,6 +539,69 @@ async def test_loguru_gets_each_line_once_with_its_context_and_exception(scene):
         assert failure["exception"]["type"] == "KeyError"
 
 
+ALARMED = """
+import gc
+from aqworker.worker.pool.child_main import Parent
+
+class Late(BaseException):
+    pass
+
+class Alarm(logging.Handler):
+    '''Rings in the child, which is by then held up in sending its next, long line.'''
+
+    def emit(self, record):
+        if record.msg == "ring":
+            time.sleep(0.2)
+            os.kill(record.process, signal.SIGALRM)
+            time.sleep(0.1)
+
+@app.resource
+async def only_in_the_worker():
+    logger.addHandler(Alarm())
+    yield
+
+@everywhere
+def alarmed(text: str) -> None:
+    def on_alarm(*_):
+        rung.append(True)
+        if text == "raise":
+            raise Late
+        logger.warning("rung")
+
+    rung = []
+    signal.signal(signal.SIGALRM, on_alarm)
+    try:
+        logger.warning("ring")
+        while not rung:
+            logger.warning("x" * 1_000_000)
+    except Late:
+        pass
+    logger.warning("survived %s", text)
+
+@everywhere
+def garble(text: str) -> None:
+    gc.unfreeze()
+    (parent,) = [each for each in gc.get_referrers(Parent) if type(each) is Parent]
+    parent.send(b"garbage", note=True)
+"""
+
+
+@pytest.mark.libraries
+async def test_a_tasks_signal_handler_may_raise_or_log_while_a_line_is_on_its_way(scene):
+    await scene.start(ALARMED)
+    for how in ("raise", "log"):
+        await scene.run("alarmed", "process", how)
+    log = await scene.stop()
+    assert re.findall(r": (rung|survived \w+)", log) == ["survived raise", "rung", "survived log"]
+
+
+@pytest.mark.libraries
+async def test_a_child_that_cannot_be_understood_counts_as_crashed(scene):
+    await scene.start(ALARMED, task_max_crashes=1)
+    id = await scene.run("garble", "process")
+    assert f"[{id}] became a dead letter (crashed)" in await scene.stop()
+
+
 FORKING = """
 import multiprocessing
 

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import cast
 
+from msgspec import DecodeError
+
 from aqworker.context import CurrentJob, running_job
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
@@ -157,6 +159,8 @@ class Child(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.usable = False
+        if exc is not None and not isinstance(exc, OSError):  # we could not read what it sent
+            self.kill()
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer
@@ -188,7 +192,7 @@ class Child(asyncio.Protocol):
 
     def _on_exit(self, status: int) -> None:
         self.kill()  # whatever it had started
-        with contextlib.suppress(OSError):  # its last output, which may be a reply
+        with contextlib.suppress(OSError, DecodeError):  # its last output, which may be a reply
             while data := self._socket.recv(2**16):
                 self.data_received(data)
         self._release()

@@ -15,6 +15,10 @@ from aqworker.runtime import green
 HEADER = struct.Struct("!?I")
 """Whether a frame is a note, which may come at any time, rather than a reply; and its length."""
 
+_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
+_mask_signals = green.native("_signal", "pthread_sigmask")
+"""The public one is written in Python, so a signal's handler could keep it from unblocking."""
+
 
 def frame(body: bytes, *, note: bool = False) -> bytes:
     """Return a body with its header, ready to be sent."""
@@ -40,9 +44,18 @@ class Parent:
         """Send a reply or a note, from any thread."""
         if os.getpid() == self._pid:  # frames from a task's fork would interleave with ours
             with self._sending:
-                self._socket.sendall(frame(body, note=note))
+                self._send_whole(frame(body, note=note))
         elif not note:  # the fork has returned from the task
             os._exit(0)
+
+    def _send_whole(self, data: bytes) -> None:
+        """A signal would cut the write short, and its handler might raise, or log, in mid-frame."""
+        usual = _mask_signals(signal.SIG_BLOCK, ())
+        try:
+            _mask_signals(signal.SIG_BLOCK, _ALL_SIGNALS)
+            self._socket.sendall(data)
+        finally:
+            _mask_signals(signal.SIG_SETMASK, usual)
 
 
 def main() -> None:

@@ -37,8 +37,7 @@ def serve(parent: Parent) -> None:
     requests, soft_limit = parent.requests(), _SoftLimit()
 
     def send_note(note: protocol.Note) -> None:
-        with soft_limit.deferred():
-            parent.send(message.encode(note), note=True)
+        parent.send(message.encode(note), note=True)
 
     logs = LogSender(protocol.decode_output_setup(next(requests)), send_note, soft_limit.deferred)
     with contextlib.ExitStack() as cleanup:
@@ -99,7 +98,7 @@ class _Child:
 
 
 class _SoftLimit:
-    """Raises SoftTimeLimitExceeded in the main thread, but never in the middle of a frame."""
+    """Raises SoftTimeLimitExceeded in the main thread, but never inside a log handler."""
 
     def __init__(self) -> None:
         self._seconds: float | None = None
