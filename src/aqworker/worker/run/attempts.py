@@ -7,6 +7,7 @@ from contextvars import Context, ContextVar, copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from aqworker.client.result_channel import RepliesLost
 from aqworker.config import units
 from aqworker.config.settings import Settings
 from aqworker.context import Decoded, current_job
@@ -26,6 +27,7 @@ from aqworker.tasks import Task
 from aqworker.worker.run import error_scopes
 from aqworker.worker.run.outcomes import (
     CaughtError,
+    Interrupted,
     Mismatched,
     OwnOutcome,
     Raised,
@@ -114,6 +116,8 @@ def of_error(task: Task[..., Any], error: BaseException) -> OwnOutcome:
             return RetryRequested(failure, max(map(units.delay, delays)), caught=caught)
         except ValueError as problem:
             return Raised(Failure.of(InvalidArgument(f"RetryLater: the delay {problem}")))
+    if any(isinstance(each, RepliesLost) for each in parts):  # which is no fault of the task's
+        return Interrupted()
     retry = task.spec.retry
     retryable = retry is not None and any(isinstance(each, retry.on) for each in parts)
     return Raised(failure, retryable, caught=caught)

@@ -66,8 +66,8 @@ class Crashed(Struct, frozen=True):
     """Whether no other task was running there, so that the death counts against this one."""
 
 
-class Interrupted(Struct, frozen=True):
-    """The worker had to stop, or lost its hold on the message."""
+class Interrupted(Struct, tag=True, frozen=True):
+    """The worker had to stop, or lost its hold on the message or on the task's replies."""
 
 
 class Revoked(Struct, frozen=True):
@@ -92,8 +92,8 @@ class Expired(Struct, frozen=True):
     """Its time to start had passed."""
 
 
-OwnOutcome = Returned | Raised | RetryRequested | Rejected | Mismatched
-"""The outcomes that a task brings about itself, in whichever process it runs."""
+OwnOutcome = Returned | Raised | RetryRequested | Rejected | Mismatched | Interrupted
+"""The outcomes with which a task's own code can end, in whichever process it runs."""
 
 NoResult = (
     Raised
