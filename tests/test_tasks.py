@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 
 import pytest
 import tenacity
@@ -91,7 +92,9 @@ def test_a_task_keeps_its_functions_name_doc_and_signature():
         (generate, {}, "generator"),
         (functools.partial(crunch, 1), {}, r"partial\(.*crunch\) has no name of its own"),
         (Mailer("eu"), {}, r"Mailer\(\) has no name of its own"),
-        (Mailer, {}, "takes a function"),
+        (Mailer, {}, "not the class Mailer"),
+        (Mailer.send, {}, "Declare an instance's method"),
+        (fetch, {"bind": True}, r"Call current_job\(\)"),
         (crunch, {"name": "a", "aliases": ["a"]}, "cannot also be one of its aliases"),
         (fetch, {"supplied": ["ur"]}, "not one of its parameters. Did you mean 'url'"),
         (crunch, {"aliases": 3}, "aliases must be a list of names"),
@@ -101,6 +104,20 @@ def test_a_task_keeps_its_functions_name_doc_and_signature():
 def test_a_bad_declaration_fails_at_once(function, options, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
         App().task(function, **options)
+
+
+@App().task
+def declared():
+    pass
+
+
+def test_a_task_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(declared)) is declared
+
+
+def test_celerys_methods_lead_to_ours():
+    with pytest.raises(AttributeError, match=r"Use await task\.enqueue"):
+        declared.delay()
 
 
 def test_two_functions_cannot_share_a_name():

@@ -12,7 +12,7 @@ from aqworker.calls import Call, TaskRef, Work, enqueue_all
 from aqworker.client import Client, lanes
 from aqworker.client.deferred import Deferred
 from aqworker.client.options import NO_OPTIONS, CallOptions
-from aqworker.config import names, units
+from aqworker.config import environment, names, units
 from aqworker.config.origins import Origin
 from aqworker.config.plugins import require_extra
 from aqworker.config.project import Project
@@ -66,6 +66,8 @@ class App(Registry):
         """A label for people. It is not part of any queue's or task's name."""
         self._factory: str | None = None
         """The `module:function` that made this app for `aqworker -A`."""
+        self._variables = set(environment.settings())
+        """The settings that the environment had when the app read it."""
         self._task_sets: set[TaskSet] = set()
         project = Project(sys._getframe(1).f_globals, self._tasks)
         self.middleware = Stack(self._find_task)
@@ -278,7 +280,10 @@ class App(Registry):
     def _from_factory(reference: str) -> "App":
         """Call `module:function`, and note it so that pool processes can do the same."""
         if not isinstance(app := pkgutil.resolve_name(reference)(), App):
-            raise ImproperlyConfigured(f"{reference} must return an App, not {type(app).__name__}")
+            raise ImproperlyConfigured(
+                f"{reference} must return an App, not {type(app).__name__}. "
+                "Write a function that returns aqworker's App, and name that"
+            )
         app._factory = reference
         return app
 

@@ -1,5 +1,6 @@
 """The options of `@app.task()`, and checking them against the function."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
@@ -13,6 +14,15 @@ from aqworker.formats.codec import signature_of
 from aqworker.retry import Retry
 
 Executor = Literal["loop", "thread", "process"]
+
+_FOR_CELERY = {
+    "bind": " Call current_job() in the task instead",
+    "max_retries": " Use retry=Retry(attempts=...)",
+    "autoretry_for": " Use retry=Retry(on=...)",
+    "retry_backoff": " Use retry=Retry(backoff=...)",
+    "default_retry_delay": " Use retry=Retry(backoff=...)",
+    "base": " Use middleware instead",
+}
 
 
 class TaskOptions(TypedDict, total=False):
@@ -92,7 +102,12 @@ class TaskSpec:
 
     @classmethod
     def of(cls, function: Callable[..., object], given: Mapping[str, object]) -> "TaskSpec":
-        if not callable(function) or isinstance(function, type):
+        if isinstance(function, type):
+            raise ImproperlyConfigured(
+                f"@app.task takes a function, not the class {function.__name__}. "
+                "Give it an instance's method, or a callable instance with name="
+            )
+        if not callable(function):
             raise ImproperlyConfigured(
                 f"@app.task takes a function, not {function!r}. Options go by keyword"
             )
@@ -102,7 +117,7 @@ class TaskSpec:
         readers = readers_of(cls)
         for option, value in given.items():
             if option not in readers:
-                hint = names.suggestion(option, readers)
+                hint = _FOR_CELERY.get(option) or names.suggestion(option, readers)
                 raise ImproperlyConfigured(f"{label}: {option!r} is not a task option.{hint}")
             if value is not None:
                 reader = readers[option]
@@ -119,6 +134,8 @@ class TaskSpec:
             return "a generator cannot be a task. Return a list instead"
         if callables.is_async(function) != (self.executor == "loop"):
             return "a coroutine runs on the worker's loop. Remove executor=, or make it a plain def"
+        if _is_unbound_method(function):
+            return "a job has no `self`. Declare an instance's method, as in app.task(mailer.send)"
         if self.name in self.aliases:
             return f"{self.name!r} is its name, so it cannot also be one of its aliases"
         if self.supplied:
@@ -132,3 +149,11 @@ class TaskSpec:
         if self.time_limit and self.soft_time_limit and self.soft_time_limit >= self.time_limit:
             return "soft_time_limit must be shorter than time_limit"
         return None
+
+
+def _is_unbound_method(function: Callable[..., object]) -> bool:
+    """With an annotation, `self` is an argument like any other, and can be sent."""
+    if not (inspect.isfunction(function) and "." in function.__qualname__):
+        return False
+    first = next(iter(signature_of(function).parameters.values()), None)
+    return first is not None and first.name in ("self", "cls") and first.annotation is first.empty

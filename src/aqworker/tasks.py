@@ -3,7 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from aqworker.calls import Call, TaskRef
 from aqworker.client.options import NO_OPTIONS, CallOptions, CheckedOptions
@@ -19,6 +30,15 @@ from aqworker.task_options import TaskSpec
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_FOR_CELERY = {
+    "delay": "await task.enqueue(...), or task.enqueue_sync(...)",
+    "apply_async": "await task.options(...).enqueue(...)",
+    "s": "task.call(...)",
+    "si": "task.call(...)",
+    "retry": "raise RetryLater(delay)",
+    "request": "current_job()",
+}
 
 
 class Declaration(NamedTuple):
@@ -111,6 +131,16 @@ class Task(Sender[P, R]):
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
+
+    def __reduce__(self) -> str:
+        """Be pickled by name, as the function would be, so that `multiprocessing` can take it."""
+        return getattr(self, "__qualname__", self.name)
+
+    if not TYPE_CHECKING:  # to a checker, this would allow any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f". Use {_FOR_CELERY[name]}" if name in _FOR_CELERY else ""
+            raise AttributeError(f"a task has no attribute {name!r}{hint}", name=name, obj=self)
 
     @contextlib.contextmanager
     def _called_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:

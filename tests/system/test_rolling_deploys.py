@@ -126,3 +126,11 @@ async def test_arguments_stay_hidden_under_an_alias(make_app):
         await old.send("sign_in", ["hunter22"])
         (letter,) = await until_letters(old)
     assert "hunter22" not in repr(letter.redacted()) + str(letter.redacted().body)
+
+
+@pytest.mark.on("sqlite")
+async def test_a_worker_names_its_task_that_differs_from_an_unknown_one_by_module(app, caplog):
+    app.task(lambda: 0, name="shop.jobs.hello", executor="thread")
+    async with app.worker():
+        await app.send("jobs.hello")
+        await until(lambda: "not a task of this worker, which has shop.jobs.hello" in caplog.text)

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -15,6 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
+import aqworker
 from aqworker.app import App
 from aqworker.config import environment
 from aqworker.errors import AqworkerError, ImproperlyConfigured
@@ -145,11 +147,16 @@ def _in_one_line(what: str, module: str) -> Iterator[None]:
             cause = f"there is no such module in {Path.cwd()} or on Python's path"
         else:
             cause = f"{type(error).__name__}: {error}"
-            last = traceback.extract_tb(error.__traceback__)[-1]
-            is_ours = "importlib" in last.filename or last.name == "_from_factory"
-            if not (isinstance(error, SyntaxError) or is_ours):
-                cause += f" ({last.filename}, line {last.lineno})"
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [each for each in frames if _is_users(each.filename)]
+            if own and not isinstance(error, SyntaxError):
+                cause += f" ({own[-1].filename}, line {own[-1].lineno})"
         raise ImproperlyConfigured(f"{what}: {cause}") from None
+
+
+def _is_users(file: str) -> bool:
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *aqworker.__path__)
+    return not file.startswith(("<", *libraries))
 
 
 def _find_app(name: str, attribute: str) -> App:

@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
+from aqworker.cli import mistakes
 from aqworker.cli.app_source import AppSource, import_user_module
 from aqworker.cli.options import LogLevel, split_names
+from aqworker.cli.output import warn
 from aqworker.errors import AqworkerError, ImproperlyConfigured
 from aqworker.runtime import green
 
@@ -153,6 +155,8 @@ def run(
     unwanted = split_names(exclude)
     chosen = [each for each in wanted if each not in unwanted]
     worker = Worker(app, queues=chosen, hostname=hostname, embedded=False)
+    for mistake in mistakes.find(app):
+        warn(f"Warning: {mistake}")
     if check:
         return
     with daemon.pid_file(node.expand_path(pidfile, name) if pidfile else None):

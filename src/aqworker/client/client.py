@@ -77,6 +77,10 @@ class Client:
                 draft.message.headers = (draft.message.headers or {}) | enqueueing.headers or None
             yield
 
+    @property
+    def has_been_used(self) -> bool:
+        return bool(self._sessions)
+
     def require_store(self, what: str) -> None:
         """Raise if the app has no store. `what` names the feature that needs one."""
         if self.settings.store_url is None and not self.settings.broker.can_store:

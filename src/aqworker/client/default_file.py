@@ -2,9 +2,10 @@
 
 import logging
 
+from aqworker.config import environment
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
-from aqworker.errors import AqworkerError
+from aqworker.errors import AqworkerError, ImproperlyConfigured
 from aqworker.formats.message import decode_or_none
 
 logger = logging.getLogger("aqworker")
@@ -17,6 +18,11 @@ def adopt(settings: Settings, search: bool = False) -> None:
     """
     if settings.broker_url is not None or Backend.forbidden:
         return
+    if environment.variable("BROKER_URL"):
+        raise ImproperlyConfigured(
+            "AQWORKER_BROKER_URL was set after App() had read its settings. Set it earlier, "
+            "for example by calling load_dotenv() before the app's module is imported"
+        )
     import sqlite3
 
     from aqworker.drivers.sqlite.connection import merge

@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import sys
 
 from aqworker.client import default_file
 from aqworker.client.producer import Producer
@@ -52,8 +53,10 @@ class Session:
             await self._closing.wait()
             await self.producer.committer.flush()
         finally:
-            await self.producer.close()
-            await self.backend.close()
+            # A loop that ends without cancelling its tasks, as IPython's does, can await no more.
+            if not isinstance(sys.exception(), GeneratorExit):
+                await self.producer.close()
+                await self.backend.close()
 
 
 class Sessions:

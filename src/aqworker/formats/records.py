@@ -68,7 +68,12 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     def of(cls, error: BaseException) -> Self:
         """Describe an exception. A very long message or traceback loses its middle."""
         trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
-        return cls(type(error).__name__, clip(text_of(error)), clip(trace, _MAX_TRACEBACK))
+        text, first = text_of(error), error
+        while isinstance(first, BaseExceptionGroup):  # whose own text says nothing of the cause
+            first = first.exceptions[0]
+        if first is not error:
+            text += f", the first being {type(first).__name__}: {text_of(first)}"
+        return cls(type(error).__name__, clip(text), clip(trace, _MAX_TRACEBACK))
 
     def brief(self) -> Self:
         """Return a form that is small enough for any server."""

@@ -1,6 +1,6 @@
 import pytest
 
-from aqworker import TaskFailed
+from aqworker import Failure, TaskFailed
 from tests.support import grouped
 from tests.support.waiting import until_letters
 
@@ -38,3 +38,8 @@ async def test_a_group_ends_its_job_if_it_holds_a_reject_or_nothing_that_matches
             reasons[job.id] = ("rejected" if "reject" in errors else "failed", 1)
     letters = await until_letters(app, len(reasons))
     assert {each.id: (each.reason, each.attempt) for each in letters} == reasons
+
+
+def test_a_groups_failure_names_its_first_real_error():
+    nested = ExceptionGroup("outer", [ExceptionGroup("inner", [KeyError("a")]), OSError()])
+    assert Failure.of(nested).message.endswith("the first being KeyError: 'a'")

@@ -134,7 +134,7 @@ ON_ARRIVAL = {
     "a hopeless suspect": (on_arrival(sent=message(deaths=16)), "FAILURE bury:crashed"),
     "started elsewhere": (on_arrival(ONCE, crashes=1, started=True), "FAILURE bury:crashed"),
     "sent by name to a pool task": (on_arrival(spec(executor="process")), "send:pool"),
-    "unknown": (on_arrival(None), "send:inline+"),
+    "unknown": (on_arrival(None), "PENDING send:inline+"),
     "unknown for too long": (on_arrival(None, message(deferred=60)), "FAILURE bury:unknown-task"),
     "from a queue that was dropped": (on_arrival(accepted=False), "release"),
     "revoked": (on_arrival(revoked=True), "REVOKED ack"),

@@ -114,6 +114,7 @@ class Triage:
             revoked or self.revocations.covers(message),
             purged,
             record,
+            None if task else self.tasks.namesake_of(message.task),
         )
         if (verdict := decide.on_arrival(arrival, self.settings)) is not None:
             return self.settler.submit(reservation, message, verdict)

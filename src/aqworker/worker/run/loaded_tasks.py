@@ -71,6 +71,10 @@ class LoadedTasks(dict[str, LoadedTask]):
             raise InvalidArgument(f"unknown task {name!r}.{names.suggestion(name, self)}")
         return self[name]
 
+    def namesake_of(self, name: str) -> str | None:
+        ending = f".{name.rpartition('.')[2]}"
+        return next((each for each in self if each.endswith(ending)), None)
+
     def check_queue(self, queue: str) -> None:
         """Raise if the app does not allow this worker to consume a queue."""
         self.app.choose_queues([queue], self.settings)

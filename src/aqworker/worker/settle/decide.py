@@ -2,9 +2,10 @@
 
 A delivery is judged `on_arrival` and, if it gets a run, `after_run`. Where carrying a verdict out
 yields a new fact, `after_follow_up` or `after_refusal` gives the next verdict. Nothing here does
-I/O or changes its arguments. Only timestamps, a retry's jitter and a new id vary between calls.
+I/O or changes its arguments. Only timestamps, jitter and a new id vary between calls.
 """
 
+import random
 import time
 from collections.abc import Sequence
 from logging import DEBUG, ERROR, INFO, WARNING
@@ -57,6 +58,8 @@ class Arrival(Facts, frozen=True, gc=False):
     purged: bool = False
     record: Record | None = None
     """The job's record, if it was looked up because the job may have run before."""
+    namesake: str | None = None
+    """For an unknown task, a known one whose name differs only in its module."""
 
 
 class RunEnd(Facts, frozen=True, gc=False):
@@ -176,32 +179,35 @@ def _rerouted(job: Arrival, spec: TaskSpec, settings: Settings) -> Verdict | Non
 
 def _unknown(job: Arrival, settings: Settings) -> Verdict:
     failure = Failure("UnknownTask", f"no worker has a task named {job.message.task!r}")
-    why = LogLine(WARNING, "is not a task of this worker")
-    offered = _for_another_version(job, job.track, why, settings)
+    has = f", which has {job.namesake}" if job.namesake else ""
+    why = LogLine(WARNING, "is not a task of this worker%s", (has,))
+    offered = _for_another_version(job, job.track, failure, why, settings)
     return offered or _bury(job, DeathReason.UNKNOWN_TASK, failure)
 
 
 def _mismatched(job: RunEnd, failure: Failure, settings: Settings) -> Verdict:
     why = LogLine(WARNING, "has arguments that this worker does not know (%s)", (failure.message,))
-    if (offered := _for_another_version(job, job.spec.track, why, settings)) is None:
-        return _bury(job, DeathReason.FAILED, failure)
-    again = replace(job.message, turn=job.message.turn + 1)
-    delay = offered.successors()[0].delay
-    return replace(offered, statuses=_status(again, JobState.PENDING, delay, failure=failure))
+    offered = _for_another_version(job, job.spec.track, failure, why, settings)
+    return offered or _bury(job, DeathReason.FAILED, failure)
 
 
 def _for_another_version(
-    job: Facts, track: str, why: LogLine, settings: Settings
+    job: Facts, track: str, failure: Failure, why: LogLine, settings: Settings
 ) -> Verdict | None:
-    """During a deploy another worker may understand the job, so it is offered again for a while."""
+    """During a deploy another worker may understand the job, so it is offered again for a while.
+
+    Which worker gets it is chance. So the offers are many, and jitter parts it from its neighbours.
+    """
     deferred = job.message.deferred
     if (left := settings.task_unknown_grace - deferred) < 0.001:
         return None
-    delay = min(max(1.0, deferred), _LONGEST_DEFERRAL, left)
+    delay = min(random.uniform(1, 3 if deferred else 1.5), left)
     template = f"{why.template}. It will be offered again for %g s"
     log = LogLine(DEBUG if deferred else why.level, template, (*why.args, left))
     action = _next_turn(job, track, delay, deferred=deferred + delay)
-    return Verdict(action, event=_RELEASED, log=log)
+    again = replace(job.message, turn=job.message.turn + 1)
+    statuses = _status(again, JobState.PENDING, delay, failure=failure)
+    return Verdict(action, statuses, event=_RELEASED, log=log)
 
 
 def _already_ended(job: Facts, record: Record) -> Verdict:
