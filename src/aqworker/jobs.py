@@ -113,7 +113,7 @@ class Job(Generic[R_co]):
         with suppress(TimeoutError):
             async with (
                 self._waiting(endless=seconds is None) as waiting,
-                asyncio.timeout(patience),
+                self._client.endless_wait() if patience is None else asyncio.timeout(patience),
                 aclosing(self._records()) as records,
             ):
                 async for found in records:

@@ -15,6 +15,7 @@ from aqworker import (
     Retry,
     TaskFailed,
     TaskRevoked,
+    WouldDeadlock,
     current_job,
     group,
 )
@@ -163,6 +164,26 @@ async def test_a_job_with_arguments_that_its_task_does_not_take_fails_the_drain(
     with pytest.raises(TaskFailed, match="missing required field `number`"):
         await harness.drain()
     assert [(await each.status()).state for each in (job, foreign)] == ["FAILURE", "PENDING"]
+
+
+async def test_waiting_for_a_result_with_nothing_to_run_the_job_fails_with_advice(app, harness):
+    harness.timeout = 0.05
+    job = await app.task(lambda: 7, name="seven").enqueue()
+    async with asyncio.timeout(30):
+        with pytest.raises(WouldDeadlock, match=r"Call harness\.drain\(\) first"):
+            await job.result()
+        with pytest.raises(WouldDeadlock, match="nothing is running jobs"):
+            await asyncio.to_thread(job.result_sync)
+    harness.timeout = 30
+    assert await asyncio.gather(job.result(), harness.drain()) == [7, None]
+
+
+async def test_a_wait_can_outlast_the_timeout_while_a_worker_runs(app, harness):
+    sleep = app.task(asyncio.sleep)
+    async with harness.worker():
+        harness.timeout = 0.01
+        job = await sleep.enqueue(0.1, "slept")
+        assert await job.result() == "slept"
 
 
 async def test_a_job_under_an_alias_is_listed_and_run_as_its_tasks(app, harness):

@@ -7,6 +7,7 @@ import copy
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Self, TypeVar
 
@@ -34,6 +35,8 @@ class Client:
         self.settings = settings
         self.middleware = middleware
         self.router = Router(settings)
+        self.endless_wait: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        """Goes around a wait for a result that has no timeout. A test harness may end the wait."""
         self._block: ContextVar[Block | None] = ContextVar("aqworker_deferred", default=None)
         self._sessions: dict[asyncio.AbstractEventLoop, Sessions] = {}
         self._portal = Portal()

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from aqworker.app import App
 from aqworker.config import names, units
 from aqworker.config.plugins import require_extra
-from aqworker.errors import ImproperlyConfigured, InvalidArgument, TaskFailed, read
+from aqworker.errors import ImproperlyConfigured, InvalidArgument, TaskFailed, WouldDeadlock, read
 from aqworker.formats.records import DeathReason
 from aqworker.resources import Resource
+from aqworker.runtime.timing import stop
 from aqworker.tasks import Task
 from aqworker.testing.enqueued import Enqueued, EnqueuedReader
 from aqworker.testing.ticks import UpcomingTicks
@@ -60,6 +61,7 @@ class Harness:
         self._cleanup = contextlib.ExitStack()
         self._open_reader: EnqueuedReader | None = None
         self._worker: Worker | None = None
+        self._workers_started = 0
         self._traveller: Traveller | None = None
         self._known_dead: set[tuple[str, datetime]] = set()
 
@@ -73,9 +75,7 @@ class Harness:
         self._timeout = read("timeout", units.positive_seconds, timeout)
 
     def __enter__(self) -> Self:
-        from aqworker.worker.worker import Worker
-
-        if any(worker.app is self.app for worker in Worker.running):
+        if _has_worker(self.app):
             raise ImproperlyConfigured(
                 "the app has a worker on its real broker already. "
                 "Have the fixture that starts it, such as a web client's, depend on the harness"
@@ -85,6 +85,8 @@ class Harness:
             self._client = stack.enter_context(self.app.redirected(f"sqlite:///{folder}/queue.db"))
             self._open_reader = EnqueuedReader(self.app.conf.broker, self.app._find_task)
             stack.callback(self._open_reader.close)
+            stack.callback(setattr, self._client, "endless_wait", self._client.endless_wait)
+            self._client.endless_wait = self._while_jobs_run
             self._cleanup = stack.pop_all()
         return self
 
@@ -207,9 +209,36 @@ class Harness:
                 f"{call} took over {self.timeout:g} s, which is harness.timeout. {advice}{state}"
             ) from None
 
+    @contextlib.asynccontextmanager
+    async def _while_jobs_run(self) -> AsyncIterator[None]:
+        """End a wait once no worker has run for a whole `timeout`. Until then, one may start."""
+        try:
+            async with asyncio.timeout(None) as limit:
+                watchdog = asyncio.create_task(self._expire_when_idle(limit))
+                try:
+                    yield
+                finally:
+                    await stop(watchdog)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise WouldDeadlock(
+                f"result() has waited for {self.timeout:g} s (harness.timeout), and nothing is "
+                "running jobs. Call harness.drain() first, or harness.advance() for a delayed job, "
+                "or wait inside `async with harness.worker():`"
+            ) from None
+
+    async def _expire_when_idle(self, limit: asyncio.Timeout) -> None:
+        while True:
+            had_worker, started = _has_worker(self.app), self._workers_started
+            await asyncio.sleep(self.timeout)
+            if not (had_worker or _has_worker(self.app) or self._workers_started > started):
+                return limit.reschedule(0)
+
     async def _ensure_worker(self, stack: contextlib.AsyncExitStack) -> "Worker":
         """Return the worker that runs already, or start one that stops with `stack`."""
         if self._worker is None:
+            self._workers_started += 1
             settings = _WORKER_SETTINGS | self._pool_settings()
             queues = self.app.choose_queues(None, self.app.conf) + self._reader.remaining().queues
             if not self.processes:
@@ -274,6 +303,12 @@ class Harness:
             if raises and letter.reason is not DeathReason.EXPIRED:
                 failure = letter.failure
                 raise TaskFailed(letter.id, failure.type, failure.message, failure.traceback)
+
+
+def _has_worker(app: App) -> bool:
+    from aqworker.worker.worker import Worker
+
+    return any(worker.app is app for worker in list(Worker.running))
 
 
 @contextlib.contextmanager
