@@ -10,6 +10,7 @@ import typer
 from aqworker.app import App
 from aqworker.cli import beat, dead, jobs, monitoring, multi, queues, remote, run, shell
 from aqworker.cli.app_source import AppSource, with_app_options
+from aqworker.cli.options import split_short_options
 from aqworker.cli.output import EXIT_ERROR, EXIT_UNAVAILABLE, EXIT_USAGE, say, warn
 from aqworker.errors import (
     AqworkerError,
@@ -97,7 +98,8 @@ def main(app: App | None = None) -> None:
     green.decline_patches()
     nesting.prepare_for_nest_asyncio()
     try:
-        build()(prog_name=None if app else "aqworker", obj=AppSource(instance=app))
+        words = split_short_options(sys.argv[1:])
+        build()(words, prog_name=None if app else "aqworker", obj=AppSource(instance=app))
     except (AqworkerError, TimeoutError) as error:
         warn(f"Error: {error}")
         sys.exit(_exit_status(error))

@@ -1,5 +1,7 @@
 """The options that several commands share."""
 
+import itertools
+import re
 from enum import StrEnum
 from typing import Annotated
 
@@ -20,6 +22,13 @@ class LogLevel(StrEnum):
     CRITICAL = "critical"
 
 
+def split_short_options(words: list[str]) -> list[str]:
+    """Turn `-n=w1` into `-n w1`, or the parser would take the `=` for the start of the value."""
+    end = words.index("--") if "--" in words else len(words)
+    parts = (each.split("=", 1) if re.match("-[A-Za-z]=", each) else [each] for each in words[:end])
+    return [*itertools.chain(*parts), *words[end:]]
+
+
 def split_names(options: list[str] | None) -> list[str]:
     """Read an option that may be repeated, and that holds a list of names each time."""
     return [name for each in options or () for name in read("the list of names", _names, each)]
@@ -30,7 +39,7 @@ def one_queue(option: str | None) -> str | None:
     if option is None:
         return None
     if "," not in option and not option.startswith("["):  # so any spaces are part of the name
-        return read("-Q", names.name, text.unquoted(option.removeprefix("=")))
+        return read("-Q", names.name, text.unquoted(option))
     match split_names([option]):
         case [name]:
             return name
@@ -39,5 +48,4 @@ def one_queue(option: str | None) -> str | None:
 
 
 def _names(option: object) -> list[str]:
-    # The parser takes the = of -Q=mail for the start of the value.
-    return [names.name(each) for each in text.items(str(option).removeprefix("="))]
+    return [names.name(each) for each in text.items(option)]
