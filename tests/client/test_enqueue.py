@@ -124,7 +124,7 @@ async def test_a_countdown_does_not_depend_on_the_senders_zone(app, echo, monkey
         ({"eta": datetime.now(UTC), "countdown": 1}, "not both"),
         ({"queue": ""}, "'queue' must be 1 to 200 bytes"),
         ({"id": "é" * 101}, "'id' must be 1 to 200 bytes"),
-        ({"id": 5}, "'id' must be a str"),
+        ({"id": 5.0}, "'id' must be a str"),
         ({"stamps": {"a": {"b": 1}}}, "'stamps' can hold only"),
         ({"stamps": {"a": math.nan}}, "'stamps' can hold only"),
         ({"countdwon": 1}, "Did you mean 'countdown'"),

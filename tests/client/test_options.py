@@ -4,11 +4,13 @@ import asyncio
 import time
 from datetime import UTC, date, datetime, timedelta
 from enum import IntEnum
+from uuid import UUID
 
 import numpy as np
 import pytest
 
 from aqworker import App, InvalidArgument, Limit, Queue, TaskRevoked, group
+from aqworker.client.options import NO_OPTIONS
 
 
 @pytest.fixture
@@ -106,3 +108,14 @@ async def test_options_may_be_text_or_other_libraries_numbers(harness, echo):
     (job,) = harness.enqueued()
     assert abs(job.eta - datetime(2090, 1, 31, 9, tzinfo=UTC)) < timedelta(milliseconds=1)
     assert job.stamps == {"row": 7, "score": 0.5, "level": 2}
+
+
+@pytest.mark.parametrize("option", ["id", "unique", "limit_key"])
+@pytest.mark.parametrize("key", [7, UUID(int=7)])
+def test_an_integer_or_a_uuid_stands_for_its_text(option, key):
+    assert getattr(NO_OPTIONS.merged({option: key}), option) == str(key)
+
+
+def test_another_queues_name_for_an_option_points_to_ours():
+    with pytest.raises(InvalidArgument, match="Did you mean 'countdown'"):
+        NO_OPTIONS.merged({"delay": 1})

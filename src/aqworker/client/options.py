@@ -6,10 +6,14 @@ from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
 from numbers import Integral
 from typing import Annotated, Any, Self, SupportsInt, TypedDict, TypeGuard, get_args
+from uuid import UUID
 
 from aqworker.config import names, routes, units
 from aqworker.errors import InvalidArgument, read
 from aqworker.formats.message import Stamp
+
+# What other task queues call these options.
+_OTHER_NAMES = {"task_id": "id", "job_id": "id", "delay": "countdown", "queue_name": "queue"}
 
 
 class CallOptions(TypedDict, total=False):
@@ -26,15 +30,15 @@ class CallOptions(TypedDict, total=False):
     """
     queue: str | None
     """Use this queue instead of the task's own."""
-    id: str | None
-    """Give the job this id. An id can be used again once its job has ended."""
+    id: str | UUID | int | None
+    """Give the job this id, as text. An id can be used again once its job has ended."""
     stamps: Mapping[str, Stamp | Sequence[Stamp]] | None
     """Labels that travel with the job: text, numbers, booleans, or lists of them."""
     priority: int | None
     """A job with a higher priority runs first. The queue must declare its priorities."""
-    unique: str | None
+    unique: str | UUID | int | None
     """While a job of this task with this key is waiting or running, return that job instead."""
-    limit_key: str | int | None
+    limit_key: str | UUID | int | None
     """Apply the task's `Limit` separately to the calls with this key, such as one customer's."""
 
 
@@ -83,8 +87,11 @@ def _stamps(value: object) -> dict[str, Stamp | list[Stamp]]:
     }
 
 
-def _limit_key(value: object) -> str:
-    return names.name(str(int(value)) if _is_integer(value) else value)
+def _key(value: object) -> str:
+    """An integer or a UUID stands for its text."""
+    if _is_integer(value):
+        value = str(int(value))
+    return names.name(str(value) if isinstance(value, UUID) else value)
 
 
 def readers_of(options: type) -> dict[str, Callable[[object], object]]:
@@ -100,20 +107,19 @@ class CheckedOptions:
     eta: Annotated[datetime | None, _eta] = None
     expires: Annotated[datetime | float | None, _expiry] = None
     queue: Annotated[str | None, names.name] = None
-    id: Annotated[str | None, names.name] = None
+    id: Annotated[str | None, _key] = None
     stamps: Annotated[dict[str, Stamp | list[Stamp]] | None, _stamps] = None
     priority: Annotated[int | None, routes.priority] = None
-    unique: Annotated[str | None, names.name] = None
-    limit_key: Annotated[str | None, _limit_key] = None
+    unique: Annotated[str | None, _key] = None
+    limit_key: Annotated[str | None, _key] = None
 
     def merged(self, given: Mapping[str, object]) -> Self:
         """Return these options with `given` added. Raises InvalidArgument for a bad one."""
         changes: dict[str, Any] = {}
         for name, value in given.items():
             if name not in _READERS:
-                raise InvalidArgument(
-                    f"{name!r} is not an option.{names.suggestion(name, _READERS)}"
-                )
+                hint = names.suggestion(_OTHER_NAMES.get(name, name), _READERS)
+                raise InvalidArgument(f"{name!r} is not an option.{hint}")
             label = f"the option {name!r}"
             changes[name] = None if value is None else read(label, _READERS[name], value)
         merged = replace(self, **changes)

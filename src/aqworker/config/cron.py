@@ -163,12 +163,24 @@ def _words(text: str) -> list[str]:
         raise ValueError(f"cannot be {first!r}: the names are {', '.join(_NICKNAMES)}{hint}")
     else:
         words, rest = [first, *rest[:4]], rest[4:]
-    if (nickname and rest) or not all(_LIKE_A_FIELD.fullmatch(each.upper()) for each in rest):
+    extra = [each for each in rest if nickname or not _LIKE_A_FIELD.fullmatch(each.upper())]
+    if extra and extra == rest[-1:] and _is_zone(zone := extra[0]):
+        fields = " ".join([*words, *rest[:-1]])
+        raise ValueError(f"ends with a time zone. Write cron={fields!r}, tz={zone!r}")
+    if extra:
         # The rest is not shown, since a command may hold a secret.
         raise ValueError(
             f"has more than the time, such as a crontab's command. Write only {' '.join(words)!r}"
         )
     return [word.upper() for word in (*words, *rest)]
+
+
+def _is_zone(word: str) -> bool:
+    try:
+        zones.zone(word)
+    except ValueError:  # `tz=` will say what to write for an abbreviation such as EST
+        return bool(re.fullmatch("[A-Z]{1,3}T", word))
+    return True
 
 
 def _checked(words: list[str], zone: tzinfo | None) -> Cron:

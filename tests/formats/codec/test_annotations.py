@@ -141,7 +141,7 @@ def test_an_unresolved_annotation_takes_plain_values_and_is_named_for_others(sho
     function = getattr(shop, name)
     assert trip(function, [Decimal(1)], shop.Item(1)) == [[Decimal(1)], shop.Item(1)]
     with pytest.raises(
-        InvalidArgument, match=rf"at value\[0\], holds a annotated_shop.Pair.*{said}"
+        InvalidArgument, match=rf"at value\[0\], holds an annotated_shop.Pair.*{said}"
     ):
         trip(function, [shop.Pair(1)])
     message = Raw('[{"$": "object", "class": "shop:Missing", "v": {}}]')

@@ -22,7 +22,7 @@ from django.utils.functional import cached_property as django_cached_property
 from django.utils.safestring import SafeString
 from msgspec import Raw
 from msgspec.structs import astuple
-from sqlalchemy.orm import sessionmaker
+from sqlalchemy import create_engine, orm
 
 from aqworker import InvalidArgument
 from aqworker.errors import UnknownArgument
@@ -333,7 +333,7 @@ def test_an_object_is_left_to_the_constructor_only_if_that_gives_it_the_same_sta
 
 
 def test_a_client_that_has_been_used_is_left_to_the_constructor():
-    cls = holder(pool=ThreadPoolExecutor, lock=threading.RLock, sessions=sessionmaker)
+    cls = holder(pool=ThreadPoolExecutor, lock=threading.RLock, sessions=orm.sessionmaker)
     value = cls()
     with value.pool, value.lock:
         value.pool.submit(int).result()
@@ -349,6 +349,22 @@ def test_a_models_private_attribute_that_cannot_be_sent_is_left_to_the_construct
     assert received(sent(value, Service), Service)._lock.acquire(blocking=False)
     value._pattern = re.compile("a")
     assert "at value._pattern, holds a re.Pattern" in refusal(value, Service)
+
+
+def test_a_dataclass_that_sqlalchemy_maps_arrives_without_its_session():
+    class Table(orm.MappedAsDataclass, orm.DeclarativeBase): ...
+
+    class User(Table):
+        __tablename__ = "users"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+    Table.metadata.create_all(engine := create_engine("sqlite://"))
+    with orm.Session(engine) as session:
+        session.add(user := User(7))
+        session.commit()
+        arrived = received(sent(user, User), User)
+    engine.dispose()
+    assert (arrived, orm.object_session(arrived)) == (User(7), None)
 
 
 def test_an_attrs_class_that_caches_its_hash_can_be_hashed_on_arrival():

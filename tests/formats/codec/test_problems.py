@@ -1,5 +1,6 @@
 """An error names the place in the value and the full name of the type, and never the value."""
 
+import functools
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -9,11 +10,13 @@ from typing import TypedDict
 import numpy as np
 import pydantic
 import pytest
+from django.db.models import Model, QuerySet
 from msgspec import Raw
 from pydantic_core import PydanticCustomError
+from sqlalchemy import orm
 
-from aqworker import InvalidArgument
-from aqworker.formats.codec import encode_untyped
+from aqworker import InvalidArgument, Job
+from aqworker.formats.codec import TaskCodec, encode_untyped
 from aqworker.formats.message import NO_KWARGS
 from tests.support.codec import LIMIT, codec_for, received, refusal
 
@@ -61,7 +64,7 @@ class Login(pydantic.BaseModel):
         ),
         ([{"when": date.min}, {"when": 1}], list[Row] | None, "at value[1]['when'], must be"),
         ([{}], list[Row], "and lacks the key 'when'"),
-        ({7: (1, object())}, ..., "at value[7][1], holds a object"),
+        ({7: (1, object())}, ..., "at value[7][1], holds an object"),
         ({1: 1}, dict[str, int], "at value.keys(), must be str, not int"),
         ([{"a"}], list[set[int]], "at value[0]{...}, must be int, not str"),
         ((1,), tuple[int, int], "which this tuple of length 1 is not"),
@@ -108,3 +111,42 @@ def test_a_workers_error_names_the_place_and_quotes_nothing(json, hint, place):
         received((Raw(f"[{json}]"), NO_KWARGS), hint)
     assert place in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+class Table(orm.DeclarativeBase): ...
+
+
+class Customer(Table):
+    __tablename__ = "customers"
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+
+@pytest.mark.parametrize(
+    ("cls", "said"),
+    [
+        (Model, "Pass its primary key"),
+        (Customer, "Pass its primary key"),
+        (QuerySet, "values_list"),
+        (Job, "Pass job.id"),
+    ],
+)
+def test_an_error_says_what_to_send_in_place_of_a_row_or_a_job(cls, said):
+    for hint in (..., cls, int):
+        assert said in refusal(object.__new__(cls), hint)
+
+
+@pytest.mark.parametrize(
+    ("decorated", "kwargs", "end"),
+    [
+        (False, {"x": 2, "countdown": 3}, "write task.options(countdown=...).enqueue(...)"),
+        (True, {}, "name it in @app.task(supplied=[...])"),
+        (False, {}, "(it takes session, x)"),
+    ],
+)
+def test_a_call_that_does_not_match_is_told_the_likely_cause(decorated, kwargs, end):
+    def task(session, x): ...
+
+    function = functools.wraps(task)(lambda x: None) if decorated else task
+    with pytest.raises(InvalidArgument) as caught:
+        TaskCodec("task", function).encode_arguments([1], kwargs, LIMIT)
+    assert str(caught.value).endswith(end)

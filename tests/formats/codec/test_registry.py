@@ -146,7 +146,7 @@ def test_plain_json_goes_through_the_codec_of_the_annotated_class():
         ),
         ({"decode": lambda v: int(v)}, "decode function of its codec raised ValueError at test_"),
         ({"decode": str}, "decode function of its codec returned a str"),
-        ({"encode": lambda m: [object()]}, "at value[0]<encoded>[0], holds a object"),
+        ({"encode": lambda m: [object()]}, "at value[0]<encoded>[0], holds an object"),
         ({"encode": lambda m: m}, "contains itself"),
     ],
 )

@@ -88,7 +88,7 @@ class Expected:
 
     def refusal(self, value: object) -> str:
         """Say that a value has the wrong type, and how to convert it if that is plain."""
-        advice = lookalikes.conversion(value, self.asks_for)
+        advice = lookalikes.substitute(type(value)) or lookalikes.conversion(value, self.asks_for)
         return f"must be {self}, not {type_name(type(value))}" + (f". {advice}" if advice else "")
 
     def _contents(self, cls: type) -> Contents:

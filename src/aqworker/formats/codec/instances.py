@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from aqworker.formats.codec.problems import VersionMismatch, type_name
+from aqworker.formats.codec.problems import VersionMismatch, with_article
 
 UNSET_FIELDS = "$unset"
+
+_ORM_STATE = "_sa_instance_state"
+"""Ties an object of SQLAlchemy to the sender's session, and is no part of its value."""
 
 Values = dict[str, Any]
 
@@ -76,7 +79,7 @@ class Layout:
         return instance
 
     def _check(self, fields: Values, attributes: Values) -> None:
-        said = f"holds a {type_name(self.cls)}"
+        said = f"holds {with_article(self.cls)}"
         for name in fields:
             if not self._has_field(name):
                 raise VersionMismatch(
@@ -98,7 +101,8 @@ class Layout:
         return name in self._fields
 
     def _is_attribute(self, name: str) -> bool:
-        return not (name in self._fields or name in self._caches or name.startswith("__"))
+        is_internal = name.startswith("__") or name == _ORM_STATE
+        return not (name in self._fields or name in self._caches or is_internal)
 
     def _is_cache(self, member: Any) -> bool:
         """Tell whether a class's member is like `cached_property`: it refills a missing value."""
@@ -219,7 +223,10 @@ class PydanticLayout(Layout):
         self.derived = [*cls.__private_attributes__]
 
     def fields(self, instance: Any) -> Values:
-        found = {name: vars(instance)[name] for name in self._fields if name in vars(instance)}
+        held = vars(instance)  # reading a deprecated field would warn
+        if self._fields.keys() - held.keys():  # SQLModel loads expired fields when they are read
+            held = super().fields(instance)
+        found = {name: held[name] for name in self._fields if name in held}
         unset = [name for name in found if name not in instance.model_fields_set]
         found |= (instance.model_extra or {}) | (instance.__pydantic_private__ or {})
         return found | ({UNSET_FIELDS: unset} if unset else {})

@@ -90,6 +90,26 @@ def as_base(value: object, wanted: Wanted = lambda cls: True) -> object | None:
     return None
 
 
+_ROW = "Pass its primary key, and load the row in the task"
+# By the name of a base class, so that none of these libraries has to be imported.
+_SUBSTITUTES = {
+    "django.Model": _ROW,
+    "django.QuerySet": "Pass the primary keys: list(rows.values_list('pk', flat=True))",
+    "pandas.DataFrame": "Call its to_dict(), or give it a codec with aqworker.register_codec",
+    "pandas.NaTType": "Pass None in its place",
+    "pandas.NAType": "Pass None in its place",
+    "aqworker.Job": "Pass job.id, from which task.job(id) makes the handle again",
+}
+
+
+def substitute(cls: type) -> str | None:
+    """Say what to send in place of an object that people often try to send, such as an ORM's."""
+    if hasattr(cls, "_sa_class_manager") and not models.family_of(cls):
+        return _ROW
+    bases = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return next(filter(None, map(_SUBSTITUTES.get, bases)), None)
+
+
 def conversion(value: object, wanted: Wanted) -> str | None:
     """Say what to write to turn a collection into one of a wanted type that it does not equal."""
     kind = type(value)

@@ -16,7 +16,7 @@ from aqworker.formats.codec.classes import Classes, class_name
 from aqworker.formats.codec.containers import FACTORIES, MAPPINGS, SEQUENCES, has_known_factory
 from aqworker.formats.codec.expected import ANY, Contents, Expected
 from aqworker.formats.codec.instances import Layout, Values
-from aqworker.formats.codec.problems import Oversized, Unfit, raised, type_name
+from aqworker.formats.codec.problems import Oversized, Unfit, raised, type_name, with_article
 from aqworker.formats.codec.rehearsal import PackedInstance, Rehearsal
 from aqworker.formats.codec.scalars import SCALARS
 from aqworker.formats.codec.unpacking import STATE, TAG
@@ -187,7 +187,7 @@ class Packer:
         try:
             data = codec.encode(value)
         except Exception as error:
-            said = f"holds a {type_name(codec.cls)}, and the encode function of its codec"
+            said = f"holds {with_article(codec.cls)}, and the encode function of its codec"
             raise Unfit(f"{said} raised {raised(error)}") from None
         try:
             return self._unannotated(data, depth + 1)
@@ -270,7 +270,7 @@ def _base_name(value: object) -> str | None:
 
 def _refusal(value: object, expected: Expected) -> str:
     kind: type = type(value)
-    said = f"holds a {type_name(kind)}"
+    said = f"holds {with_article(kind)}"
     if expected.unresolved:
         return (
             f"{said}, which needs an annotation to be sent, but {expected.unresolved[0]}. "
@@ -278,6 +278,8 @@ def _refusal(value: object, expected: Expected) -> str:
         )
     if expected.rules_out(kind):
         return expected.refusal(value)
+    if instead := lookalikes.substitute(kind):
+        return f"{said}, which cannot be sent. {instead}"
     if kind is defaultdict:
         known = ", ".join(FACTORIES)
         return f"{said} whose factory is none of {known}. Annotate it as dict, or write dict(...)"
@@ -292,7 +294,7 @@ def _refusal(value: object, expected: Expected) -> str:
         advice = f"It equals a {base}, but the annotation asks for {expected}. Make that {base}"
     return (
         f"{said}, which cannot be sent as it is. "
-        f"{advice or 'Use plain data, a dataclass, an enum or a model'}. "
+        f"{advice or 'Use plain data, a dataclass, an enum or a pydantic model'}. "
         "Or call aqworker.register_codec for this exact class"
     )
 

@@ -65,6 +65,12 @@ def type_name(cls: type) -> str:
     return cls.__qualname__ if builtin else f"{cls.__module__}.{cls.__qualname__}"
 
 
+def with_article(cls: type) -> str:
+    """Return `a numpy.int64` or `an object`."""
+    name = type_name(cls)
+    return f"an {name}" if name[0] in "aeio" else f"a {name}"
+
+
 def raised(error: Exception) -> str:
     """Say what users' code raised, and where. The exception's own text may quote a value."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -13,7 +13,7 @@ from aqworker.formats.codec.comparison import Comparison
 from aqworker.formats.codec.credentials import Credentials
 from aqworker.formats.codec.expected import Expected
 from aqworker.formats.codec.instances import Layout, Values
-from aqworker.formats.codec.problems import Oversized, Unfit, type_name
+from aqworker.formats.codec.problems import Oversized, Unfit, with_article
 from aqworker.formats.codec.unpacking import STATE, Unpacker
 
 _WITHOUT_CODECS = Unpacker(None, {})
@@ -118,7 +118,7 @@ class Rehearsal(Unpacker):
         if lost := self._not_remade(lambda each: each.unsendable):
             instance, (name, *_) = lost[0]
             instance.problem = Unfit(
-                f"holds a {type_name(type(instance.unsendable[name]))}, which cannot be sent, "
+                f"holds {with_article(type(instance.unsendable[name]))}, which cannot be sent, "
                 "and which the constructor does not set up the same again. "
                 "Make it an annotated field of a type that can be sent, "
                 "or call aqworker.register_codec for its class. "

@@ -20,6 +20,7 @@ from aqworker.formats.message import NO_ARGS, NO_KWARGS, encode
 
 _NULL = Raw(b"null")
 _PLAIN = frozenset({str, int, float, bool, type(None)})
+_CALL_OPTIONS = ("countdown", "eta", "expires", "queue", "priority", "unique", "limit_key")
 _decode = msgspec.json.Decoder().decode
 _decode_args = msgspec.json.Decoder(list[Any]).decode
 _decode_kwargs = msgspec.json.Decoder(dict[str, Any]).decode
@@ -73,6 +74,7 @@ class TaskCodec:
         self._task = task
         self._supplied = supplied
         self._hidden = hidden
+        self._is_decorated = hasattr(function, "__wrapped__")
         self._signature = resolved_signature(function, skip, supplied)
         self._parameters: dict[str, _Slot] = {}
         for name, parameter in self._signature.parameters.items():
@@ -108,7 +110,7 @@ class TaskCodec:
         try:
             slots = self._bind(to_come + len(args), *kwargs)[to_come:]
         except UnknownArgument as error:  # a sender has only its own version of the task
-            raise InvalidArgument(str(error)) from None
+            raise InvalidArgument(f"{error}{self._advice(error, kwargs)}") from None
         return _encode(slots, args, kwargs, self._classes, max_size, self._hidden)
 
     def decode_arguments(self, args: Raw, kwargs: Raw) -> tuple[list[Any], dict[str, Any]]:
@@ -166,6 +168,15 @@ class TaskCodec:
                 item = f"{name}[{key!r:.100}]"
                 found[place] = slot._replace(label=f"{self._task}: the argument {item}", name=item)
         return [found[place] for place in range(len(found))]
+
+    def _advice(self, error: UnknownArgument, keywords: Collection[str]) -> str:
+        """Name the likely cause of a call that does not match the signature."""
+        for name in _CALL_OPTIONS:
+            if name in keywords and name not in self._parameters and repr(name) in str(error):
+                return f". For the option, write task.options({name}=...).enqueue(...)"
+        if self._is_decorated and not self._supplied and "missing a required" in str(error):
+            return ". If a decorator passes an argument, name it in @app.task(supplied=[...])"
+        return ""
 
     def _read(self, slot: _Slot, data: object) -> object:
         value = data if type(data) in _PLAIN else _unpack(slot, data, self._unpacker)

@@ -8,7 +8,7 @@ from aqworker.formats.codec.classes import Classes
 from aqworker.formats.codec.containers import MAPPINGS, SEQUENCES
 from aqworker.formats.codec.expected import ANY, Contents, Expected
 from aqworker.formats.codec.instances import UNSET_FIELDS, Layout, Values
-from aqworker.formats.codec.problems import Unfit, VersionMismatch, raised, type_name
+from aqworker.formats.codec.problems import Unfit, VersionMismatch, raised, with_article
 from aqworker.formats.codec.scalars import SCALARS
 
 TAG = "$"
@@ -130,13 +130,13 @@ class Unpacker:
 
 def decode_with(codec: registry.Codec, data: object) -> object:
     """Run a registered codec's `decode`, and check what it returns."""
-    said = f"holds a {type_name(codec.cls)}, and the decode function of its codec"
+    said = f"holds {with_article(codec.cls)}, and the decode function of its codec"
     try:
         value = codec.decode(data)
     except Exception as error:
         raise Unfit(f"{said} raised {raised(error)}") from None
     if not isinstance(value, codec.cls):
-        raise Unfit(f"{said} returned a {type_name(type(value))}")
+        raise Unfit(f"{said} returned {with_article(type(value))}")
     return value
 
 
@@ -147,5 +147,5 @@ def _built(cls: type, load: Callable[..., object], *state: object) -> object:
         raise
     except Exception as error:
         raise Unfit(
-            f"holds a {type_name(cls)} that cannot be rebuilt: that raised {raised(error)}"
+            f"holds {with_article(cls)} that cannot be rebuilt: that raised {raised(error)}"
         ) from None
