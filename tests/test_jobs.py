@@ -11,6 +11,7 @@ from aqworker import (
     Progress,
     ResultUnavailable,
     Retry,
+    RetryLater,
     current_job,
 )
 from aqworker.client.result_channel import Mailbox
@@ -207,3 +208,17 @@ async def test_a_wait_outlives_the_closing_of_the_app(app, double):
         await job.status()
         await app.close()
         assert await waiting == 6
+
+
+async def test_a_timeout_says_what_the_job_is_waiting_for(app):
+    @app.task(name="flaky", queue="slow")
+    async def flaky() -> None:
+        raise RetryLater("1h") from OSError("no route")
+
+    job = await flaky.enqueue()
+    with pytest.raises(TimeoutError, match=r"PENDING\. .* 'flaky' .* 'slow'"):
+        await job.result(0)
+    async with app.worker(queues=["slow"]):
+        await until_state(job, "RETRY")
+    with pytest.raises(TimeoutError, match="RETRY, after OSError: no route"):
+        await job.result(0)

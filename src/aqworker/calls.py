@@ -156,8 +156,8 @@ class Call(Work[R_co]):
     def _least_wait(self, before: float = 0) -> float:
         return self._options.start_after(before, self._task.name)
 
-    def _job(self, sent: Draft) -> Job[R_co]:
-        return Job(sent.message.id, self._task.client, self._task.find_codec, sent)
+    def _job(self, sent: Draft, queues: Iterable[str] = ()) -> Job[R_co]:
+        return Job(sent.message.id, self._task.client, self._task.find_codec, sent, queues)
 
     def _draft(self, id: str) -> Draft:
         ref, options = self._task, self._options
@@ -197,6 +197,7 @@ class Call(Work[R_co]):
         )
         if parent := running_job.get():
             envelope.root, envelope.parent = parent.root_id, parent.id
+            envelope.depth = parent._message.depth + 1
         return Draft(envelope, lanes.lane(queue, ref.track, priority), delay)
 
 
@@ -266,7 +267,7 @@ class Chain(Work[R_co]):
             self._head._plan(planner, [*steps, *hops], within)
         if later:
             planner.plan.promised.append(last)
-        return lambda: self._steps[-1]._job(last)
+        return lambda: self._steps[-1]._job(last, planner.queues[last.message.id])
 
 
 class Group(Work[list[R]]):

@@ -2,15 +2,19 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
+from msgspec import Raw
+from msgspec.structs import replace
+
 from aqworker.client import Client, following
 from aqworker.client.plans import Draft
-from aqworker.client.waiting import Waiting
+from aqworker.client.waiting import Waiting, on_poll
 from aqworker.config import units
+from aqworker.context import running_job
 from aqworker.control import revoking
 from aqworker.drivers.store import Store
 from aqworker.errors import (
@@ -23,12 +27,17 @@ from aqworker.errors import (
     read,
 )
 from aqworker.formats.codec import TaskCodec, read_plain
-from aqworker.formats.records import Failure, JobState, Progress, Record
+from aqworker.formats.previews import HIDDEN
+from aqworker.formats.records import NO_RESULT, Failure, JobState, Progress, Record
 from aqworker.runtime.timing import stop
 
 R_co = TypeVar("R_co", covariant=True)
 
 FindCodec = Callable[[str], TaskCodec | None]
+
+_MAX_KEPT_RESULT = 10_000
+"""Thousands of tasks can be in line for a slot, so none keeps a larger result until it has one."""
+_LEFT_IN_STORE = Raw(b"null")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +66,19 @@ class Job(Generic[R_co]):
         "_held",
         "_limit_key",
         "_mailbox",
-        "_queue",
+        "_queues",
         "_token",
         "_tracked",
         "id",
     )
 
     def __init__(
-        self, id: str, client: Client, find_codec: FindCodec, sent: Draft | None = None
+        self,
+        id: str,
+        client: Client,
+        find_codec: FindCodec,
+        sent: Draft | None = None,
+        queues: Iterable[str] = (),
     ) -> None:
         self.id = id
         """The job's id, by which `task.job(id)` finds the job in any process."""
@@ -74,7 +88,7 @@ class Job(Generic[R_co]):
         self._tracked = sent.message.tracked if sent else True
         self._eta = sent.message.eta if sent else None
         self._mailbox = sent.mailbox if sent else None
-        self._queue = sent.lane.queue if sent else None
+        self._queues = (sent.lane.queue, *queues) if sent else ()
         self._limit_key = sent.message.limit_key if sent else None
         self._held = False
         if sent and sent.on_release is not None:
@@ -83,7 +97,9 @@ class Job(Generic[R_co]):
 
     async def status(self) -> JobStatus:
         """Return where the job stands now."""
-        return self._status(await self._read())
+        if record := await self._read():
+            on_poll(record)
+        return self._status(record)
 
     async def watch(self) -> AsyncGenerator[JobStatus]:
         """Yield the job's status now and as it changes, until it ends. Brief states may be skipped.
@@ -104,27 +120,11 @@ class Job(Generic[R_co]):
         Giving up the wait does not affect the job.
 
         A coroutine task holds no slot while it waits. In a task, this raises WouldDeadlock if the
-        job could never end, for example because it is the task's own.
+        job could never end, for example because it is the task's own. If the job hides its
+        arguments, a task gets a TaskFailed with no text or traceback, since those may quote them.
         """
         seconds = None if timeout is None else read("timeout", units.seconds, timeout)
-        record = None
-        # A timeout of 0 asks for one look, which still takes a round trip.
-        patience = self._client.settings.broker_connection_timeout if seconds == 0 else seconds
-        with suppress(TimeoutError):
-            async with (
-                self._waiting(endless=seconds is None) as waiting,
-                self._client.endless_wait() if patience is None else asyncio.timeout(patience),
-                aclosing(self._records()) as records,
-            ):
-                async for found in records:
-                    record = self._require(found)
-                    if record.state.final or seconds == 0:
-                        break
-                    waiting.on_record(record)
-        if record and record.state.final:
-            return self._outcome(record)
-        seen = f"it is {record.state}" if record else "the store has not answered"
-        raise TimeoutError(f"job {self.id!r} did not end within {seconds:g} s: {seen}")
+        return await self._value(await self._success(seconds), seconds)
 
     async def revoke(self, *, terminate: bool = False, signal: str | int = "SIGTERM") -> None:
         """Call the job off: it will not start or retry. With `terminate`, stop it if it is running.
@@ -185,6 +185,65 @@ class Job(Generic[R_co]):
         record = await following.read(self._store(), self.id)
         return record if record and self._is_mine(record) else None
 
+    async def _success(self, seconds: float | None) -> Record:
+        """Wait for the job's end, and raise unless that is a success."""
+        record = await self._end(seconds)
+        failure = record.failure or Failure("Unknown", "no reason was recorded")
+        if record.state is JobState.FAILURE:
+            raise TaskFailed(self.id, failure.type, failure.message, failure.traceback)
+        if record.state is JobState.REVOKED:
+            raise TaskRevoked(f"job {self.id!r} was revoked: {failure.message}")
+        return record
+
+    async def _end(self, seconds: float | None) -> Record:
+        record = None
+        # A timeout of 0 asks for one look, which still takes a round trip.
+        patience = self._client.settings.broker_connection_timeout if seconds == 0 else seconds
+        with suppress(TimeoutError):
+            async with (
+                self._waiting(endless=seconds is None) as waiting,
+                self._client.endless_wait() if patience is None else asyncio.timeout(patience),
+                aclosing(self._records()) as records,
+            ):
+                record = self._require(await anext(records))
+                while not record.state.final and seconds != 0:
+                    waiting.on_record(record)
+                    record = self._require(await anext(records))
+                is_large = len(record.result) > _MAX_KEPT_RESULT
+                if is_large and waiting.has_begun and self._mailbox is None:
+                    record = replace(record, result=_LEFT_IN_STORE)
+        record = record and _fit_to_raise(record)
+        if record is None or not record.state.final:
+            why = self._why_unfinished(record)
+            raise TimeoutError(f"job {self.id!r} did not end within {seconds:g} s: {why}")
+        return record
+
+    def _why_unfinished(self, record: Record | None) -> str:
+        if record is None:
+            return "the store has not answered"
+        if record.failure:
+            return f"it is {record.state}, after {record.failure.brief()}"
+        if record.state is JobState.STARTED:
+            return f"it is {record.state}"
+        queues = " and ".join(map(repr, sorted(set(self._queues)))) or "its queue"
+        return (
+            f"it is {record.state}. Unless it is delayed or the workers are busy, "
+            f"check that one of them has the task {record.task!r} and consumes {queues}"
+        )
+
+    async def _value(self, success: Record, seconds: float | None) -> R_co:
+        if success.result is _LEFT_IN_STORE:
+            patience = None if seconds is None else self._client.settings.broker_connection_timeout
+            async with asyncio.timeout(patience), aclosing(self._records()) as records:
+                success = self._require(await anext(records), success.token)
+        if not success.result:
+            raise self._keeps_no_result()
+        codec = self._find_codec(success.task)
+        try:
+            return cast(R_co, (codec.decode_result if codec else read_plain)(success.result))
+        except InvalidArgument as error:
+            raise ResultUnavailable(f"job {self.id!r} succeeded, but {error}") from None
+
     async def _record_after(self, last: Record | None) -> Record:
         async with aclosing(self._records()) as records:
             return await self._next_change(records, last)
@@ -196,12 +255,14 @@ class Job(Generic[R_co]):
             if last is not None:
                 waiting.on_record(last)
             while True:
-                record = self._require(await anext(records))
+                record = replace(self._require(await anext(records)), result=NO_RESULT)
+                if record.state.final:
+                    await records.aclose()  # or it keeps the result while the task awaits a slot
                 if last is None or self._status(record) != self._status(last):
                     return record
 
     def _waiting(self, endless: bool) -> Waiting:
-        return Waiting(endless, self._queue, self._limit_key)
+        return Waiting(self._client.settings, endless, frozenset(self._queues), self._limit_key)
 
     def _on_release(self, sent: Draft) -> None:
         self.id, self._token = sent.message.id, sent.message.token
@@ -235,13 +296,13 @@ class Job(Generic[R_co]):
     def _is_mine(self, record: Record) -> bool:
         return self._token is None or self._token == record.token
 
-    def _require(self, record: Record | None) -> Record:
+    def _require(self, record: Record | None, token: str | None = None) -> Record:
         if record is None:
             raise ResultUnavailable(
                 f"job {self.id!r} is UNKNOWN: its id was never issued, its record has expired "
                 "or been forgotten, or its task keeps no result"
             )
-        if not self._is_mine(record):
+        if not self._is_mine(record) or token not in (None, record.token):
             raise ResultUnavailable(f"job {self.id!r} has ended, and a later job has taken its id")
         return record
 
@@ -249,20 +310,6 @@ class Job(Generic[R_co]):
         if record is None:
             return JobStatus(self.id, JobState.UNKNOWN)
         return JobStatus(self.id, record.state, record.attempt, record.progress, record.failure)
-
-    def _outcome(self, record: Record) -> R_co:
-        failure = record.failure or Failure("Unknown", "no reason was recorded")
-        if record.state is JobState.FAILURE:
-            raise TaskFailed(self.id, failure.type, failure.message, failure.traceback)
-        if record.state is JobState.REVOKED:
-            raise TaskRevoked(f"job {self.id!r} was revoked: {failure.message}")
-        if not record.result:
-            raise self._keeps_no_result()
-        codec = self._find_codec(record.task)
-        try:
-            return cast(R_co, (codec.decode_result if codec else read_plain)(record.result))
-        except InvalidArgument as error:
-            raise ResultUnavailable(f"job {self.id!r} succeeded, but {error}") from None
 
     def _keeps_no_result(self) -> ResultUnavailable:
         return ResultUnavailable(f"job {self.id!r} keeps no result: its task has ignore_result set")
@@ -281,12 +328,12 @@ class GroupJob(Generic[R_co]):
     async def result(self, timeout: units.Duration | None = None) -> list[R_co]:
         """Return the members' results in order. The first failure is raised as soon as it comes."""
         seconds = None if timeout is None else read("timeout", units.seconds, timeout)
-        waits = [asyncio.ensure_future(member.result(seconds)) for member in self.members]
+        waits = [asyncio.ensure_future(job._success(seconds)) for job in self._jobs()]
         try:
-            results: list[Any] = await asyncio.gather(*waits)
+            successes = await asyncio.gather(*waits)
         finally:
             await stop(*waits)
-        return results
+        return await self._values(iter(successes), seconds)
 
     async def status(self) -> list[JobStatus]:
         """Return where each member stands now, in order. A nested group counts as its members."""
@@ -343,6 +390,14 @@ class GroupJob(Generic[R_co]):
     def __repr__(self) -> str:
         return f"<GroupJob of {len(self.members)}>"
 
+    async def _values(self, successes: Iterator[Record], seconds: float | None) -> list[Any]:
+        return [
+            await member._values(successes, seconds)
+            if isinstance(member, GroupJob)
+            else await member._value(next(successes), seconds)
+            for member in self.members
+        ]
+
     def _jobs(self) -> Iterator[Job[Any]]:
         for member in self.members:
             yield from member._jobs() if isinstance(member, GroupJob) else [member]
@@ -360,6 +415,14 @@ async def _forget(client: Client, jobs: Sequence[Job[Any]]) -> None:
         if job._mailbox is not None:
             job._mailbox.forget()
     await following.forget(client.session().backend.store, list(filter(None, records)))
+
+
+def _fit_to_raise(record: Record) -> Record:
+    """What a task raises goes to its log and dead letter, which hide only its own secrets."""
+    may_quote_secrets = record.hidden and record.state is not JobState.REVOKED
+    if may_quote_secrets and record.failure and running_job.get():
+        return replace(record, failure=Failure(record.failure.type, HIDDEN))
+    return record
 
 
 def _refuse_on_loop(method: str, instead: str) -> None:

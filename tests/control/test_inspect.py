@@ -102,7 +102,7 @@ async def test_what_a_worker_says_of_itself(admin, sample, start_worker, kind, c
     assert (stats["total"], stats["pid"]) == ({"flaky": 2, "square": 1}, worker.pid)
     assert (stats["prefetch_count"], stats["coroutines"]) == (
         21,
-        {"max": 5, "active": 0, "waiting": 0},
+        {"max": 5, "active": 0, "suspended": 0},
     )
     assert stats["pool"] == {
         "implementation": "aqworker.worker.pool.process_pool:ProcessPool",

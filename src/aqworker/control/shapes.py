@@ -188,7 +188,7 @@ class CoroutineInfo(TypedDict):
     """How many slots there are."""
     active: int
     """How many slots are in use."""
-    waiting: int
+    suspended: int
     """How many coroutines have given up their slots to wait for other jobs."""
 
 

@@ -72,6 +72,8 @@ class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
     priority: Annotated[int, Meta(ge=0, le=9)] = 0
     root: _Name | None = None
     parent: _Name | None = None
+    depth: _Count = 0
+    """One more than that of the job whose task sent it. Nested waits are told apart by it."""
     unique: Annotated[str, Meta(pattern="^[0-9a-f]{32}\\Z")] | None = None
     """A digest of the task's name and the key that only one unfinished job may have."""
     queue: _Name | None = None

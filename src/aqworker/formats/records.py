@@ -110,6 +110,8 @@ class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
     progress: Progress | None = None
     result: Raw = NO_RESULT
     failure: Failure | None = None
+    hidden: bool = False
+    """Whether the failure may quote arguments that are kept from operators."""
     unique: str | None = None
     cohort: Cohort | None = None
     queue: str | None = None
@@ -137,6 +139,7 @@ def record_of(
         progress=progress,
         result=result,
         failure=failure,
+        hidden=message.hidden and failure is not None,
         unique=message.unique,
         cohort=message.cohort,
         queue=message.queue,

@@ -8,15 +8,21 @@ from aqworker.formats.message import Message
 class Wait(Struct, frozen=True, gc=False):
     serial: int
     """Tells apart the waits of one process."""
-    id: str
-    task: str
-    started: bool
+    deployment: str = ""
+    """Stands for the job's broker and namespace. The names below mean nothing in any other."""
+    id: str = ""
+    task: str = ""
+    started: bool = False
     """Whether the awaited job is running."""
-    endless: bool
+    endless: bool = False
     """Whether only the job's end can end the wait."""
-    queue: str | None = None
-    """The job's queue and `limit_key` are known only to a handle that comes from its enqueue."""
+    queues: frozenset[str] = frozenset()
+    """The queues of the job, or of all its steps. Empty if they are not known."""
     limit_key: str | None = None
+    knows_limit_key: bool = False
+    """Only a handle that comes from the job's enqueue does."""
+    is_poll: bool = False
+    """Whether the task has only looked at a job that has not started. No end will be told."""
 
 
 def ids_held_up_by(message: Message) -> list[str]:

@@ -70,14 +70,14 @@ class PrefetchWindow:
             self._active -= 1
             self._freed.set()
 
-    def set_aside(self, reservation: Reservation) -> None:
+    def suspend(self, reservation: Reservation) -> None:
         """Make room for another delivery, in count and in bytes, while this one's task waits."""
         self.discount(reservation)
         self.reweigh(reservation, 0)
         self.consumer.set_aside(reservation.delivery)
 
-    def take_back(self, reservation: Reservation) -> None:
-        """Count a delivery that was set aside again."""
+    def resume(self, reservation: Reservation) -> None:
+        """Count a delivery again, when its task's wait is over."""
         reservation.counted = True
         self._active += 1
         self.reweigh(reservation, len(reservation.delivery.body))

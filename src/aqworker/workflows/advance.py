@@ -63,7 +63,7 @@ class Workflows:
         for flow in step.flows or ():
             await self.send_error_task(flow, step, failure)
             if flow.task is not None and flow.id != step.id:
-                record = steps.ending(flow, failure, self._is_revoked(flow.id))
+                record = steps.ending(flow, failure, self._is_revoked(flow.id), step.hidden)
                 status = StatusUpdate(record, step.reply_to, others_wait=_fans_in(step))
                 await self._status_writer.write([status])
 

@@ -1,5 +1,6 @@
 """Laying a workflow out as messages."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from msgspec import Raw
@@ -21,12 +22,14 @@ class Planner:
         self.new_id = new_id
         self.cohort: Cohort | None = None
         """Set for a group whose handle will be asked for its members' results."""
+        self.queues: dict[str, set[str]] = defaultdict(set)
+        """The queues of each workflow's steps, by the workflow's id."""
         self._client = client
         self._gatherings: list[tuple[str, steps.Gathering]] = []
 
     def start(self, draft: Draft, hops: list[Hop], within: list[Flow]) -> None:
         if within:
-            self._enlist(draft.message, within)
+            self._enlist(draft, within)
             draft.message.next = hops or None
         self.plan.starts.append(draft)
 
@@ -36,7 +39,7 @@ class Planner:
         self.plan.starts.append(Draft(begun, Lane(step.queue, step.track), delay))
 
     def later(self, draft: Draft, countdown: float | None, within: list[Flow]) -> Step:
-        self._enlist(draft.message, within)
+        self._enlist(draft, within)
         self.plan.later.append(draft)
         return Step(draft.message, *draft.lane, countdown or 0)
 
@@ -69,8 +72,10 @@ class Planner:
             plan.entries.append(steps.fan_in_entry(group, body, UNFINISHED_TTL, final=False))
         return plan
 
-    @staticmethod
-    def _enlist(step: Message, within: list[Flow]) -> None:
+    def _enlist(self, draft: Draft, within: list[Flow]) -> None:
+        step = draft.message
         if step.token or step.unique:
             raise InvalidArgument(f"{step.task}: a step of a workflow cannot have id or unique")
         step.flows, step.tracked = within, True
+        for flow in within:
+            self.queues[flow.id].add(draft.lane.queue)

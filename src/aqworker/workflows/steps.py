@@ -64,7 +64,7 @@ def begin(step: Step, argument: Raw, hops: list[Hop], parent: str | None) -> tup
     return replace(template, args=args, next=hops or None, parent=parent, eta=eta, due=now), delay
 
 
-def ending(flow: Flow, failure: Failure, revoked: bool = False) -> Record:
+def ending(flow: Flow, failure: Failure, revoked: bool = False, hidden: bool = False) -> Record:
     """Return the final record of a chain whose last step will never run."""
     return Record(
         v=RECORD_VERSION,
@@ -74,5 +74,6 @@ def ending(flow: Flow, failure: Failure, revoked: bool = False) -> Record:
         step=0,
         at=time.time(),
         failure=REVOKED if revoked else failure,
+        hidden=hidden,
         cohort=flow.cohort,
     )

@@ -172,7 +172,7 @@ async def play(script):
             case "end unbegun":
                 runs.end_unbegun(odd, detail)
         assert len(slots.running) <= slots.size or slots.running <= before, "over capacity"
-        assert len(slots.running) >= slots.size or not slots.waiting, "a slot idles"
+        assert len(slots.running) >= slots.size or not slots.queued, "a slot idles"
         assert len(bench.ended) + len(runs.active()) + len(runs.reserved()) == bench.count
 
     runs.close()  # a cold shutdown

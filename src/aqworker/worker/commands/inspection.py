@@ -25,6 +25,7 @@ from aqworker.control.shapes import (
 )
 from aqworker.errors import InvalidArgument
 from aqworker.formats import revocations
+from aqworker.formats.waits import ids_held_up_by
 from aqworker.runtime.timing import LogicalClock
 from aqworker.task_options import TaskSpec
 from aqworker.worker.fetch.capacity import Capacity
@@ -194,7 +195,7 @@ def stats(worker: StatsView) -> Stats:
         "coroutines": {
             "max": capacity.coroutines,
             "active": worker.held_runs.usage()["coroutines"][0],
-            "waiting": worker.held_runs.count_aside(),
+            "suspended": worker.held_runs.count_suspended(),
         },
         "loop_lag": round(worker.watchdog.lag, 4),
     }
@@ -215,9 +216,20 @@ async def _claim_name(identity: Identity, id: str) -> None:
 
 
 @inspection
+def _needs(worker: StatsView, ids: list[str]) -> list[list[object]]:
+    """Say which of these jobs and workflows have a run here, and what each run waits for."""
+    held_runs, wanted = worker.held_runs, set(ids)
+    return [
+        [id, held_runs.waits.needs(run)]
+        for run in (*held_runs.active(), *held_runs.reserved())
+        for id in wanted.intersection(ids_held_up_by(run.message))
+    ]
+
+
+@inspection
 def _overview(worker: StatsView) -> Overview:
     """Tell a monitor all that it shows of a worker, in one reply of bounded size."""
-    running, waiting = worker.held_runs.active(), worker.held_runs.reserved()
+    running, reserved = worker.held_runs.active(), worker.held_runs.reserved()
     specs = [task.spec for _, task in sorted(worker.tasks.items())]
     return {
         "id": worker.identity.member.id,
@@ -237,8 +249,8 @@ def _overview(worker: StatsView) -> Overview:
         },
         "active": list(map(recap, running[:_MAX_DESCRIBED])),
         "running": len(running),
-        "reserved": len(waiting),
-        "held": [run.message.id for run in (*running, *waiting)],
+        "reserved": len(reserved),
+        "held": [run.message.id for run in (*running, *reserved)],
     }
 
 

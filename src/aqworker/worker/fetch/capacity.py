@@ -61,7 +61,7 @@ class Capacity:
     @property
     def demand(self) -> int:
         slots = self.slots[lanes.POOL if self.has_pool else lanes.INLINE]
-        return slots.busy + len(slots.waiting)
+        return slots.busy + len(slots.queued)
 
     async def start(self) -> None:
         bounds = self.settings.worker_autoscale

@@ -12,7 +12,7 @@ from aqworker.worker.reservations import Reservation
 from aqworker.worker.run.loaded_tasks import LoadedTask, LoadedTasks
 from aqworker.worker.run.outcomes import Interrupted, Outcome, Throttled
 from aqworker.worker.run.runner import Runner
-from aqworker.worker.run.runs import Run, WaitingRuns
+from aqworker.worker.run.runs import Run, RunQueue
 from aqworker.worker.run.slots import Slots, Throttle
 from aqworker.worker.run.waits.waits import Waits
 
@@ -64,16 +64,16 @@ class HeldRuns:
             "pool": [pool.busy, pool.size],
         }
 
-    def count_aside(self) -> int:
+    def count_suspended(self) -> int:
         """Count the runs that have given up their slots to wait for a job."""
-        return sum(len(slots.aside) for slots in self.slots.values())
+        return sum(len(slots.suspended) for slots in self.slots.values())
 
     def active(self) -> list[Run]:
         return sorted(filter(_has_begun, self.running()), key=lambda run: run.began or 0)
 
     def reserved(self) -> list[Run]:
         starting = [run for run in self.running() if not _has_begun(run)]
-        return [*starting, *(run for waiting in self._all_waiting() for run in waiting)]
+        return [*starting, *(run for queued in self._all_queues() for run in queued)]
 
     def accept_only(self, queues: Collection[str]) -> None:
         """Give back what has come from other queues and has not begun, now and on arrival."""
@@ -84,7 +84,7 @@ class HeldRuns:
         self.end_unbegun(which, Interrupted())
 
     def end_unbegun(self, which: Which, outcome: Outcome) -> None:
-        for run in [run for waiting in self._all_waiting() for run in waiting.take(which)]:
+        for run in [run for queued in self._all_queues() for run in queued.take(which)]:
             self.runner.on_end(run, outcome)
         self.cancel(lambda run: not _has_begun(run) and which(run), outcome)
 
@@ -118,7 +118,7 @@ class HeldRuns:
             self._throttles.pop(name, None)
             if rate:
                 self._throttles[name] = Throttle(rate, self._resume, self._may_hold, self._defer)
-            for run in old.waiting.take(everything) if old else ():
+            for run in old.queued.take(everything) if old else ():
                 self._slots_for(run).offer(run)
 
     def _resume(self, run: Run) -> None:
@@ -127,10 +127,10 @@ class HeldRuns:
     def _may_hold(self, run: Run) -> bool:
         track, window = run.spec.track, run.reservation.window
         rivals = [name for name in self._throttles if self.tasks[name].spec.track == track]
-        waiting = [self._throttles[name].waiting for name in rivals]
-        if sum(map(len, waiting)) >= window.size - self.slots[track].size:
+        queued = [self._throttles[name].queued for name in rivals]
+        if sum(map(len, queued)) >= window.size - self.slots[track].size:
             return False
-        size = sum(each.reservation.size for runs in waiting for each in runs)
+        size = sum(each.reservation.size for runs in queued for each in runs)
         return size + run.reservation.size <= window.consumer.budget.size / 2
 
     def _defer(self, run: Run, delay: float) -> None:
@@ -152,9 +152,9 @@ class HeldRuns:
         self._rationing_suspects = min(allowances) < math.inf
         return len(allowances) <= min(allowances)
 
-    def _all_waiting(self) -> list[WaitingRuns]:
-        throttled = [throttle.waiting for throttle in self._throttles.values()]
-        return [*throttled, *(slots.waiting for slots in self.slots.values())]
+    def _all_queues(self) -> list[RunQueue]:
+        throttled = [throttle.queued for throttle in self._throttles.values()]
+        return [*throttled, *(slots.queued for slots in self.slots.values())]
 
 
 def _has_begun(run: Run) -> bool:

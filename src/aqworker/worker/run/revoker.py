@@ -59,7 +59,7 @@ class Revoker:
         """Catch up on broadcasts while runs wait, so that they start without a round trip."""
         while True:
             await asyncio.sleep(FRESH / 2)
-            if any(slots.waiting for slots in self.held_runs.slots.values()):
+            if any(slots.queued for slots in self.held_runs.slots.values()):
                 await self.cache.catch_up()
 
     def _add(self, lifetimes: Mapping[str, float]) -> None:

@@ -117,7 +117,7 @@ class RunObserver(Protocol):
     def on_begin(self, run: Run) -> None: ...
 
 
-class WaitingRuns(deque[Run]):
+class RunQueue(deque[Run]):
     def take(self, which: Callable[[Run], bool]) -> list[Run]:
         taken: list[Run] = []
         for _ in range(len(self)):

@@ -23,7 +23,9 @@ async def play(script):
     for serial, (step, choice) in enumerate(script):
         runs = list(bench.executing)
         run = runs[choice % len(runs)] if runs else None
-        wait = Wait(serial, f"job-{choice}", "plain", started=False, endless=True)
+        wait = Wait(
+            serial, waits._deployment, f"job-{choice}", "plain", started=False, endless=True
+        )
         if step.startswith("add") or run is None:
             bench.add(parent=run.message.id if run and step == "add child" else None)
         elif step.startswith("wait"):
@@ -39,12 +41,14 @@ async def play(script):
             bench.runs.cancel({run}.__contains__, outcomes.Revoked())
         await bench.turn(3)
         assert slots.busy - len(slots.blocked) <= slots.size, "over capacity"
-        assert len(waits.room.seated) <= waits.room.places
-        assert slots.aside == {each.run for each in waits.room.seated} | set(slots._returning)
+        assert len(waits.room.occupants) <= waits.room.places
+        assert slots.suspended == {each.run for each in waits.room.occupants} | set(
+            slots._returning
+        )
         assert slots.busy >= slots.size or not slots._returning, "a slot idles"
         for each in slots.running:
-            is_seated = waits.room.waiters.get(each) in waits.room.seated
-            assert each.reservation.counted != is_seated == (each.reservation.size == 0)
+            is_in_room = waits.room.bookings.get(each) in waits.room.occupants
+            assert each.reservation.counted != is_in_room == (each.reservation.size == 0)
 
     bench.runs.close()
     bench.runs.give_back()
@@ -53,8 +57,8 @@ async def play(script):
     assert len(bench.ended) == bench.count
     assert all(each.done() and not each.exception() for each in returns)
     room = waits.room
-    assert not any([slots.running, slots.aside, slots.blocked, slots.may_wait, waits._standing])
-    assert not any([room.waiters, room._by_id, room._awaiting, room._booked, room._taken])
+    assert not any([slots.running, slots.suspended, slots.blocked, slots.may_wait, waits._blocked])
+    assert not any([room.bookings, room._by_id, room._awaiting, room._booked, room._occupied])
 
 
 @settings(max_examples=60)

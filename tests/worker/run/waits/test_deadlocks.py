@@ -34,6 +34,22 @@ async def test_a_wait_for_the_job_itself_its_workflow_or_its_waiter_raises(app, 
                 await job.result(20)
 
 
+async def test_another_apps_job_may_have_the_waiters_id_and_task(app, make_app, tmp_path, caplog):
+    foreign = make_app(broker_url=f"sqlite:///{tmp_path}/other.db", store_url=None)
+
+    @foreign.task(name="order")
+    async def far() -> str:
+        return "far"
+
+    @app.task(name="order", limit=Limit(concurrency=1))
+    async def near() -> str:
+        return await (await far.options(id="order-1", countdown=0.05).enqueue()).result()
+
+    async with app.worker(), foreign.worker():
+        assert await (await near.options(id="order-1").enqueue()).result(20) == "far"
+    assert not caplog.records
+
+
 async def test_a_task_may_watch_itself_and_keeps_its_slot(app, caplog):
     @app.task
     async def mirror() -> float:
@@ -104,6 +120,27 @@ async def test_a_deadlock_over_a_lock_is_reported(app, double, caplog, monkeypat
     await app.enqueue_many([parent.call(), parent.call()])
     async with app.worker(worker_coroutines=1, worker_shutdown_timeout=0):
         await until(lambda: "or a lock or connection that a waiting task holds" in caplog.text)
+
+
+@pytest.mark.parametrize("how", ["poll", "executor"])
+async def test_slots_that_wait_without_the_workers_knowledge_are_reported(
+    app, double, how, caplog, monkeypatch
+):
+    monkeypatch.setattr("aqworker.worker.run.waits.waits.STALL", 0.02)
+    child = await double.options(queue="elsewhere").enqueue(1)
+
+    @app.task
+    async def parent() -> None:
+        if how == "executor":  # which leaves the context behind
+            await asyncio.get_running_loop().run_in_executor(None, child.result_sync, 20)
+        while not (await child.status()).state.final:
+            await asyncio.sleep(0.01)
+
+    async with app.worker(queues=["default"], worker_coroutines=1):
+        job = await parent.enqueue()
+        await until(lambda: "polls status() or waits in run_in_executor" in caplog.text, 10)
+        async with app.worker(queues=["elsewhere"], hostname="other"):
+            await job.result(20)
 
 
 async def test_a_pool_that_waits_for_itself_is_reported_and_can_shut_down(app, start_worker):

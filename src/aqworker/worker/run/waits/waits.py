@@ -1,24 +1,34 @@
-"""Moving a run out of its slot when it begins to wait for a job, and back when the wait ends."""
+"""Moving a run out of its slot when it begins to wait for a job, and back when the wait ends.
+
+A run that has given up its slot is *suspended*. One that has to wait in its slot is *blocked*.
+"""
 
 import asyncio
 import contextlib
 import logging
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
+from aqworker.client import lanes
+from aqworker.client.routing import Router
+from aqworker.client.waiting import deployment_of, stray_listeners
 from aqworker.errors import WouldDeadlock
 from aqworker.formats.waits import Wait, ids_held_up_by
 from aqworker.worker.run.loaded_tasks import LoadedTasks
 from aqworker.worker.run.runs import Run
 from aqworker.worker.run.slots import Slots
-from aqworker.worker.run.waits.deadlocks import Deadlocks, is_clogged
-from aqworker.worker.run.waits.room import Waiter, WaitingRoom
+from aqworker.worker.run.waits.deadlocks import Deadlocks, blocks_every_slot
+from aqworker.worker.run.waits.room import Booking, WaitingRoom
 
 logger = logging.getLogger("aqworker")
 
 STALL = 5.0
+_POLL_MEMORY = 15.0
+"""How long after a poll the tasks in the slots are taken to be polling still."""
 _PATIENCE = 1.0
 """How long a timeout or a cancellation may be put off for want of a slot.
 
@@ -30,7 +40,7 @@ The task may have to stop the very jobs that fill the slots, so it then goes on 
 class Waits:
     loaded: LoadedTasks
     slots: Mapping[str, Slots]
-    defer: Callable[[Run, float], None]
+    send_back: Callable[[Run, float], None]
     """Has a run that has not begun wait in the broker."""
 
     def __post_init__(self) -> None:
@@ -39,27 +49,45 @@ class Waits:
         """The tasks that have been seen to wait."""
         self.room = WaitingRoom(settings.worker_max_waiting, 2 * settings.worker_prefetch_bytes)
         self._deadlocks = Deadlocks(self.room, self.loaded)
-        self._standing: dict[Waiter, None] = {}  # those that found the room full, in order
+        self._blocked: dict[Booking, None] = {}  # only because the room is full, in order
+        self._deployment = deployment_of(settings)
+        self._has_deferred = False
+        self._polled_until: dict[str, float] = defaultdict(float)
         self._in_use = asyncio.Event()
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
 
     def lets_start(self, run: Run, slots: Slots) -> bool:
-        if (delay := self.room.deferral(run)) is None:
-            self.room.add(run, slots)
+        if self.room.has_share_for(run):
+            self.room.book(run, slots)
             return True
         self._deadlocks.warn(
             run.spec.name,
             "%d tasks are waiting for jobs, so further jobs of %s go to the back of their queue "
             "for now. worker_max_waiting is %d, and half of it is kept for nested waits",
-            *(len(self.room.seated), run.spec.name, self.room.places),
+            len(self.room.occupants),
+            run.spec.name,
+            self.room.places,
         )
-        self.defer(run, delay)
+        self._has_deferred = True
+        self.defer(run)
         return False
 
+    def defer(self, run: Run) -> None:
+        self.send_back(run, self.room.deferral(run))
+
+    def needs(self, run: Run) -> dict[str, list[str]]:
+        """Return the jobs of this deployment that a run waits for: their queues, by their ids."""
+        waits = booking.waits.values() if (booking := self.room.bookings.get(run)) else ()
+        return {
+            each.id: list(each.queues) or [self._usual_queue(each.task)]
+            for each in waits
+            if each.id
+        }
+
     def on_end(self, run: Run) -> None:
-        if waiter := self.room.waiters.get(run):
-            self.room.remove(waiter)
-            self._leave_room(waiter)
+        if booking := self.room.bookings.get(run):
+            self.room.unbook(booking)
+            self._leave_room(booking)
 
     def on_wait(self, run: Run, wait: Wait) -> None:
         """May be called from any thread. On the worker's own, it may raise WouldDeadlock."""
@@ -80,104 +108,139 @@ class Waits:
             return self._from_thread(self.on_wait_over, run, serial)
         if (turn := self.on_wait_over(run, serial)) is None:
             return None
-        slots = self.room.waiters[run].slots
+        slots = self.room.bookings[run].slots
         try:
             if run.stop is None and not turn.done():
                 await asyncio.wait([turn], timeout=_PATIENCE if interrupted else None)
         finally:
             if not turn.done():
-                slots.take_back(run)
+                slots.resume(run)
 
     def on_wait_over(self, run: Run, serial: int) -> asyncio.Future[None] | None:
         """If the run now needs a slot, return the future that says when it has one."""
-        if (waiter := self.room.waiters.get(run)) is None or serial not in waiter.waits:
+        if (booking := self.room.bookings.get(run)) is None or serial not in booking.waits:
             return None
-        self.room.end_wait(waiter, serial)
-        if not waiter.waits:
-            waiter.slots.blocked.discard(run)
-        if waiter.idle_in:
+        self.room.end_wait(booking, serial)
+        if not booking.waits:
+            booking.slots.blocked.discard(run)
+        if booking.idle_in:
             return None
         turn = None
-        if waiter in self.room.seated:
-            run.reservation.window.take_back(run.reservation)
-            turn = waiter.slots.line_up(run)
-        self._leave_room(waiter)
+        if booking in self.room.occupants:
+            run.reservation.window.resume(run.reservation)
+            turn = booking.slots.line_up(run)
+        self._leave_room(booking)
         return turn
 
     async def run(self) -> NoReturn:
         """Report the deadlocks that no single wait gives away, such as those over a lock."""
-        await self._in_use.wait()
-        while True:
-            before = {track: each.running - each.aside for track, each in self.slots.items()}
-            await asyncio.sleep(STALL)
-            for track, slots in self.slots.items():
-                if slots.may_be_stuck and before[track] == slots.running - slots.aside:
-                    self._deadlocks.report_stall(track, slots, STALL)
+        stray_listeners.add(self._on_stray_wait)
+        try:
+            await self._in_use.wait()
+            while True:
+                await self._look_for_stalls()
+        finally:
+            stray_listeners.remove(self._on_stray_wait)
+
+    async def _look_for_stalls(self) -> None:
+        before = {track: each.running - each.suspended for track, each in self.slots.items()}
+        occupants, self._has_deferred = set(self.room.occupants), False
+        await asyncio.sleep(STALL)
+        if self._has_deferred and occupants and occupants <= self.room.occupants:
+            self._deadlocks.report_full_room(STALL)
+        for track, slots in self.slots.items():
+            is_still = before[track] == slots.running - slots.suspended
+            is_polling = time.monotonic() < self._polled_until[track]
+            if is_stalled := is_still and slots.may_be_stuck:
+                self._deadlocks.report_stall(track, slots, STALL)
+            elif is_still and is_polling and slots.busy >= slots.size > 0:
+                self._deadlocks.report_polling(track, slots, STALL)
+                self._deadlocks.report_polling(track, slots, STALL)
+            slots.set_stalled(is_stalled)
+
+    def _on_poll(self, track: str) -> None:
+        self._polled_until[track] = time.monotonic() + _POLL_MEMORY
+        self._in_use.set()
+
+    def _on_stray_wait(self) -> None:
+        """`run_in_executor` leaves a task's context behind. On the loop, it is the host's wait."""
+        if threading.get_ident() != self._thread:
+            self._from_thread(self._on_poll, lanes.INLINE)
 
     def _begin(self, run: Run, wait: Wait, is_idle: bool) -> str | None:
         """Return why the wait can never end, if it cannot."""
-        if (waiter := self._waiter_of(run)) is None:  # the run has ended, and left this behind
+        if wait.is_poll:
+            self._on_poll(run.spec.track)
             return None
-        if wait.serial in waiter.waits:
-            waiter.waits[wait.serial] = wait
+        if (booking := self._booking_of(run)) is None:  # the run has ended, and left this behind
             return None
-        if why := self._deadlocks.why_endless(waiter, wait):
+        if wait.deployment != self._deployment:  # nothing here can help or hinder that job
+            wait = Wait(wait.serial)
+        if wait.serial in booking.waits:
+            booking.waits[wait.serial] = wait
+            return None
+        if why := self._deadlocks.why_endless(booking, wait):
             return why
         if wait.id in ids_held_up_by(run.message):  # it runs on meanwhile, or it hangs
             template = "%s watches its own job, which cannot end before the task does"
             self._deadlocks.warn(run.spec.name, template, run)
             return None
-        self._deadlocks.check_permits(waiter, wait)
-        self.room.begin_wait(waiter, wait)
+        self._deadlocks.check_permits(booking, wait)
+        self.room.begin_wait(booking, wait)
         if is_idle:
-            waiter.idle_in.add(wait.serial)
-        if waiter in self.room.seated or (is_idle and self._step_aside(waiter)):
+            booking.idle_in.add(wait.serial)
+        if booking in self.room.occupants or (is_idle and self._suspend(booking)):
             return None
-        waiter.slots.block(run)
+        booking.slots.block(run)
         if is_idle:
-            return self._stand(waiter)
-        self._deadlocks.check_slots(waiter, wait)
+            return self._await_place(booking)
+        self._deadlocks.check_slots(booking, wait)
         return None
 
-    def _stand(self, waiter: Waiter) -> str | None:
+    def _await_place(self, booking: Booking) -> str | None:
         """Have a run that found the room full keep its slot until there is a place."""
-        self._standing[waiter] = None
+        self._blocked[booking] = None
         full = (
-            f"{len(self.room.seated)} tasks wait for jobs already, which is all that "
+            f"{len(self.room.occupants)} tasks wait for jobs already, which is all that "
             f"worker_max_waiting ({self.room.places}) and worker_prefetch_bytes allow"
         )
-        if is_clogged(waiter):
+        if blocks_every_slot(booking):
             return (
-                f"{waiter.run} cannot wait for a job: {full}, and more of them fill every other "
+                f"{booking.run} cannot wait for a job: {full}, and more of them fill every other "
                 "slot. Raise those settings, nest the waits less deeply, or use a workflow"
             )
         template = "%s keeps its slot while it waits for a job, which can deadlock: %s"
-        self._deadlocks.warn("", template, waiter.run, full)
+        self._deadlocks.warn("", template, booking.run, full)
         return None
 
-    def _step_aside(self, waiter: Waiter) -> bool:
-        if seated := self.room.seat(waiter):
-            self._standing.pop(waiter, None)
-            waiter.run.reservation.window.set_aside(waiter.run.reservation)
-            waiter.slots.step_aside(waiter.run)
-        return seated
+    def _suspend(self, booking: Booking) -> bool:
+        if fits := self.room.enter(booking):
+            self._blocked.pop(booking, None)
+            booking.run.reservation.window.suspend(booking.run.reservation)
+            booking.slots.suspend(booking.run)
+        return fits
 
-    def _leave_room(self, waiter: Waiter) -> None:
-        self._standing.pop(waiter, None)
-        if waiter in self.room.seated:
-            self.room.unseat(waiter)
-            while self._standing and self._step_aside(next(iter(self._standing))):
+    def _leave_room(self, booking: Booking) -> None:
+        self._blocked.pop(booking, None)
+        if booking in self.room.occupants:
+            self.room.leave(booking)
+            while self._blocked and self._suspend(next(iter(self._blocked))):
                 pass
 
-    def _waiter_of(self, run: Run) -> Waiter | None:
+    def _booking_of(self, run: Run) -> Booking | None:
         if (name := run.spec.name) not in self.tasks:
             self.tasks.add(name)
             self._in_use.set()
             for slots in self.slots.values():
                 for other in [each for each in slots.running if each.spec.name == name]:
-                    self.room.add(other, slots)
+                    self.room.book(other, slots)
                     slots.may_wait.add(other)
-        return self.room.waiters.get(run)
+        return self.room.bookings.get(run)
+
+    def _usual_queue(self, name: str) -> str:
+        """Return the queue that a task's jobs go to, unless their sender has chosen another."""
+        task = self.loaded.get(self.loaded.aliases.get(name, name))
+        return (task and task.spec.queue) or Router(self.loaded.settings).route(name, None, 0)[0]
 
     def _from_thread(self, method: Callable[..., object], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the thread has outlived the worker's loop
