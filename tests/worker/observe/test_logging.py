@@ -583,6 +583,7 @@ def garble(text: str) -> None:
     gc.unfreeze()
     (parent,) = [each for each in gc.get_referrers(Parent) if type(each) is Parent]
     parent.send(b"garbage", note=True)
+    time.sleep(600)  # or its reply might arrive before the kill
 """
 
 
