@@ -85,7 +85,7 @@ class Deadlocks:
     def report_stall(self, track: str, slots: Slots, seconds: float) -> None:
         self.warn(
             track,
-            "no %s has come free for %g s, and %d tasks wait for jobs, or for a slot to go on in. "
+            "no %s has come free for %g s, and tasks (%d) wait for jobs or to go on afterwards. "
             "This is a deadlock if the tasks in the slots, such as %s, need those jobs, or a lock "
             "or connection that a waiting task holds. If they are only slow, ignore this",
             _slot_name(track),
@@ -109,7 +109,7 @@ class Deadlocks:
     def report_full_room(self, seconds: float) -> None:
         self.warn(
             "",
-            "none of the %d tasks that wait for jobs has gone on for %g s, and jobs that would "
+            "no task that waits for a job (of %d) has gone on for %g s, and jobs that would "
             "wait too are held back. This is a deadlock if the waiting tasks need those jobs: "
             "raise worker_max_waiting. If the awaited jobs are only slow, ignore this",
             len(self.room.occupants),
