@@ -6,25 +6,24 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from aqworker.app import App
-from aqworker.drivers.broker import Bury, Delivery, Lane
 from aqworker.formats.message import decode
 from aqworker.worker.pool.protocol import Start
-from aqworker.worker.run.outcomes import Raised, Rejected, RetryRequested
+from aqworker.worker.run.outcomes import AnyFailed
 from aqworker.worker.settle import decide, effects
+from aqworker.worker.settle.verdicts import LogLine
 
-F = TypeVar("F", bound=Raised | RetryRequested | Rejected)
+F = TypeVar("F", bound=AnyFailed)
 
 
 def log(app: App, request: Start, outcome: F, still_counts: Callable[[], bool]) -> F:
     """Log a failure if the worker will make it a dead letter. Return the outcome to send."""
     if outcome.caught is None:
         return outcome
-    message = decode(body := bytes(request.message))
+    message = decode(bytes(request.message))
     task = app.tasks[message.task]
     message.hidden |= task.hides_arguments
-    delivery = Delivery(Lane(request.queue, task.spec.track), body, None)
-    verdict = decide.after_run(decide.RunEnd(delivery, message, task.spec, outcome), app.conf)
-    if is_logged := type(verdict.action) is Bury and still_counts():
-        effects.log(message, verdict.log, outcome.caught)
+    reason, is_logged = decide.reason_to_bury(message, task.spec, outcome), False
+    if reason and (is_logged := still_counts()):
+        effects.log(message, LogLine.of_dead_letter(reason, outcome.failure), outcome.caught)
     outcome.caught.close()
     return replace(outcome, caught=None, is_logged=is_logged)

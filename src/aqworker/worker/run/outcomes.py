@@ -92,7 +92,8 @@ class Expired(Struct, frozen=True):
     """Its time to start had passed."""
 
 
-OwnOutcome = Returned | Raised | RetryRequested | Rejected | Mismatched | Interrupted
+AnyFailed = Raised | RetryRequested | Rejected
+OwnOutcome = Returned | AnyFailed | Mismatched | Interrupted
 """The outcomes with which a task's own code can end, in whichever process it runs."""
 
 NoResult = (

@@ -111,6 +111,21 @@ def after_run(job: RunEnd, settings: Settings) -> Verdict:
     return replace(verdict, frees=tuple(frees))
 
 
+def reason_to_bury(
+    message: Message, spec: TaskSpec, outcome: outcomes.AnyFailed
+) -> DeathReason | None:
+    """Return None if a job whose task has raised is to run again."""
+    tries_left = spec.retry is None or message.attempt < spec.retry.attempts
+    match outcome:
+        case outcomes.Rejected(requeue=requeue):
+            return None if requeue else DeathReason.REJECTED
+        case outcomes.RetryRequested() if tries_left:
+            return None
+        case outcomes.Raised(retryable=True) if spec.retry and tries_left:
+            return None
+    return DeathReason.FAILED
+
+
 def after_follow_up(verdict: Verdict, found: Sequence[Outgoing] | Failure) -> Verdict:
     """`found` is a step's successors, or the reason that its workflow cannot go on."""
     if isinstance(found, Failure):
@@ -221,19 +236,17 @@ def _already_ended(job: Facts, record: Record) -> Verdict:
 
 
 def _without_result(job: RunEnd, outcome: outcomes.NoResult, settings: Settings) -> Verdict:
-    message, spec, retry = job.message, job.spec, job.spec.retry
-    tries_left = retry is None or message.attempt < retry.attempts
+    message, spec = job.message, job.spec
+    if isinstance(outcome, outcomes.Failed) and (reason := reason_to_bury(message, spec, outcome)):
+        return _bury(job, reason, outcome.failure)
     match outcome:
-        case outcomes.Raised(failure, retryable) if retry and retryable and tries_left:
-            return _retry(job, failure, retry.delay_after(message.attempt))
-        case outcomes.RetryRequested(failure, delay) if tries_left:
+        case outcomes.Raised(failure):
+            assert spec.retry is not None
+            return _retry(job, failure, spec.retry.delay_after(message.attempt))
+        case outcomes.RetryRequested(failure, delay):
             return _retry(job, failure, delay)
-        case outcomes.Raised(failure) | outcomes.RetryRequested(failure):
-            return _bury(job, DeathReason.FAILED, failure)
-        case outcomes.Rejected(failure, requeue=True):
-            return _requeue(job, failure, LogLine(INFO, "requeued itself"))
         case outcomes.Rejected(failure):
-            return _bury(job, DeathReason.REJECTED, failure)
+            return _requeue(job, failure, LogLine(INFO, "requeued itself"))
         case outcomes.Mismatched(failure):
             return _mismatched(job, failure, settings)
         case outcomes.Crashed(failure, cell, alone):
@@ -348,9 +361,7 @@ def _bury(job: Facts, reason: DeathReason, failure: Failure) -> Verdict:
     progress = job.progress if isinstance(job, RunEnd) else None
     statuses = _status(message, state, failure=failure, progress=progress)
     action = Bury(new_letter(message.id, message, job.delivery.body, reason, failure))
-    kind = f"became a dead letter ({reason}): {failure.type}".replace("%", "%%")
-    template, args = (f"{kind}: %s", (failure.message,)) if failure.message else (kind, ())
-    log = LogLine(ERROR, template, args, failure.traceback)
+    log = LogLine.of_dead_letter(reason, failure)
     return Verdict(action, statuses, _for_workflows(message, statuses), event, log)
 
 

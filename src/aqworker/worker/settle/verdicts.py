@@ -1,5 +1,6 @@
 """A verdict: all that is to become of one delivery, as plain immutable data."""
 
+import logging
 from typing import Literal, NamedTuple
 
 from msgspec import Raw, Struct
@@ -8,7 +9,7 @@ from aqworker.client.status_writer import StatusUpdate
 from aqworker.drivers.broker import Ack, Action, Bury, Outgoing, Replace
 from aqworker.flow_control.parking import Permit
 from aqworker.formats.message import Message
-from aqworker.formats.records import NO_RESULT, Failure
+from aqworker.formats.records import NO_RESULT, DeathReason, Failure
 
 
 class AdvanceWorkflow(Struct, frozen=True, gc=False):
@@ -53,6 +54,13 @@ class LogLine(NamedTuple):
     args: tuple[str | float, ...] = ()
     traceback: str = ""
     """This follows the line if the exception itself is not at hand."""
+
+    @classmethod
+    def of_dead_letter(cls, reason: DeathReason, failure: Failure) -> "LogLine":
+        """Return the line for a job's final failure."""
+        kind = f"became a dead letter ({reason}): {failure.type}".replace("%", "%%")
+        template, args = (f"{kind}: %s", (failure.message,)) if failure.message else (kind, ())
+        return cls(logging.ERROR, template, args, failure.traceback)
 
     @property
     def text(self) -> str:
