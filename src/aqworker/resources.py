@@ -12,6 +12,7 @@ from aqworker.config import callables, names
 from aqworker.config.origins import Origin
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats.records import Failure
+from aqworker.runtime import blocks
 
 logger = logging.getLogger("aqworker")
 
@@ -93,7 +94,7 @@ class Resource(Generic[T]):
             "In a test, use its .replaced(value)"
         )
 
-    @contextlib.contextmanager
+    @blocks.contextmanager
     def replaced(self, value: T) -> Iterator[T]:
         """Have `get` return `value` within a block, for a test. Workers then do not open it."""
         self._replacements.append(value)

@@ -26,6 +26,7 @@ from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats import message
 from aqworker.formats.codec import TaskCodec
 from aqworker.jobs import Job
+from aqworker.runtime import blocks
 from aqworker.task_options import TaskSpec
 
 P = ParamSpec("P")
@@ -142,7 +143,7 @@ class Task(Sender[P, R]):
             hint = f". Use {_FOR_CELERY[name]}" if name in _FOR_CELERY else ""
             raise AttributeError(f"a task has no attribute {name!r}{hint}", name=name, obj=self)
 
-    @contextlib.contextmanager
+    @blocks.contextmanager
     def _called_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
         """Let `current_job()` work in a direct call. Inside another task, it stays that task's."""
         envelope = message.Message(v=message.VERSION, id=message.new_id(), task=self.name)

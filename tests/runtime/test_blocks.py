@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from aqworker import App
 from aqworker.runtime import blocks
 
 
@@ -33,3 +34,18 @@ def test_an_exception_keeps_its_identity_and_its_frames(block, make):
         raise error
     assert caught.value is error
     assert len(traceback.extract_tb(error.__traceback__)) == 1
+
+
+def test_a_direct_call_of_a_task_lets_a_frozen_exception_through():
+    app = App("frozen")
+
+    @app.resource
+    def client():
+        yield
+
+    @app.task
+    def fail() -> None:
+        raise Frozen(1)
+
+    with pytest.raises(Frozen), client.replaced(None):
+        fail()

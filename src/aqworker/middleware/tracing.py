@@ -49,7 +49,7 @@ class Tracing(Middleware):
                         span.record_exception(error)
                         span.set_attribute("error.type", type(error).__name__)
                         span.set_status(StatusCode.ERROR, type(error).__name__)
-                    raise
+                    # The attempt fails even so. The span's block would assign to a frozen error.
         finally:
             context.detach(token)
 

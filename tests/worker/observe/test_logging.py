@@ -286,7 +286,7 @@ def lenient(text: str) -> None:
 
 
 @pytest.mark.libraries
-@pytest.mark.parametrize("more", ["", "app.add_middleware(Middleware())"])
+@pytest.mark.parametrize("more", ["", "app.add_middleware(Middleware())", "app.conf.tracing=True"])
 async def test_a_frozen_exception_passes_through_all_that_surrounds_a_task(scene, more):
     await scene.start(AWKWARD + more)
     ids = [*(await scene.run_everywhere("frozen")).values(), await scene.run("limited", "process")]
