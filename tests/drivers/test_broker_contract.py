@@ -401,6 +401,7 @@ async def test_lanes_and_window_can_change_while_messages_are_held(broker):
     assert await letters(broker) == [b"acknowledged before", b"held"]
 
 
+@pytest.mark.slow
 async def test_listing_delayed_messages_neither_reorders_nor_delays_them(broker):
     await publish(broker, b"elsewhere", lane=Lane("other", "inline"), delay=60)
     for delay in (3.2, 12.8):  # the second is for a machine so slow that some have fallen due

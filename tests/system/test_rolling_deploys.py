@@ -17,6 +17,7 @@ class Receipt:
 
 @ANY_BROKER
 @pytest.mark.parametrize("options", [{}, {"acks_late": False}], ids=["late", "early"])
+@pytest.mark.slow
 async def test_an_old_worker_leaves_a_new_keyword_to_a_new_worker(make_app, caplog, options):
     old, new = make_app(), make_app()
 

@@ -247,6 +247,7 @@ async def test_a_workflows_revocation_outlasts_its_first_member(make_app):
 
 
 @EVERYWHERE
+@pytest.mark.slow
 async def test_a_group_reports_progress_and_is_revoked_with_one_broadcast(app, steps, make_backend):
     async with app.worker(worker_coroutines=2):
         chains = [steps.held.call(n).then(steps.same) for n in range(6)]

@@ -1,13 +1,14 @@
 """What hosted services do, on private servers that are set up to do the same."""
 
 import asyncio
+import contextlib
 import importlib
 import os
 
 import pytest
 import redis
 
-from aqworker import App, EnqueueFailed, ImproperlyConfigured, TaskFailed
+from aqworker import App, BrokerUnavailable, EnqueueFailed, ImproperlyConfigured, TaskFailed
 from aqworker.config.urls import parse_url
 from aqworker.drivers.redis.connection import Dialer, connect, dialer, single
 from aqworker.worker.suspects import SUSPECT_AFTER
@@ -159,6 +160,7 @@ async def test_every_connection_logs_in_again_without_being_closed(own_redis, mo
         assert await (await task.enqueue("ab")).result(20) == 2
 
 
+@pytest.mark.slow
 async def test_a_provider_that_fails_or_lags_is_an_outage_that_passes(rotation, caplog):
     asked, failure = [], []
 
@@ -170,17 +172,25 @@ async def test_a_provider_that_fails_or_lags_is_an_outage_that_passes(rotation, 
 
     app = App(broker=rotation.server.url, broker_credentials=provide)
     task = app.task(len, name="len", executor="thread")
+
+    async def end_earlier_calls():
+        """An enqueue would share a call of the provider that the worker has under way."""
+        with contextlib.suppress(BrokerUnavailable):
+            await app.conf.broker_credentials.fetch()
+
     async with app, app.worker():
         rotation.rotate(tell=False)
         await until(lambda: "refused the login from" in caplog.text)
         with pytest.raises(EnqueueFailed, match=r"refused the login from .*provide"):
             await task.enqueue("a")
         failure.append(OSError("hunter2"))
+        await end_earlier_calls()
         with pytest.raises(EnqueueFailed, match="provide raised OSError") as caught:
             await task.enqueue("a")
         assert not caught.value.outcome_unknown
         rotation.rotate()
         failure.clear()
+        await end_earlier_calls()
         assert await (await task.enqueue("abc")).result(20) == 3
 
 
