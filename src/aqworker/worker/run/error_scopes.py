@@ -10,7 +10,7 @@ from aqworker.runtime import blocks
 
 def are_needed() -> bool:
     """Return whether the app uses Sentry. Nothing here ever imports it."""
-    return hasattr(sys.modules.get("sentry_sdk"), "isolation_scope")
+    return "sentry_sdk" in sys.modules and hasattr(sys.modules["sentry_sdk"], "isolation_scope")
 
 
 @blocks.contextmanager
