@@ -2,7 +2,6 @@
 
 import sys
 
-import psutil
 import pytest
 
 from aqworker import App, ImproperlyConfigured, TaskSet, current_job
@@ -35,6 +34,8 @@ import os
 from aqworker import App, Middleware
 import billing
 
+made = globals().get("made", [])  # which a reload keeps
+
 def create_app(plain=False):
     app = App("shop")
     app.include(billing.tasks)
@@ -49,6 +50,12 @@ def create_app(plain=False):
         async def inner():
             await billing.record.enqueue(0)
             return model.get()
+
+        made.append(app)
+
+        @app.task(name="connected")
+        async def connected():
+            return [each._client.has_been_used for each in made]
 
     return app
 """
@@ -150,7 +157,7 @@ def test_a_set_cannot_take_a_name_that_the_app_has(tasks, where):
 async def test_a_worker_and_its_pool_call_a_factory_again_after_a_reload(
     project, app, start_worker, tmp_path
 ):
-    worker = await start_worker("-c", 1, app="factory:create_app()", worker_pool_restarts=True)
+    await start_worker("-c", 1, app="factory:create_app()", worker_pool_restarts=True)
     assert await (await app.send("charge", [4])).result(20) == 8
     model = await (await app.send("inner")).result(20)
     (tmp_path / "billing.py").write_text(BILLING.replace("yield 2", "yield 30"))
@@ -158,12 +165,11 @@ async def test_a_worker_and_its_pool_call_a_factory_again_after_a_reload(
     assert "error" not in str(reply)
     assert await (await app.send("charge", [4])).result(20) == 120
     assert await (await app.send("inner")).result(20) == model  # which was not opened again
-    files = psutil.Process(worker.pid).open_files
-    before = len(files())
     for _ in range(2):
         await app.control.pool_restart(reload=True, reply=True, timeout=20)
         await (await app.send("inner")).result(20)
-    assert len(files()) <= before
+    connected = await (await app.send("connected")).result(20)
+    assert (len(connected), connected[0], connected[-1]) == (4, False, True)
 
 
 @pytest.mark.slow
