@@ -25,7 +25,10 @@ class Backend:
     forbidden: ClassVar[str | None] = None
     """Why no backend may be made in this process just now, if there is a reason."""
 
-    def __init__(self, settings: Settings, broadcast_backlog: int | None = None) -> None:
+    def __init__(
+        self, settings: Settings, broadcast_backlog: int | None = None, *, acks: bool = False
+    ) -> None:
+        """A worker `acks` on the strength of what it has stored, which must outlast a failover."""
         if self.forbidden:
             raise ImproperlyConfigured(self.forbidden)
         broker_url, store_url = settings.broker, settings.store or settings.broker
@@ -43,7 +46,7 @@ class Backend:
         }
         self.broker = self._drivers[broker_url].broker(broadcast_backlog)
         self._cleanup.push_async_callback(self.broker.close)
-        self.store = self._drivers[store_url].store(apart=not self.shares_connection)
+        self.store = self._drivers[store_url].store(durable=acks or not self.shares_connection)
         self._cleanup.push_async_callback(self.store.close)
 
     async def connect(self) -> None:

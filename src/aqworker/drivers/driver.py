@@ -28,8 +28,8 @@ class BaseDriver(ABC):
         """RabbitMQ drops broadcasts rather than keep more than `backlog` bytes for a listener."""
 
     @abstractmethod
-    def store(self, apart: bool) -> Store:
-        """`apart` means that its writes do not travel with the broker's, and can be lost alone."""
+    def store(self, durable: bool) -> Store:
+        """With `durable`, a write counts only once a failover cannot lose it."""
 
     async def check_server(self) -> None:  # noqa: B027 (most servers never evict)
         """Raise ImproperlyConfigured if the server is too old, or may discard what it has taken."""

@@ -171,7 +171,7 @@ class Worker:
     async def _start(self, observers: list[Observer], cleanup: contextlib.AsyncExitStack) -> None:
         """Start every part, or leave none, so that this can be tried again."""
         async with contextlib.AsyncExitStack() as so_far:
-            backend = Backend(self.settings)
+            backend = Backend(self.settings, acks=True)
             so_far.push_async_callback(backend.close)
             await backend.connect()
             self._has_connected = True

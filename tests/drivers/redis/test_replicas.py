@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from aqworker import App, EnqueueFailed
-from tests.support.waiting import until
+from tests.support.waiting import until, until_stats
 
 
 @pytest.fixture
@@ -30,6 +30,23 @@ async def test_an_enqueue_waits_for_a_replica_for_as_long_as_there_is_one(pair):
         assert caught.value.outcome_unknown
         replica.kill()
         await app.send("task")
+
+
+async def test_a_worker_acks_only_once_a_replica_has_the_result(pair, caplog):
+    """Or the result could be lost with this primary, and the ack go to the next."""
+    primary, replica = pair
+    async with App(broker=primary.url, broker_connection_timeout=1) as app:
+
+        @app.task
+        async def freeze_replica() -> None:
+            replica.signal(signal.SIGSTOP)
+
+        await freeze_replica.enqueue()
+        async with app.worker():
+            await until(lambda: "no replica" in caplog.text)
+            await until_stats(app, unacked=1)
+            replica.signal(signal.SIGCONT)
+            await until_stats(app, unacked=0)
 
 
 async def test_an_acl_without_wait_is_warned_of_and_enqueues(pair, caplog):

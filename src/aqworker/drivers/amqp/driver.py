@@ -9,5 +9,5 @@ class Driver(BaseDriver):
     def broker(self, backlog: int | None) -> AmqpBroker:
         return AmqpBroker(self.url, self.settings, backlog)
 
-    def store(self, apart: bool) -> AmqpRevocations:
+    def store(self, durable: bool) -> AmqpRevocations:
         return AmqpRevocations(self.url, self.settings)

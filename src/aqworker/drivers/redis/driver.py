@@ -29,8 +29,8 @@ class Driver(BaseDriver):
     def broker(self, backlog: int | None) -> RedisBroker:
         return RedisBroker(self._redis, self._leases, self.settings)
 
-    def store(self, apart: bool) -> RedisStore:
-        return RedisStore(self._redis, self._leases, apart)
+    def store(self, durable: bool) -> RedisStore:
+        return RedisStore(self._redis, self._leases, durable)
 
     async def check_server(self) -> None:
         await self._redis.check_server(self.settings.broker_allow_eviction)

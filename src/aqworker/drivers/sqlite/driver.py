@@ -20,5 +20,5 @@ class Driver(BaseDriver):
     def broker(self, backlog: int | None) -> SqliteBroker:
         return SqliteBroker(self._sqlite, self._leases, self.settings)
 
-    def store(self, apart: bool) -> SqliteStore:
+    def store(self, durable: bool) -> SqliteStore:
         return SqliteStore(self._sqlite, self._leases, self.settings.namespace)

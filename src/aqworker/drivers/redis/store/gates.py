@@ -23,11 +23,11 @@ So a shorter outage interrupts nothing, and a longer one breaks no limit.
 
 
 class RedisGates(Gates):
-    def __init__(self, redis: RedisConnection, leases: RedisLeases, apart: bool) -> None:
+    def __init__(self, redis: RedisConnection, leases: RedisLeases, durable: bool) -> None:
         self.lease_health = leases.lease_health
         self._leases = leases
         self._owner = leases.new_holder()
-        self._apart = apart
+        self._durable = durable
         self._redis = redis
         self._prefix = f"{redis.namespace}:gates:{{all}}:"
         self._held = f"held:{self._owner}"
@@ -67,7 +67,7 @@ class RedisGates(Gates):
         queue = ticket.queue.encode()
         keys = ["due", "sizes", *_keys_of(gate.key), _waiters(ticket.queue)]
         args = (*gate, _name(ticket), repr(rank), b"%c%b%b" % (len(queue), queue, payload))
-        await self._run("park", keys, args, replicated=self._apart or self._redis.sharded)
+        await self._run("park", keys, args, replicated=self._durable or self._redis.sharded)
 
     async def wake(self, keys: Sequence[str] | None, lease: float) -> list[Waiter]:
         if keys is None:

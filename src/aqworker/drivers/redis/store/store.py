@@ -19,11 +19,11 @@ _LUA = load_folder("store/lua")
 
 
 class RedisStore(Store):
-    def __init__(self, redis: RedisConnection, leases: RedisLeases, apart: bool) -> None:
+    def __init__(self, redis: RedisConnection, leases: RedisLeases, durable: bool) -> None:
         self._redis = redis
-        self._apart = apart
+        self._durable = durable
         self._prefix = f"{redis.namespace}:job:"
-        self.gates = RedisGates(redis, leases, apart)
+        self.gates = RedisGates(redis, leases, durable)
         self._joins = f"{redis.namespace}:join:"
         self._claims = f"{redis.namespace}:claims:"
         self._revoked = f"{redis.namespace}:revoked"
@@ -130,10 +130,11 @@ class RedisStore(Store):
         return [[job] for job in jobs] if self._redis.sharded else chunks(jobs, 3)
 
     def _run(self, script: str, keys: list[str], args: list[Word]) -> asyncio.Future[Any]:
-        """A store on another server or shard than the queue can fail over alone, and forget a
-        record whose message has been acked. So its writes wait for replicas, as a publish does.
+        """A failover must not forget a record whose message has been acked. Even on one server it
+        could, since the ack may go to the new primary. So writes wait for replicas, as a publish
+        does. Only a sender's need not, where they leave together with its publish.
         """
-        return self._redis.run(_LUA[script], keys, args, self._apart or self._redis.sharded)
+        return self._redis.run(_LUA[script], keys, args, self._durable or self._redis.sharded)
 
     async def _now_ms(self) -> int:
         seconds, microseconds = await self._redis.call("TIME")
