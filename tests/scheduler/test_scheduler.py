@@ -103,7 +103,7 @@ async def test_after_downtime_the_latest_missed_tick_runs_once_within_its_grace(
 @pytest.mark.faults
 @EVERYWHERE
 async def test_three_schedulers_with_one_killed_send_each_tick_once(
-    kind, conf, tmp_path, make_backend, monkeypatch
+    conf, tmp_path, make_backend, monkeypatch
 ):
     monkeypatch.setenv("TICKS", "1")
     env = processes.environment(**conf, broker_connection_timeout=2)
@@ -111,11 +111,12 @@ async def test_three_schedulers_with_one_killed_send_each_tick_once(
         processes.WorkerProcess(["-A", CLUSTER, "beat", "-l", "info"], tmp_path / f"{n}.log", env)
         for n in range(3)
     ]
-    ids = []
+    ids, backend = [], make_backend()
     try:
+        await backend.connect()
         for beat in beats:
             await beat.logs("\nready\n")
-        async with consuming(make_backend().broker, [Lane("default", "inline")]) as consumer:
+        async with consuming(backend.broker, [Lane("default", "inline")]) as consumer:
             while len(ids) < 6:
                 taken = await consumer.fetch(10)
                 await consumer.settle([(delivery, ACK) for delivery in taken])
@@ -132,7 +133,8 @@ async def test_three_schedulers_with_one_killed_send_each_tick_once(
     now = int(time.time())
     ticks = {names.digest("pulse", float(second), 0): second for second in range(now - 90, now + 1)}
     seconds = [ticks[id] for id in ids]
-    if kind.startswith("amqp"):  # where the kill itself may repeat a tick, under the same id
+    # On RabbitMQ and a sharded Redis, the kill itself may repeat a tick, under the same id.
+    if not backend.broker.keeps_serials:
         seconds = sorted(set(seconds))
         assert len(seconds) >= len(ids) - 1
     assert seconds == list(range(seconds[0], seconds[0] + len(seconds)))
