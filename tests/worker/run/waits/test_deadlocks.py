@@ -68,7 +68,9 @@ async def test_a_parent_that_holds_a_permit_which_its_child_needs_is_told(app, p
     async def crawl(child_key: str | None) -> str:
         if child_key is None:
             return "leaf"
-        return await (await crawl.options(limit_key=child_key).enqueue(None)).result()
+        # Kept waiting, because a child that has started before the wait begins needs no permit.
+        sender = crawl.options(limit_key=child_key, queue="later" if child_key == "a" else None)
+        return await (await sender.enqueue(None)).result()
 
     async with app.worker():
         assert await (await crawl.options(limit_key="a").enqueue("b")).result(20) == "leaf"
@@ -78,8 +80,9 @@ async def test_a_parent_that_holds_a_permit_which_its_child_needs_is_told(app, p
             with pytest.raises(TaskFailed, match=r"WouldDeadlock: .*only permit of its Limit"):
                 await same.result(20)
         else:
-            assert await same.result(20) == "leaf"
-            assert "deadlock once all 2 permits are held" in caplog.text
+            await until(lambda: "deadlock once all 2 permits are held" in caplog.text)
+            async with app.worker(queues=["later"]):
+                assert await same.result(20) == "leaf"
 
 
 async def test_past_the_bound_a_wait_keeps_its_slot_and_raises_in_the_last(app, caplog):
