@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := 3.14
-EXTRAS := dev,docs,examples,monitor,otel,testing
+EXTRAS := dev,docs,examples,monitor,otel,postgres,testing
 SLOT_TESTS := tests/drivers/test_*_contract.py tests/client/test_unique.py tests/client/test_routing.py \
 	tests/workflows/test_workflows.py tests/flow_control tests/scheduler tests/events
 VALKEY_TESTS := tests/drivers/test_*_contract.py tests/drivers/redis tests/formats/test_version_1.py \

@@ -15,6 +15,7 @@ from aqworker.drivers.backend import Backend
 from tests.support import processes
 from tests.support.admin import Admin
 from tests.support.marks import ANY_BROKER, EVERY_BROKER
+from tests.support.postgres import PgBouncer, PostgresServer
 from tests.support.proxy import Proxy
 from tests.support.servers import MissingProgram, RabbitServer, RedisServer, SlottedRedis
 from tests.support.tls import Certificates
@@ -27,7 +28,8 @@ for variable in [name for name in os.environ if name.upper().startswith("AQWORKE
     del os.environ[variable]
 
 DRIVER_TESTS = processes.ROOT / "tests/drivers"
-SLOW_FIXTURES = {"rabbit_server", "redis_cluster", "start_worker", "cli"}
+SLOW_FIXTURES = {"rabbit_server", "redis_cluster", "postgres_server", "own_postgres"}
+SLOW_FIXTURES |= {"start_worker", "cli"}
 SLOW_FIXTURES |= {"sample", "cluster", "equipped"}  # their tasks run in pool processes
 
 
@@ -44,6 +46,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--redis-slotted", action="store_true", help="run them on one Redis that enforces slots"
     )
+    parser.addoption(
+        "--postgres", action="store_true", help="run only the tests on PostgreSQL, `also` included"
+    )
+    parser.addoption("--pgbouncer", action="store_true", help="run those through PgBouncer")
 
 
 def pytest_sessionstart(session):
@@ -66,7 +72,9 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if _kind_of(item).startswith("amqp") or SLOW_FIXTURES.intersection(item.fixturenames):
+        if _kind_of(item).startswith(("amqp", "postgres")) or SLOW_FIXTURES.intersection(
+            item.fixturenames
+        ):
             item.add_marker("slow")
     config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item)])
     items[:] = filter(_is_wanted, items)
@@ -85,6 +93,8 @@ def _is_wanted(item):
             and not item.get_closest_marker("one_server")
             and not {"proxy", "raw_redis", "own_redis"}.intersection(item.fixturenames)
         )
+    if config.getoption("--postgres") or config.getoption("--pgbouncer"):
+        return _kind_of(item) == "postgres"
     group = "others" if item.get_closest_marker("other_broker") else "usual"
     return config.getoption("--brokers") in (group, "all") or item.nodeid in config.args
 
@@ -138,6 +148,27 @@ def rabbit_server(tmp_path_factory, tls):
         yield server
 
 
+@pytest.fixture(scope="session")
+def postgres_server(tmp_path_factory):
+    with _launch(PostgresServer, tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(tmp_path_factory, postgres_server):
+    with _launch(PgBouncer, tmp_path_factory.mktemp("pgbouncer"), postgres_server) as pooler:
+        yield pooler
+
+
+@pytest.fixture
+def own_postgres(tmp_path_factory):
+    """Start a PostgreSQL, with settings, that the test may break."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            _launch(PostgresServer, tmp_path_factory.mktemp("postgres"), **settings)
+        )
+
+
 @pytest.fixture
 def own_redis(tmp_path_factory):
     """Start a Redis, with options, that the test may break."""
@@ -159,6 +190,11 @@ def conf(kind, request, tmp_path):
     conf = {"namespace": f"t{secrets.token_hex(6)}"}
     if kind == "sqlite":
         conf["broker_url"] = f"sqlite:///{tmp_path}/queue.db"
+    elif kind == "postgres":
+        pooled = request.config.getoption("--pgbouncer")
+        conf["broker_url"] = request.getfixturevalue(
+            "pgbouncer" if pooled else "postgres_server"
+        ).url
     elif kind == "redis" and request.config.getoption("--redis-cluster"):
         conf["broker_url"] = request.getfixturevalue("redis_cluster").url
     elif kind == "redis" and request.config.getoption("--redis-slotted"):

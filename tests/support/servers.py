@@ -77,7 +77,7 @@ class Server:
         self.kill()
         self.start()
 
-    def _launch(self, command, greeting, is_ready, env=None):
+    def _launch(self, command, greeting, is_ready, env=None, **options):
         log = self.folder / "server.log"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
@@ -85,9 +85,9 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                cwd=self.folder,
                 env=env,
                 start_new_session=True,
+                **{"cwd": self.folder} | options,
             )
         deadline = time.monotonic() + 90
         while not is_ready(self._reply_to(greeting) or b""):

@@ -25,7 +25,8 @@ from aqworker.middleware import Enqueueing, Stack
 
 T = TypeVar("T")
 
-_OF_SERVERS = ("store_url", "broker_credentials", "store_credentials", *SETTINGS_OF_ONE_DRIVER)
+_CREDENTIALS = ("broker_credentials", "store_credentials", "outbox_credentials")
+_OF_SERVERS = ("store_url", "outbox_url", *_CREDENTIALS, *SETTINGS_OF_ONE_DRIVER)
 
 
 class Client:

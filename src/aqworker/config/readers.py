@@ -42,8 +42,16 @@ def broker_url(value: object) -> str:
 
 def store_url(value: object) -> str:
     if not parse_url(value).can_store:
-        raise ValueError("must be a Redis or SQLite URL, because RabbitMQ cannot look up by key")
+        raise ValueError(
+            "must be a Redis, PostgreSQL or SQLite URL, because RabbitMQ cannot look up by key"
+        )
     return broker_url(value)
+
+
+def outbox_url(value: object) -> str:
+    if not (url := parse_url(value)).has_outbox:
+        raise ValueError(f"must be the URL of the application's PostgreSQL database, not {url}")
+    return joined(value)
 
 
 def text_or_path(value: object) -> str:

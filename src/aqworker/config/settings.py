@@ -51,6 +51,10 @@ class Settings:
     """The URL of the store, which keeps jobs' states and results. By default it is the broker's
     server, except on RabbitMQ, which cannot be a store.
     """
+    outbox_url: str | None = _setting(None, readers.outbox_url)
+    """The URL of the application's own PostgreSQL database, in whose transactions tasks are
+    enqueued with `options(transaction=...)`. By default it is the broker, if that is PostgreSQL.
+    """
     broker_credentials: Any = _setting(None, Credentials.read)
     """A function or a redis-py `CredentialProvider` that is asked for the broker's login each time
     a connection is made.
@@ -59,6 +63,8 @@ class Settings:
     """Like `broker_credentials`, for the store. By default the store uses the broker's, if both
     URLs name the same server and user.
     """
+    outbox_credentials: Any = _setting(None, Credentials.read)
+    """Like `store_credentials`, for the outbox."""
     namespace: str = _setting("aq", readers.namespace)
     """The prefix of every key and queue, which keeps deployments on one server apart."""
     imports: tuple[str, ...] = _setting((), readers.name_list)
@@ -272,6 +278,16 @@ class Settings:
             return None
         inherited = broker.credentials if url.shares_login_with(broker) else None
         return _with_credentials(url, "store_credentials", self.store_credentials or inherited)
+
+    @property
+    def outbox(self) -> Url | None:
+        """The outbox's URL: `outbox_url`, or else the broker's, if that is PostgreSQL."""
+        broker = self.broker
+        url = parse_url(self.outbox_url) if self.outbox_url else broker
+        if not url.has_outbox:
+            return None
+        inherited = broker.credentials if url.shares_login_with(broker) else None
+        return _with_credentials(url, "outbox_credentials", self.outbox_credentials or inherited)
 
     def priorities(self, queue: str) -> int:
         """Return how many priorities a queue has in `task_queues`, which by default is 1."""

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from aqworker.config.credentials import Credentials, Login
 from aqworker.config.text import QUOTES, literal, unquoted
 
-DriverName = Literal["redis", "amqp", "sqlite"]
+DriverName = Literal["redis", "amqp", "postgres", "sqlite"]
 Topology = Literal["single", "sentinel", "cluster"]
 
 MAX_SERVERS = 50
@@ -36,9 +36,10 @@ _SCHEMES = {
     "rediss+cluster": _Scheme("redis", "rediss", 6379, "cluster"),
     "amqp": _Scheme("amqp", "amqp", 5672, can_store=False, equal_nodes=True),
     "amqps": _Scheme("amqp", "amqps", 5671, can_store=False, equal_nodes=True),
+    "postgresql": _Scheme("postgres", "postgresql", 5432),
 }
 _ALIASES = {"pyamqp": "amqp", "pyamqps": "amqps", "sentinel": "redis+sentinel"}
-_ALIASES |= {"librabbitmq": "amqp"}
+_ALIASES |= {"librabbitmq": "amqp", "postgres": "postgresql"}
 _ALIASES |= {name.replace("redis", "valkey"): name for name in _SCHEMES if "redis" in name}
 _INSTEAD_OF = {
     r"(redis\+)?(socket|unix)": "For Redis on a socket, write unix:///path/to/redis.sock?db=0",
@@ -81,6 +82,11 @@ class Url:
     @property
     def address(self) -> str:
         return self.addresses[0]
+
+    @property
+    def has_outbox(self) -> bool:
+        """Whether an application's transaction on this server can hold tasks."""
+        return self.driver == "postgres"
 
     @property
     def servers(self) -> list[Server]:
@@ -190,7 +196,7 @@ def _one(text: str) -> Url:
     hint = "".join(f". {hint}" for old, hint in _INSTEAD_OF.items() if re.fullmatch(old, scheme))
     raise ValueError(
         "must start with redis://, rediss://, redis+sentinel://, redis+cluster://, valkey://, "
-        f"unix://, amqp://, amqps:// or sqlite:///{found}{hint}"
+        f"unix://, amqp://, amqps://, postgresql:// or sqlite:///{found}{hint}"
     )
 
 

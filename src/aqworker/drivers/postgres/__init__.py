@@ -1,0 +1,1 @@
+"""PostgreSQL as a broker, a store and an outbox."""

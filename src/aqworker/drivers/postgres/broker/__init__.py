@@ -1,0 +1,1 @@
+"""Queues, dead letters and broadcasts in PostgreSQL tables."""

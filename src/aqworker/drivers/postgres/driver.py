@@ -1,0 +1,26 @@
+"""Connects to PostgreSQL, and makes the broker, the store and the outbox that share it."""
+
+from dataclasses import dataclass
+
+from aqworker.drivers.broker import Broker
+from aqworker.drivers.driver import BaseDriver
+from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.leases import PostgresLeases
+from aqworker.drivers.store import Store
+
+
+@dataclass
+class Driver(BaseDriver):
+    def __post_init__(self) -> None:
+        settings = self.settings
+        timeout = settings.broker_connection_timeout
+        self._postgres = PostgresConnection(self.url, settings.namespace, timeout)
+        self.cleanup.push_async_callback(self._postgres.close)
+        self._leases = PostgresLeases(self._postgres, settings.worker_lease)
+        self.cleanup.push_async_callback(self._leases.close)
+
+    def broker(self, backlog: int | None) -> Broker:
+        raise NotImplementedError("broker")
+
+    def store(self, durable: bool) -> Store:
+        raise NotImplementedError("store")

@@ -1,0 +1,1 @@
+"""The tables and functions in the schema `aqworker`, and how they are installed."""
