@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from aqworker.drivers.broker import Broker
 from aqworker.drivers.driver import BaseDriver
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import PostgresLeases
 from aqworker.drivers.store import Store
 
@@ -16,6 +17,8 @@ class Driver(BaseDriver):
         timeout = settings.broker_connection_timeout
         self._postgres = PostgresConnection(self.url, settings.namespace, timeout)
         self.cleanup.push_async_callback(self._postgres.close)
+        self._writes = Writes(self._postgres)
+        self.cleanup.push_async_callback(self._writes.close)
         self._leases = PostgresLeases(self._postgres, settings.worker_lease)
         self.cleanup.push_async_callback(self._leases.close)
 
