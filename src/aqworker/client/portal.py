@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from aqworker.runtime import green, loops
 
@@ -36,7 +36,7 @@ class Portal:
             thread = self._thread = self._thread or _LoopThread()
             thread.begin(call)
         try:
-            call.ended.wait()
+            call.caller.wait()
         except BaseException:
             thread.cancel(call)
             raise
@@ -50,14 +50,70 @@ class Portal:
             thread.close()
 
 
+class Caller:
+    """The thread or greenlet that waits in `Portal.call`, and does work that only it may do."""
+
+    def __init__(self) -> None:
+        self._inbox: green.Inbox[Callable[[], None] | None] = green.Inbox()
+        self._outcomes: list[asyncio.Future[Any]] = []
+        self._has_left = False
+
+    async def run(self, function: Callable[[], T]) -> T:
+        """Have the caller run `function()`, and return its result."""
+        if self._has_left:
+            raise asyncio.CancelledError
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._outcomes.append(outcome)
+        self._inbox.put(lambda: _run_into(outcome, function))
+        try:
+            return await outcome
+        finally:
+            self._outcomes.remove(outcome)
+
+    def wait(self) -> None:
+        """In the caller: run what the loop asks for, until `dismiss`."""
+        while work := self._inbox.get():
+            work()
+
+    def dismiss(self) -> None:
+        """On the loop: end the wait, and cancel whatever still counts on the caller."""
+        self._has_left = True
+        for outcome in self._outcomes:
+            outcome.cancel()
+        self._inbox.put(None)
+
+
+waiting_caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar(
+    "aqworker_caller", default=None
+)
+"""Who waits for the current coroutine, if that runs for a `_sync` method."""
+
+
+def _run_into(outcome: asyncio.Future[T], function: Callable[[], T]) -> None:
+    """An interruption, such as KeyboardInterrupt, is no outcome: it ends the caller's wait."""
+
+    def report(setter: Callable[[Any], object], value: object) -> None:
+        with contextlib.suppress(RuntimeError):  # it was cancelled, and the loop has closed
+            outcome.get_loop().call_soon_threadsafe(lambda: outcome.done() or setter(value))
+
+    if not outcome.cancelled():
+        try:
+            result = function()
+        except Exception as error:
+            report(outcome.set_exception, error)
+        else:
+            report(outcome.set_result, result)
+
+
 class _Call(Generic[T]):
     def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self.context = contextvars.copy_context()
-        self.ended = green.Latch()
+        self.caller = Caller()
         self._function = function
         self._error: BaseException | None = None
 
     async def run(self) -> None:
+        waiting_caller.set(self.caller)
         try:
             self._value = await self._function()
         except BaseException as error:  # even SystemExit is the caller's
@@ -73,7 +129,7 @@ class _LoopThread:
     def __init__(self) -> None:
         self._calls: dict[object, asyncio.Task[None]] = {}
         self._closing = asyncio.Event()
-        self._closer: green.Latch | None = None
+        self._closer: green.Inbox[None] | None = None
         # The loop is made in its own thread, to which gevent binds its selector.
         made = green.native("queue", "SimpleQueue")()
         green.start_thread(lambda: self._run(made.put), "aqworker-portal")
@@ -96,9 +152,9 @@ class _LoopThread:
             )
 
     def close(self) -> None:
-        self._closer = closed = green.Latch()
+        self._closer = closed = green.Inbox[None]()
         self._loop.call_soon_threadsafe(self._closing.set)
-        closed.wait(_CLOSING_TIME)
+        closed.get(_CLOSING_TIME)
 
     def _run(self, tell: Callable[[asyncio.AbstractEventLoop | Exception], None]) -> None:
         try:
@@ -124,7 +180,7 @@ class _LoopThread:
     def _begin(self, call: _Call[T]) -> None:
         def end(_: object) -> None:
             del self._calls[call]
-            call.ended.open()
+            call.caller.dismiss()
 
         self._calls[call] = task = self._loop.create_task(call.run(), context=call.context)
         task.add_done_callback(end)
@@ -132,4 +188,4 @@ class _LoopThread:
     def _release_closer(self) -> None:
         closer, self._closer = self._closer, None
         if closer is not None:
-            closer.open()
+            closer.put(None)

@@ -7,12 +7,13 @@ aqworker depends on are real ones, whether or not gevent has patched the process
 
 import contextlib
 import importlib
+import queue
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,31 +90,34 @@ class RealThreads(ThreadPoolExecutor):
         return future
 
 
-class Latch:
-    """Its maker waits, once, until any thread opens it. Other greenlets run in the meantime."""
+class Inbox(Generic[T]):
+    """Its maker waits for what any thread puts in. Other greenlets run in the meantime."""
 
     def __init__(self) -> None:
         self._hub = _hub()
-        if self._hub is None:
-            self._closed = new_lock()
-            self._closed.acquire()
-        else:
-            self._opened = importlib.import_module("gevent.event").Event()
+        self._items: queue.SimpleQueue[T] = (
+            native("queue", "SimpleQueue")()
+            if self._hub is None
+            else importlib.import_module("gevent.queue").Queue()
+        )
 
-    def open(self) -> None:
-        """End the wait. Call this once."""
+    def put(self, item: T) -> None:
+        """Add an item, without waiting."""
         if self._hub is None:
-            self._closed.release()
+            self._items.put(item)
         elif loop := self._hub.loop:  # None once the waiter's thread has ended
-            loop.run_callback_threadsafe(self._opened.set)
+            loop.run_callback_threadsafe(self._items.put, item)
 
-    def wait(self, seconds: float = float("inf")) -> None:
-        """Return when the latch is open or the time is up. A signal's handler can raise here."""
+    def get(self, seconds: float = float("inf")) -> T | None:
+        """Return the next item, or None when the time is up. A signal's handler can raise here."""
         end = time.monotonic() + seconds
         # Always with a timer: a hub that has nothing of its own to wait for raises LoopExit.
         while (left := min(end - time.monotonic(), _LONGEST_WAIT)) > 0:
-            if self._closed.acquire(timeout=left) if self._hub is None else self._opened.wait(left):
-                return
+            try:
+                return self._items.get(timeout=left)
+            except queue.Empty:
+                continue
+        return None
 
 
 def interrupt(error: BaseException) -> None:

@@ -1,0 +1,30 @@
+"""asyncpg's connections, its own or from a pool."""
+
+import asyncpg
+
+from aqworker.client.transactions.adapter import AsyncAdapter, closed, statement, unsupported
+from aqworker.drivers.transaction import Transaction
+
+
+def adapt(value: object) -> Transaction:
+    if not isinstance(value, asyncpg.Connection):  # a pool's proxy passes for one
+        raise unsupported(
+            value,
+            "Pass the connection, as in `async with pool.acquire() as connection, "
+            "connection.transaction():`",
+        )
+    try:
+        is_closed = value.is_closed()
+    except asyncpg.InterfaceError:  # it is back in its pool
+        is_closed = True
+    if is_closed:
+        raise closed()
+    return AsyncpgAdapter(value)
+
+
+class AsyncpgAdapter(AsyncAdapter):
+    source: "asyncpg.Connection[asyncpg.Record]"
+
+    async def _select(self, expression: str, argument: str) -> str:
+        value: str = await self.source.fetchval(statement(expression, "$1"), argument)
+        return value

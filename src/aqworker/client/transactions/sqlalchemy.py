@@ -1,0 +1,108 @@
+"""SQLAlchemy's sessions and connections.
+
+A statement always goes through SQLAlchemy's `Connection`. The driver's connection beneath it may
+not have begun the transaction yet, and would commit the statement at once.
+"""
+
+import sys
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, table, text, update
+from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy.orm import Session, scoped_session
+
+from aqworker.client.transactions.adapter import (
+    AsyncAdapter,
+    SyncAdapter,
+    as_text,
+    closed,
+    invalid,
+    not_postgres,
+    statement,
+    unsupported,
+)
+from aqworker.drivers.transaction import Transaction
+
+T = TypeVar("T")
+
+_A_WRITE = update(table("aqworker"))
+"""Never run. A session that sends reads to a replica sees this, and chooses the primary."""
+
+
+def adapt(value: Any) -> Transaction:
+    if isinstance(value, Connection) and value.closed:
+        raise closed()
+    if isinstance(value, Connection | Session | scoped_session):
+        return SqlalchemyAdapter(value)
+    if aio := sys.modules.get("sqlalchemy.ext.asyncio"):  # importing it would need greenlet
+        if isinstance(value, aio.AsyncConnection) and (not value.sync_connection or value.closed):
+            raise closed()
+        if isinstance(value, aio.AsyncConnection | aio.AsyncSession | aio.async_scoped_session):
+            return AsyncSqlalchemyAdapter(value)
+    raise unsupported(
+        value,
+        "Pass the one that writes your data, as in `with Session(engine) as session, "
+        "session.begin():` or `with engine.begin() as connection:`",
+    )
+
+
+class SqlalchemyAdapter(SyncAdapter):
+    source: Connection | Session | scoped_session[Session]
+
+    @property
+    def target(self) -> Connection | Session:
+        """A scoped session is another session in each thread, so read this only inside `run`."""
+        return self.source() if isinstance(self.source, scoped_session) else self.source
+
+    def _select(self, expression: str, argument: str) -> str:
+        return _select(self.target, expression, argument)
+
+
+class AsyncSqlalchemyAdapter(AsyncAdapter):
+    source: Any
+
+    @property
+    def target(self) -> Any:
+        """The AsyncSession or AsyncConnection."""
+        if (registry := getattr(self.source, "registry", None)) is None:
+            return self.source
+        if not registry.has():  # nothing would ever commit a session that was made for us
+            raise invalid(
+                "is an async_scoped_session that has no session in this asyncio task. "
+                "Pass the session itself, which you get by calling the async_scoped_session"
+            )
+        return registry()
+
+    async def _select(self, expression: str, argument: str) -> str:
+        value: str = await self.target.run_sync(_select, expression, argument)
+        return value
+
+
+def connection_of(target: Connection | Session) -> Connection:
+    """Return the connection to write on. Unlike `Session.execute`, this flushes nothing."""
+    if isinstance(target, Connection):
+        return target
+    try:
+        bind = target.get_bind(mapper=None, clause=_A_WRITE)
+    except UnboundExecutionError:
+        binds = set(getattr(target, "binds", {}).values())
+        if len(binds) != 1:
+            raise invalid(
+                "is a session with no default bind. Pass the connection that writes your data: "
+                "`session.connection(bind_arguments={'mapper': YourModel})`"
+            ) from None
+        [bind] = binds
+    connection = target.connection(bind_arguments={"bind": bind})
+    # zope.sqlalchemy, which Pyramid uses, rolls back a session in which it has seen no write.
+    zope = sys.modules.get("zope.sqlalchemy.datamanager")
+    if zope and target in zope._SESSION_STATE:
+        zope.mark_changed(target)
+    return connection
+
+
+def _select(target: Connection | Session, expression: str, argument: str) -> str:
+    connection = connection_of(target)
+    if connection.dialect.name != "postgresql":
+        raise not_postgres(connection.dialect.name)
+    query = text(statement(expression, ":argument"))
+    return as_text(connection.execute(query, {"argument": argument}).scalar_one())
