@@ -1,19 +1,83 @@
-"""Bringing a database to the schema's present version."""
+"""Checking, creating and upgrading the schema."""
 
-from importlib import resources
+import contextlib
+from collections.abc import Iterator
 
 import asyncpg
 
-_LOCK = 0x6171_776F_726B_6572  # "aqworker"
+from aqworker.config.urls import Url
+from aqworker.drivers.postgres.connection import refusals
+from aqworker.drivers.postgres.connection.dialer import Dialer
+from aqworker.drivers.postgres.connection.link import Link
+from aqworker.drivers.postgres.schema import script
+from aqworker.errors import BrokerUnavailable, ImproperlyConfigured
+from aqworker.runtime.timing import Deadline
+
+_OLDEST_SERVER = 13
 
 
-def script() -> str:
-    files = sorted((resources.files(__package__) / "v1").iterdir(), key=lambda file: file.name)
-    return "\n".join(file.read_text("utf-8") for file in files)
+async def ensure_schema(link: Link, url: Url) -> None:
+    """Create a missing schema. An upgrade would stop older workers, so it is left to `migrate`."""
+    with _explained(url):
+        version = await _installed(link, url) or await _install(link, url)
+    if version < script.VERSION:
+        raise ImproperlyConfigured(
+            f"the schema aqworker in {url} has version {version}, and this release of aqworker "
+            f"needs version {script.VERSION}. Run `aqworker migrate`"
+        )
 
 
-async def migrate(connection: asyncpg.Connection) -> None:
-    async with connection.transaction():
-        await connection.execute(f"SELECT pg_advisory_xact_lock({_LOCK})")
-        if not await connection.fetchval("SELECT 1 FROM pg_namespace WHERE nspname = 'aqworker'"):
-            await connection.execute(script())
+async def migrate(url: Url, timeout: float) -> int:
+    """Create or upgrade the schema, however long it takes. Return its former version, or 0."""
+    dialer = Dialer(url, timeout)
+    dialer.statement_timeout = 0
+    try:
+        async with Deadline(timeout):
+            link = await dialer.open()
+    except TimeoutError:
+        raise BrokerUnavailable(f"cannot reach {url}: {url.no_answer(timeout)}") from None
+    try:
+        with _explained(url):
+            if (version := await _installed(link, url)) < script.VERSION:
+                await _install(link, url)
+            return version
+    finally:
+        link.terminate()
+
+
+async def _installed(link: Link, url: Url) -> int:
+    if (server := link.get_server_version().major) < _OLDEST_SERVER:
+        raise ImproperlyConfigured(
+            f"{url} runs PostgreSQL {server}. Use PostgreSQL {_OLDEST_SERVER} or later"
+        )
+    try:
+        version: int = await link.fetchval("SELECT max(version) FROM aqworker.migrations") or 0
+    except asyncpg.UndefinedTableError:
+        return 0
+    if version > script.VERSION:
+        raise ImproperlyConfigured(
+            f"the schema aqworker in {url} has version {version}, and this release of aqworker "
+            f"knows only version {script.VERSION}. Upgrade aqworker"
+        )
+    return version
+
+
+async def _install(link: Link, url: Url) -> int:
+    try:
+        await link.fetch(script.script())
+    except asyncpg.SyntaxOrAccessError as error:  # no right, or a name that is taken
+        raise ImproperlyConfigured(
+            f"cannot create or upgrade the schema aqworker in {url}: {refusals.text_of(error)}. "
+            "Run `aqworker migrate` as a role that may, or apply what `aqworker migrate --sql` "
+            "prints. Then run SELECT aqworker.grant_to('<this role>')"
+        ) from None
+    return await _installed(link, url)
+
+
+@contextlib.contextmanager
+def _explained(url: Url) -> Iterator[None]:
+    try:
+        yield
+    except refusals.FAILURES as error:
+        explain = refusals.explain if refusals.is_answer(error) else refusals.explain_login
+        raise explain(url, error) from None

@@ -1,0 +1,110 @@
+"""One connection to the server. Only this module uses asyncpg's insides."""
+
+import struct
+import time
+from typing import Any
+
+import asyncpg
+
+from aqworker.runtime.forks import keep_from_forks
+from aqworker.runtime.green import native
+
+_ARRAYS = {1000: 16, 1001: 17, 1005: 21, 1007: 23, 1016: 20, 1022: 701, 1185: 1184}
+"""The fixed ids of the arrays of boolean, bytea, the integers, float8 and timestamptz, and of their
+elements. asyncpg would ask the server about each, on every connection."""
+
+_SETTINGS = """
+    SELECT FROM (VALUES
+        ('statement_timeout', '{milliseconds}'), ('lock_timeout', '0'), ('jit', 'off'),
+        ('search_path', 'pg_catalog, pg_temp'), {more}
+        ('synchronous_commit',
+            coalesce(nullif(pg_catalog.current_setting('synchronous_commit'), 'off'), 'on'))
+    ) AS wanted (name, value)
+    WHERE CASE WHEN pg_catalog.current_setting(name, true) IS NOT NULL
+        THEN pg_catalog.set_config(name, value, {is_local}) IS NULL END
+"""
+"""Overrides the defaults of the role and the database, and returns no rows."""
+_OF_A_SESSION = """
+    ('default_transaction_isolation', 'read committed'), ('transaction_timeout', '0'),
+    ('idle_session_timeout', '0'), ('idle_in_transaction_session_timeout', '0'),
+    ('tcp_keepalives_idle', '60'), ('tcp_keepalives_interval', '10'),
+"""
+_LONGEST_TIMEOUT = 2**31 - 1
+
+
+class Link(asyncpg.Connection):
+    """Runs each statement at READ COMMITTED and commits it durably, whatever the role's defaults.
+
+    A direct connection keeps those settings, and its prepared statements, in its session. Behind a
+    pooler each statement is sent whole, after its settings, in one transaction and one round trip.
+    """
+
+    is_pooled = True
+    """Until `set_up` has shown that the server's session is ours alone."""
+    used_at = 0.0
+    _preamble = b""
+    _transport: Any
+    _server_caps: Any
+
+    async def set_up(self, time_limit: float, assume_pooler: bool) -> bool:
+        """Say whether the server takes writes. It will end any statement after `time_limit`."""
+        keep_from_forks(fd := self._transport.get_extra_info("socket").fileno())
+        self._poll = native("select", "poll")()
+        self._poll.register(fd, native("select", "POLLIN"))
+        # Or asyncpg would turn `jit` off to look up a type, in a session that may be another's.
+        self._server_caps = self._server_caps._replace(jit=False)
+        self.get_settings().register_data_types(map(_array_type, _ARRAYS))
+
+        limit = int(min(time_limit * 1000, _LONGEST_TIMEOUT))
+        self._preamble = _unsynced("SET transaction_isolation = 'read committed'")
+        self._preamble += _unsynced(_SETTINGS.format(milliseconds=limit, more="", is_local=True))
+        query = "SELECT pg_backend_pid(), current_setting('transaction_read_only')"
+        [(pid, read_only)] = await self.fetch(query)
+        # A pooler makes up the process id that it gives a client at login.
+        if pid == self.get_server_pid() and not assume_pooler:
+            self.is_pooled = False
+            await self.execute(
+                _SETTINGS.format(milliseconds=limit, more=_OF_A_SESSION, is_local=False)
+            )
+        self.used_at = time.monotonic()
+        return bool(read_only == "off")
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether an idle link is still open. The event loop may not have seen it close yet."""
+        return not (self.is_closed() or self._poll.poll(0))
+
+    @property
+    def peer(self) -> str | None:
+        """The server's IP address, or None on a Unix socket."""
+        address = self._transport.get_extra_info("peername")
+        return address[0] if isinstance(address, tuple) else None
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether the server has shown a certificate from a trusted authority."""
+        return bool(self._transport.get_extra_info("peercert"))
+
+    async def _get_statement(self, query: str, timeout: float | None, **options: Any) -> Any:
+        describe = super()._get_statement  # type: ignore[misc]
+        if not self.is_pooled:
+            return await describe(query, timeout, **options)
+        statement = await describe(query, timeout, **options | {"named": ""})
+        if statement.prepared:  # just now, which has begun a transaction without our settings
+            statement.mark_unprepared()
+            await self.execute("SELECT")
+        self._transport.write(self._preamble)
+        return statement
+
+
+def _unsynced(statement: str) -> bytes:
+    """Return Parse, Bind and Execute messages. With no Sync, the next statement joins their
+    transaction.
+    """
+    bodies = {b"P": b"\0%b\0\0\0" % statement.encode(), b"B": bytes(8), b"E": bytes(5)}
+    return b"".join(kind + struct.pack("!i", 4 + len(body)) + body for kind, body in bodies.items())
+
+
+def _array_type(oid: int) -> dict[str, object]:
+    known = {"oid": oid, "elemtype": _ARRAYS[oid], "elemdelim": b",", "ns": "pg_catalog"}
+    return known | {"name": "array"} | dict.fromkeys(["range_subtype", "attrtypoids", "basetype"])

@@ -1,0 +1,190 @@
+"""A few connections, on which every statement is a transaction of its own."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from aqworker.drivers.postgres.connection import refusals
+from aqworker.drivers.postgres.connection.dialer import Dialer
+from aqworker.drivers.postgres.connection.link import Link
+from aqworker.drivers.postgres.schema.migrations import ensure_schema
+from aqworker.errors import BrokerUnavailable, TooManyConnections
+from aqworker.runtime.timing import Deadline, spawn, stop
+
+_IDLE_FOR = 30.0
+"""How long an unused connection is kept. Firewalls silently forget one after a few minutes."""
+_CANCEL_WITHIN = 1.0
+_FULL_FOR = 5.0
+"""How long the pool makes do with fewer connections after the server has refused it one."""
+
+
+class Pool:
+    """No transaction spans two round trips, so a blocked event loop never holds a row's lock."""
+
+    def __init__(self, dialer: Dialer, size: int = 4) -> None:
+        self.dialer, self.url = dialer, dialer.url
+        self._size = size
+        self._room = asyncio.Semaphore(size)
+        self._links: set[Link] = set()
+        self._idle: list[Link] = []  # the one that was used last is last
+        self._stale: set[Link] = set()
+        """Those that were busy when the pool was dropped."""
+        self._cancelling: set[asyncio.Task[None]] = set()
+        self._trimming: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether our connections are known to lead to the server itself, not to a pooler."""
+        return self.dialer.is_pooled is False
+
+    async def fetch(self, statement: str, *values: object) -> list[Any]:
+        """Run one statement and return its rows. Raises only aqworker's own errors.
+
+        It is sent again only if it has certainly had no effect.
+        """
+        link, has_reconnected = None, False
+        try:
+            async with Deadline(self.dialer.timeout):
+                while True:
+                    link = await self._acquire()
+                    try:
+                        rows: list[Any] = await link.fetch(statement, *values)
+                    except refusals.FAILURES as error:
+                        has_reconnected |= self._recover(link, error, has_reconnected)
+                        link = None
+                    except (Exception, asyncio.CancelledError):
+                        self._abandon(link)
+                        raise
+                    else:
+                        self._release(link)
+                        return rows
+        except TimeoutError:
+            self.drop()
+            waited = self.dialer.timeout
+            reason = f"no answer within {waited:g} s" if link else self.url.no_answer(waited)
+            raise BrokerUnavailable(
+                f"cannot reach {self.url}: {reason}", outcome_unknown=link is not None
+            ) from None
+
+    async def value(self, statement: str, *values: object) -> Any:
+        """Like `fetch`, for the first column of the first row, or None."""
+        rows = await self.fetch(statement, *values)
+        return rows[0][0] if rows else None
+
+    async def connect(self) -> None:
+        """Reach the server now, and create or check the schema."""
+        await self.fetch("SELECT 1")
+
+    def drop(self) -> None:
+        """Use none of the present connections again. Statements in flight may finish."""
+        while self._idle:
+            self._close(self._idle.pop())
+        self._stale = set(self._links)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._trimming is not None:
+            self._trimming.cancel()
+        self._idle.clear()
+        for link in tuple(self._links):
+            self._close(link)
+        await stop(*self._cancelling)
+        await asyncio.sleep(0)  # in which the loop closes the sockets
+
+    async def _acquire(self) -> Link:
+        while True:
+            await self._room.acquire()
+            while self._idle:
+                link = self._idle.pop()
+                # The loop may have stood still for long, as in a function that a cloud freezes.
+                if time.monotonic() - link.used_at < _IDLE_FOR and link.is_usable:
+                    return link
+                self._close(link)
+            try:
+                return await self._open()
+            except BaseException as error:
+                if not isinstance(error, TooManyConnections) or self._size == 1:
+                    self._room.release()
+                    raise
+                self._size -= 1
+                asyncio.get_running_loop().call_later(_FULL_FOR, self._grow)
+
+    def _grow(self) -> None:
+        self._size += 1
+        self._room.release()
+
+    async def _open(self) -> Link:
+        self._check_open()
+        link = await self.dialer.open()
+        self._links.add(link)
+        try:
+            self._check_open()
+            await ensure_schema(link, self.url)
+        except BaseException:
+            self._close(link)
+            raise
+        return link
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise BrokerUnavailable(refusals.CLOSED)
+
+    def _release(self, link: Link) -> None:
+        if link in self._stale or link.is_closed():
+            self._close(link)
+        else:
+            link.used_at = time.monotonic()
+            self._idle.append(link)
+            if self._trimming is None:
+                self._trim()
+        self._room.release()
+
+    def _close(self, link: Link) -> None:
+        self._links.discard(link)
+        self._stale.discard(link)
+        link.terminate()
+
+    def _trim(self) -> None:
+        self._trimming, now = None, time.monotonic()
+        while self._idle and self._idle[0].used_at + _IDLE_FOR <= now:
+            self._close(self._idle.pop(0))
+        if self._idle:
+            left = self._idle[0].used_at + _IDLE_FOR - now
+            self._trimming = asyncio.get_running_loop().call_later(left, self._trim)
+
+    def _recover(self, link: Link, error: BaseException, has_reconnected: bool) -> bool:
+        """Raise unless a failed statement can be sent again. Say if that takes a new connection."""
+        code, is_answer = refusals.code_of(error), refusals.is_answer(error)
+        # A new connection finds the server that now takes writes, or makes the schema again.
+        reconnects = code == refusals.READ_ONLY or code in refusals.NO_SCHEMA
+        reconnects |= refusals.was_closed_before(error)
+        if reconnects:
+            self.drop()
+        elif not is_answer:
+            self._close(link)
+        self._release(link)
+        if (reconnects and not has_reconnected) or (is_answer and code in refusals.ROLLED_BACK):
+            return reconnects
+        raise refusals.explain(self.url, error) from None
+
+    def _abandon(self, link: Link) -> None:
+        """Keep a link from other callers until the statement of one that has gone has ended."""
+
+        async def wait_for_cancellation() -> None:
+            with contextlib.suppress(*refusals.FAILURES):
+                async with Deadline(_CANCEL_WITHIN):
+                    await link.execute("SELECT")  # which waits for asyncpg's cancel request
+                return
+            link.terminate()
+
+        def release(task: asyncio.Task[None]) -> None:
+            self._cancelling.discard(task)
+            if task.cancelled():
+                link.terminate()
+            self._release(link)
+
+        if not self._closed:
+            self._cancelling.add(task := spawn(wait_for_cancellation()))
+            task.add_done_callback(release)
