@@ -10,6 +10,13 @@ class Transaction(ABC):
         self.source = source
         """The session or connection. Two transactions are the same if their sources are."""
 
+    def pinned(self) -> "Transaction":
+        """Return this for one send, which then raises rather than outlive the open transaction.
+
+        Call it before the send first waits. While it waits, another asyncio task may roll back.
+        """
+        return self
+
     @abstractmethod
     async def select(self, expression: str, argument: str) -> str:
         """Run `SELECT expression` in the transaction, and return its value, which is text.

@@ -1,14 +1,15 @@
 """What the libraries' adapters share: where a statement runs, and how a value is refused."""
 
 import asyncio
+import contextlib
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from typing import Self, TypeVar
 
 from aqworker.client.portal import waiting_caller
 from aqworker.drivers.transaction import Transaction
-from aqworker.errors import InvalidArgument
+from aqworker.errors import EnqueueFailed, InvalidArgument
 
 T = TypeVar("T")
 
@@ -34,18 +35,41 @@ class SyncAdapter(Transaction):
 class AsyncAdapter(Transaction):
     """A connection that belongs to the application's loop, and runs one statement at a time."""
 
+    def __init__(self, source: object) -> None:
+        super().__init__(source)
+        self._is_open: Callable[[], bool] | None = None
+
+    def pinned(self) -> Self:
+        pinned = type(self)(self.source)
+        pinned._is_open = self._watch_transaction()
+        return pinned
+
     async def select(self, expression: str, argument: str) -> str:
         async with self.turn():
             return await self._select(expression, argument)
 
-    def turn(self) -> asyncio.Lock:
-        """Return the lock that enqueues on this connection share."""
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Wait until no other enqueue uses the connection."""
         if waiting_caller.get() is not None:
             raise invalid(
                 f"is an async {type(self.source).__name__}, which a _sync method cannot use. "
                 "Await the method without _sync, as in `await task.options(...).enqueue()`"
             )
-        return _locks.setdefault(id(self.source), asyncio.Lock())
+        async with _locks.setdefault(id(self.source), asyncio.Lock()):
+            self._require_open()
+            yield
+
+    def _require_open(self) -> None:
+        if self._is_open is not None and not self._is_open():
+            raise EnqueueFailed(
+                "the transaction ended while this enqueue was under way, so nothing was enqueued. "
+                "Await every enqueue before the commit or the rollback"
+            )
+
+    @abstractmethod
+    def _watch_transaction(self) -> Callable[[], bool] | None:
+        """If a transaction is open, return a function that tells whether it still is."""
 
     @abstractmethod
     async def _select(self, expression: str, argument: str) -> str: ...

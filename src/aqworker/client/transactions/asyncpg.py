@@ -1,5 +1,8 @@
 """asyncpg's connections, its own or from a pool."""
 
+from collections.abc import Callable
+from typing import Any
+
 import asyncpg
 
 from aqworker.client.transactions.adapter import AsyncAdapter, closed, statement, unsupported
@@ -23,7 +26,14 @@ def adapt(value: object) -> Transaction:
 
 
 class AsyncpgAdapter(AsyncAdapter):
-    source: "asyncpg.Connection[asyncpg.Record]"
+    source: Any
+
+    def _watch_transaction(self) -> Callable[[], bool] | None:
+        connection = self.source
+        if not connection.is_in_transaction():
+            return None
+        block = connection._top_xact  # tells this transaction from the next
+        return lambda: connection.is_in_transaction() and connection._top_xact is block
 
     async def _select(self, expression: str, argument: str) -> str:
         value: str = await self.source.fetchval(statement(expression, "$1"), argument)

@@ -4,9 +4,11 @@ The cursors are made here, since a connection's own factories may change placeho
 Nothing is prepared, since a pooler may give the next transaction another server connection.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from aqworker.client.transactions.adapter import (
@@ -41,7 +43,20 @@ class PsycopgAdapter(SyncAdapter):
 class AsyncPsycopgAdapter(AsyncAdapter):
     source: psycopg.AsyncConnection[Any]
 
+    def _watch_transaction(self) -> Callable[[], bool] | None:
+        connection, status = self.source, self.source.info.transaction_status
+        depth = connection._num_transactions  # the `transaction()` blocks that are open
+        is_lone_statement = status is TransactionStatus.ACTIVE and connection.autocommit
+        if not depth and (status is TransactionStatus.IDLE or is_lone_statement):
+            return None
+        return lambda: (
+            connection._num_transactions >= depth
+            and connection.info.transaction_status is not TransactionStatus.IDLE
+        )
+
     async def _select(self, expression: str, argument: str) -> str:
+        async with self.source.lock:  # a rollback may be next in psycopg's own line
+            self._require_open()
         async with psycopg.AsyncCursor(self.source, row_factory=tuple_row) as cursor:
             await cursor.execute(statement(expression, "%s"), [argument], prepare=False)
             return as_text((await cursor.fetchall())[0][0])

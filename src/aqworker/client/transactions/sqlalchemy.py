@@ -5,6 +5,7 @@ not have begun the transaction yet, and would commit the statement at once.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, table, text, update
@@ -49,21 +50,28 @@ def adapt(value: Any) -> Transaction:
 class SqlalchemyAdapter(SyncAdapter):
     source: Connection | Session | scoped_session[Session]
 
-    @property
-    def target(self) -> Connection | Session:
-        """A scoped session is another session in each thread, so read this only inside `run`."""
+    async def apply(self, function: Callable[[Connection | Session], T]) -> T:
+        """Call `function` with the session or connection, where it may use that."""
+        return await self.run(lambda: function(self._target()))
+
+    def _target(self) -> Connection | Session:
+        """A scoped session is another session in each thread."""
         return self.source() if isinstance(self.source, scoped_session) else self.source
 
     def _select(self, expression: str, argument: str) -> str:
-        return _select(self.target, expression, argument)
+        return _select(self._target(), expression, argument)
 
 
 class AsyncSqlalchemyAdapter(AsyncAdapter):
     source: Any
 
-    @property
-    def target(self) -> Any:
-        """The AsyncSession or AsyncConnection."""
+    async def apply(self, function: Callable[[Connection | Session], T]) -> T:
+        """Call `function` with the blocking session or connection that the async one wraps."""
+        async with self.turn():
+            result: T = await self._target().run_sync(function)
+            return result
+
+    def _target(self) -> Any:
         if (registry := getattr(self.source, "registry", None)) is None:
             return self.source
         if not registry.has():  # nothing would ever commit a session that was made for us
@@ -73,8 +81,15 @@ class AsyncSqlalchemyAdapter(AsyncAdapter):
             )
         return registry()
 
+    def _watch_transaction(self) -> Callable[[], bool] | None:
+        target = self._target()
+        inner = target.sync_session if hasattr(target, "sync_session") else target.sync_connection
+        block = inner.get_nested_transaction() or inner.get_transaction()
+        # One that has failed is left to SQLAlchemy, whose error says why.
+        return (lambda: block.is_active) if block is not None and block.is_active else None
+
     async def _select(self, expression: str, argument: str) -> str:
-        value: str = await self.target.run_sync(_select, expression, argument)
+        value: str = await self._target().run_sync(_select, expression, argument)
         return value
 
 
