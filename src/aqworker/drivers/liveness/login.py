@@ -12,12 +12,26 @@ import signal
 import subprocess
 import sys
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Struct, json
 
 from aqworker.config.credentials import Credentials, Login
+from aqworker.config.urls import Server
 
 _PATIENCE = 60
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main()"
+
+
+class Access(Struct):
+    """What the application's functions last returned. The liveness process cannot call them."""
+
+    login: Login = Login()
+    asked_at: float = 0
+    addresses: dict[str, Server] = {}
+
+    def update(self, other: "Access") -> None:
+        self.addresses = other.addresses
+        if other.asked_at >= self.asked_at:
+            self.login, self.asked_at = other.login, other.asked_at
 
 
 async def fetch_login(origin: str, masked_url: str) -> Login | None:

@@ -16,10 +16,11 @@ from typing import Any, cast
 
 from aqworker.drivers import broker
 from aqworker.drivers.broker import Ack, Action, Bury, Consumer, Delivery, Lane, Outgoing, Replace
+from aqworker.drivers.liveness.leases import Dependent
 from aqworker.drivers.redis.broker import layout
 from aqworker.drivers.redis.broker.layout import LUA
 from aqworker.drivers.redis.connection import RedisConnection, Refused
-from aqworker.drivers.redis.connection.leases import Dependent, RedisLeases
+from aqworker.drivers.redis.connection.leases import RedisLeases
 from aqworker.drivers.redis.connection.renewal import LeaseSpec
 from aqworker.drivers.redis.scripts import Word, chunks, milliseconds
 from aqworker.drivers.round_robin import RoundRobin

@@ -7,12 +7,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from msgspec import Struct
 from redis.asyncio import connection as redis_py
 from redis.exceptions import RedisError, ResponseError
 
 from aqworker.config.credentials import LOGIN_INTERVAL, Login
 from aqworker.config.urls import Server, Url
+from aqworker.drivers.liveness.login import Access
 from aqworker.drivers.redis.connection.options import read_options
 from aqworker.drivers.redis.connection.refusals import explain_handshake
 from aqworker.drivers.redis.scripts import Word
@@ -97,14 +97,6 @@ class _TcpSocket(Socket, redis_py.Connection):
 
     def _connection_arguments(self) -> dict[str, object]:
         return {**super()._connection_arguments(), **self._tls}
-
-
-class Access(Struct):
-    """What the application's functions last returned. The liveness process cannot call them."""
-
-    login: Login = Login()
-    asked_at: float = 0
-    addresses: dict[str, Server] = {}
 
 
 class Dialer:

@@ -7,19 +7,16 @@ from typing import Any
 
 from aqworker.config.names import slug
 from aqworker.drivers.gates import Gate, Gates, Ticket, Turn, Waiter
+from aqworker.drivers.liveness.leases import Dependent
+from aqworker.drivers.liveness.renewal import PERMIT_LEASES
 from aqworker.drivers.redis.connection import RedisConnection
-from aqworker.drivers.redis.connection.leases import Dependent, RedisLeases
+from aqworker.drivers.redis.connection.leases import RedisLeases
 from aqworker.drivers.redis.connection.renewal import LeaseSpec
 from aqworker.drivers.redis.scripts import Word, chunks, load_folder, milliseconds
 from aqworker.errors import BrokerUnavailable
 
 _LUA = load_folder("store/lua/gates")
 _LEASE_SCRIPT = ("store/lua/gates/common", "store/lua/gates/lease")
-
-_LEASES = 3
-"""A silent worker keeps its permits for this many leases, and stops its limited tasks after two.
-So a shorter outage interrupts nothing, and a longer one breaks no limit.
-"""
 
 
 class RedisGates(Gates):
@@ -36,7 +33,8 @@ class RedisGates(Gates):
 
     async def take_lease(self, on_lost: Callable[[], None]) -> None:
         keys = tuple(self._prefix + name for name in ("owners", "evicted", self._held))
-        lease = LeaseSpec(_LEASE_SCRIPT, keys, self._owner, _LEASES * self._leases.terms.lease)
+        duration = PERMIT_LEASES * self._leases.terms.lease
+        lease = LeaseSpec(_LEASE_SCRIPT, keys, self._owner, duration)
         await self._leases.acquire(lease, Dependent(on_lost, on_doubt=on_lost))
 
     async def acquire(self, gate: Gate, holder: str, ticket: Ticket | None) -> bool:

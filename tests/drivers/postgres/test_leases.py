@@ -1,0 +1,91 @@
+"""What only PostgreSQL's leases have to cope with. tests/worker has what all brokers share."""
+
+import asyncio
+import contextlib
+from datetime import timedelta
+
+import psycopg
+import pytest
+
+from aqworker.config.urls import parse_url
+from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.leases import LeaseRow, PostgresLeases
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.on("postgres")
+
+
+@pytest.fixture
+async def make_leases(conf):
+    async with contextlib.AsyncExitStack() as stack:
+
+        def make(url=conf["broker_url"], duration=1):
+            connection = PostgresConnection(parse_url(url), conf["namespace"], 5)
+            stack.push_async_callback(connection.close)
+            leases = PostgresLeases(connection, duration)
+            stack.push_async_callback(leases.close)
+            return leases
+
+        yield make
+
+
+def owners(server, conf):
+    query = "SELECT owner FROM aqworker.leases WHERE ns = %s"
+    return {owner for (owner,) in server.call(query, conf["namespace"])}
+
+
+async def test_a_lease_that_was_taken_away_is_reported_once_and_then_taken_again(
+    make_leases, postgres_server, conf
+):
+    leases, losses = make_leases(), []
+    row = LeaseRow(leases.new_owner())
+    await leases.acquire(row, lambda: losses.append(owners(postgres_server, conf)))
+    key = (conf["namespace"], leases.terms.process)
+    postgres_server.call("SELECT aqworker.end_leases(%s, %s, NULL, true)", *key)
+    await until(lambda: owners(postgres_server, conf) == {row.owner})
+
+    def beat():
+        return postgres_server.call("SELECT beat FROM aqworker.pulse_of(%s)", key[1])[0][0]
+
+    first = beat()
+    await until(lambda: beat() > first + 3)
+    assert losses == [set()]
+
+
+async def test_a_release_that_fails_is_made_up_for(proxy, make_leases, postgres_server, conf):
+    leases = make_leases()
+    kept, released = LeaseRow(leases.new_owner()), LeaseRow(leases.new_owner())
+    await asyncio.gather(leases.acquire(kept), leases.acquire(released))
+    proxy.go_down()
+    await leases.release(released)
+    assert owners(postgres_server, conf) == {kept.owner, released.owner}
+    proxy.come_up()
+    await until(lambda: owners(postgres_server, conf) == {kept.owner})
+
+
+async def test_an_old_snapshot_does_not_make_pulses_read_more(make_leases, postgres_server, conf):
+    leases, other = make_leases(duration=3600), make_leases(duration=3600)
+    for each in (leases, other):
+        await each.acquire(LeaseRow(each.new_owner()))
+    ns, steady = conf["namespace"], timedelta(hours=1)
+    pulse = "SELECT aqworker.pulse(%s, %s, true, false, %s)"
+    judge = "SELECT aqworker.troubled_leases(%s, %s, %s)"
+
+    def pages(statement):
+        explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}"
+        [([report],)] = session.execute(explain, (ns, leases.terms.process, steady))
+        return report["Plan"]["Shared Hit Blocks"] + report["Plan"]["Shared Read Blocks"]
+
+    with (
+        psycopg.connect(postgres_server.url, autocommit=True) as session,
+        psycopg.connect(postgres_server.url) as old,
+    ):
+        session.execute("VACUUM ANALYZE aqworker.pulses")
+        old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        old.execute("SELECT")
+        pages(judge)  # which reads the catalogs
+        arguments = [(ns, each.terms.process, steady) for each in (leases, other)]
+        for each in arguments * 3000:
+            session.execute(pulse, each)
+        assert session.execute("SELECT pg_relation_size('aqworker.pulses')").fetchone()[0] > 500_000
+        assert max(pages(pulse), pages(judge)) < 25
