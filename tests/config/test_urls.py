@@ -41,7 +41,7 @@ def test_a_url_is_read_as_meant(text, address):
         ("redis://hunter2@cache", "no password"),
         ("redis://:hunter2@cache/zero", "database number"),
         ("hunter2@localhost:6379", "must start with redis://"),
-        ("postgres://u:hunter2@db", "not postgres://"),
+        ("mysql://u:hunter2@db", "not mysql://"),
         ("redis+socket:///run/redis.sock", "write unix:///"),
         ("db+sqlite:///results.db", "write sqlite:///"),
         ("rpc://", "set no store"),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import secrets
 import shutil
 import signal
 import struct
@@ -17,6 +18,12 @@ from tests.support.servers import MissingProgram, Server
 
 _LOGIN = b"user\0postgres\0database\0postgres\0\0"
 _GREETING = struct.pack("!ii", 8 + len(_LOGIN), 3 << 16) + _LOGIN
+_ACCESS = """
+host all +with_password 127.0.0.1/32 scram-sha-256
+host all all 127.0.0.1/32 trust
+host replication all 127.0.0.1/32 trust
+local all all trust
+"""
 
 
 def _find(name, package):
@@ -51,6 +58,12 @@ class _Unprivileged(Server):
             cursor = connection.execute(statement, values or None)
             return cursor.fetchall() if cursor.description else None
 
+    def url_of(self, database, login="postgres"):
+        return f"postgresql://{login}@127.0.0.1:{self.port}/{database}"
+
+    def _run(self, *command):
+        subprocess.run(command, check=True, capture_output=True, cwd=self.home, **self.identity)
+
     def _serve(self, *command):
         def is_ready(reply):
             return reply.startswith(b"R") and b"FATAL" not in reply
@@ -59,19 +72,44 @@ class _Unprivileged(Server):
 
 
 class PostgresServer(_Unprivileged):
-    """Keywords are the server's settings. Without fsync, it still survives being killed."""
+    """Keywords are the server's settings."""
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, *, tls=None, standby_of=None, **settings):
         self.program, self._initdb = _find("postgres", "postgresql"), _find("initdb", "postgresql")
         super().__init__(folder)
         self.data = self.home / "data"
-        self.settings = {"fsync": "off", "max_connections": 300} | settings
+        self.settings = {"max_connections": 300} | settings
+        self._primary = standby_of
+        if tls:
+            for name, file in {"ssl_cert_file": tls.cert, "ssl_key_file": tls.key}.items():
+                self.settings |= {"ssl": "on", name: (copy := Path(shutil.copy(file, self.home)))}
+                copy.chmod(0o600)
+                os.chown(copy, self.home.stat().st_uid, -1)
+
+    def new_database(self, **defaults):
+        """Return the name of an empty database, whose sessions start with these settings."""
+        self.call(f"CREATE DATABASE {(name := f'd{secrets.token_hex(6)}')}")
+        for setting, value in defaults.items():
+            self.call(f"ALTER DATABASE {name} SET {setting} = '{value}'")
+        return name
+
+    def new_role(self, options="", password=None):
+        """Return the name of a role that may log in, and has no other right."""
+        if password:
+            with contextlib.suppress(psycopg.errors.DuplicateObject):
+                self.call("CREATE ROLE with_password")
+            options += f" PASSWORD '{password}' IN ROLE with_password"
+        self.call(f"CREATE ROLE {(name := f'r{secrets.token_hex(6)}')} LOGIN {options}")
+        return name
 
     def start(self):
-        if not self.data.exists():
-            options = ["--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-locale"]
-            command = [self._initdb, *options, "--no-sync", self.data]
-            subprocess.run(command, check=True, capture_output=True, cwd=self.home, **self.identity)
+        if not self.data.exists() and self._primary:
+            backup = _find("pg_basebackup", "postgresql")
+            self._run(backup, "-d", self._primary.url, "-D", self.data, "-RN", "-c", "fast")
+        elif not self.data.exists():
+            options = ["--username=postgres", "--encoding=UTF8", "--no-locale", "--no-sync"]
+            self._run(self._initdb, *options, self.data)
+            (self.data / "pg_hba.conf").write_text(_ACCESS)
         place = {"listen_addresses": "127.0.0.1", "port": self.port}
         settings = place | {"unix_socket_directories": self.home} | self.settings
         options = [f"--{name}={value}" for name, value in settings.items()]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from aqworker.app import App
-from aqworker.cli import beat, dead, jobs, monitoring, multi, queues, remote, run, shell
+from aqworker.cli import beat, dead, jobs, migrate, monitoring, multi, queues, remote, run, shell
 from aqworker.cli.app_source import AppSource, with_app_options
 from aqworker.cli.options import split_short_options
 from aqworker.cli.output import EXIT_ERROR, EXIT_UNAVAILABLE, EXIT_USAGE, say, warn
@@ -39,7 +39,7 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """An asyncio-native task queue for Redis Streams, RabbitMQ and SQLite."""
+    """An asyncio-native task queue for Redis Streams, RabbitMQ, PostgreSQL and SQLite."""
     gc.freeze()  # or collecting the imported modules at exit takes a fifth of a short command
     if context.invoked_subcommand in _SERVICES:
         from aqworker.cli.orphans import leave_to_init
@@ -71,6 +71,7 @@ def build() -> typer.Typer:
         monitoring.dashboard,
         beat.beat,
         beat.schedules,
+        migrate.migrate,
         shell.shell,
     ):
         cli.command()(with_app_options(command))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+from aqworker.config import libpq
 from aqworker.config.credentials import Credentials, Login
 from aqworker.config.text import QUOTES, literal, unquoted
 
@@ -25,6 +26,8 @@ class _Scheme(NamedTuple):
     can_store: bool = True
     equal_nodes: bool = False
     """Whether a URL may name several servers, any of which will do, each with its own login."""
+    has_standbys: bool = False
+    """Whether a URL may name several servers, of which the one that takes writes is used."""
 
 
 _SCHEMES = {
@@ -36,11 +39,13 @@ _SCHEMES = {
     "rediss+cluster": _Scheme("redis", "rediss", 6379, "cluster"),
     "amqp": _Scheme("amqp", "amqp", 5672, can_store=False, equal_nodes=True),
     "amqps": _Scheme("amqp", "amqps", 5671, can_store=False, equal_nodes=True),
-    "postgresql": _Scheme("postgres", "postgresql", 5432),
+    "postgresql": _Scheme("postgres", "postgresql", 5432, has_standbys=True),
 }
 _ALIASES = {"pyamqp": "amqp", "pyamqps": "amqps", "sentinel": "redis+sentinel"}
-_ALIASES |= {"librabbitmq": "amqp", "postgres": "postgresql"}
+_ALIASES |= {"librabbitmq": "amqp"}
 _ALIASES |= {name.replace("redis", "valkey"): name for name in _SCHEMES if "redis" in name}
+_POSTGRES = re.compile(r"((db|sqla|sqlalchemy)\+)?(postgres(ql)?|postgis|pgsql|psql)(\+\w+)?")
+"""Its schemes in libpq, SQLAlchemy, Celery and Django."""
 _INSTEAD_OF = {
     r"(redis\+)?(socket|unix)": "For Redis on a socket, write unix:///path/to/redis.sock?db=0",
     r"(db|sqla|sqlalchemy)\+sqlite|sqlite\+\w+": "For SQLite, write sqlite:///path.db",
@@ -129,11 +134,12 @@ class Url:
         split = urlsplit(self.address if named else self.masked)
         return {
             "transport": self.driver,
-            "hostname": split.hostname if named else split.path.replace("//", "/"),
+            "hostname": unquote(split.hostname or "") if named else split.path.replace("//", "/"),
             "port": split.port,
             "userid": unquote(split.username or "") or None,
             "virtual_host": unquote(split.path[1:]) if named else None,
-            "ssl": split.scheme in ("rediss", "amqps"),
+            "ssl": split.scheme in ("rediss", "amqps")
+            or bool(re.search("(^|&)sslmode=(require|verify)", split.query)),
         }
 
     def __str__(self) -> str:
@@ -149,9 +155,13 @@ def parse_url(text: object) -> Url:
     addresses = tuple(dict.fromkeys(each for url in (first, *others) for each in url.addresses))
     if len({(url.driver, url.topology, url.service) for url in (first, *others)}) > 1:
         raise ValueError("must have URLs of one kind only")
-    equal_nodes = any(each.equal_nodes for each in _SCHEMES.values() if each.driver == first.driver)
-    if len(addresses) > 1 and not equal_nodes and first.topology == "single":
-        raise ValueError("can name several servers only as amqp, redis+sentinel or redis+cluster")
+    schemes = [each for each in _SCHEMES.values() if each.driver == first.driver]
+    equal_nodes = any(each.equal_nodes for each in schemes)
+    takes_several = equal_nodes or any(each.has_standbys for each in schemes)
+    if len(addresses) > 1 and not takes_several and first.topology == "single":
+        raise ValueError(
+            "can name several servers only as amqp, postgresql, redis+sentinel or redis+cluster"
+        )
     if len({_shared_parts(each, equal_nodes) for each in addresses}) > 1:
         raise ValueError("must have URLs that differ only in their hosts and ports")
     if len(addresses) > MAX_SERVERS:
@@ -186,6 +196,8 @@ def _one(text: str) -> Url:
         raise ValueError("has a quote at one end. Remove it")
     scheme, separator, rest = text.partition("://")
     scheme = _ALIASES.get(scheme.lower(), scheme.lower()) if separator else ""
+    if _POSTGRES.fullmatch(scheme):
+        return _network("postgresql", rest)
     if scheme == "sqlite":
         return _sqlite(rest)
     if scheme == "unix":
@@ -234,8 +246,16 @@ def _network(name: str, rest: str) -> Url:
         raise ValueError("must have a whole URL after each ;. In a virtual host, write ; as %3B")
     if scheme.topology == "cluster" and re.search("(^|&)db=", query):
         raise ValueError("must have no db=, since a cluster has only one database")
+    if scheme.driver == "postgres":
+        credentials, hosts, path, query = libpq.normalize(
+            libpq.Parts(credentials, hosts, path, query)
+        )
     servers = [_server(name, host.strip(), alone="," not in hosts) for host in hosts.split(",")]
-    service, path = _redis_path(scheme, path) if scheme.driver == "redis" else ("", path or "/")
+    service = ""
+    if scheme.driver == "redis":
+        service, path = _redis_path(scheme, path)
+    elif scheme.driver == "amqp":
+        path = path or "/"
 
     if "\ufffd" in unquote(credentials):
         raise ValueError("has a % in its user name or password that is no escape. Write it as %25")

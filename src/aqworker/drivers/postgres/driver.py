@@ -1,13 +1,17 @@
 """Connects to PostgreSQL, and makes the broker, the store and the outbox that share it."""
 
+import logging
 from dataclasses import dataclass
 
 from aqworker.drivers.broker import Broker
 from aqworker.drivers.driver import BaseDriver
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.connection.risks import risks
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import PostgresLeases
 from aqworker.drivers.store import Store
+
+logger = logging.getLogger("aqworker")
 
 
 @dataclass
@@ -27,3 +31,7 @@ class Driver(BaseDriver):
 
     def store(self, durable: bool) -> Store:
         raise NotImplementedError("store")
+
+    async def check_server(self) -> None:
+        for risk in await risks(self._postgres):
+            logger.warning("%s %s", self.url, risk)

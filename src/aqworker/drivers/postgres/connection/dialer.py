@@ -27,6 +27,8 @@ class Dialer:
         self._assumes_pooler = "pgbouncer" in self.options
         self.is_pooled: bool | None = None
         """Whether the latest connection led to a pooler. None before the first."""
+        self.peer: str | None = None
+        """The IP address to which the latest connection led."""
         self._addresses = list(url.addresses)  # the likeliest first
 
     async def open(self) -> Link:
@@ -61,7 +63,7 @@ class Dialer:
                 raise explain_login(self.url, error) from None
             raise
         self._addresses.sort(key=lambda each: each != address)
-        self.is_pooled = link.is_pooled
+        self.is_pooled, self.peer = link.is_pooled, link.peer
         return link
 
     async def _connect(self, address: str, login: Login) -> Link:

@@ -80,11 +80,6 @@ class Link(asyncpg.Connection):
         address = self._transport.get_extra_info("peername")
         return address[0] if isinstance(address, tuple) else None
 
-    @property
-    def is_verified(self) -> bool:
-        """Whether the server has shown a certificate from a trusted authority."""
-        return bool(self._transport.get_extra_info("peercert"))
-
     async def _get_statement(self, query: str, timeout: float | None, **options: Any) -> Any:
         describe = super()._get_statement  # type: ignore[misc]
         if not self.is_pooled:

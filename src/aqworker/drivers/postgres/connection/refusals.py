@@ -1,6 +1,7 @@
 """What each of PostgreSQL's errors means to the caller."""
 
 import re
+import ssl
 
 import asyncpg
 
@@ -36,6 +37,7 @@ NO_SCHEMA = ("3F000", "42P01", "42883", "42704")
 # PgBouncer has one code for all its errors.
 _BAD_LOGIN = re.compile(r"authentication failed|no such user|login rejected", re.IGNORECASE)
 _BAD_STARTUP = re.compile(r"no such database|unsupported startup|SSL required|does not exist")
+_BAD_TLS = re.compile(r"rejected SSL upgrade|X509|PEM lib")
 _TOO_MANY = re.compile(r"no more connections allowed|max client", re.IGNORECASE)
 
 
@@ -118,14 +120,19 @@ def explain_login(url: Url, error: BaseException) -> AqworkerError:
     if is_bad_login and url.credentials:
         # An outage, since the provider and the server do not change a password at one instant.
         return BrokerUnavailable(f"{url} refused the login from {url.credentials}: {text}")
-    if code == "57P03" or isinstance(error, ConnectionRefusedError):
+    if code == "57P03" or isinstance(error, ConnectionRefusedError | FileNotFoundError):
         return ServerDown(f"cannot reach {url}: {text}")
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return ImproperlyConfigured(
+            f"cannot use {url}: {text}. Name its authority's file with ?sslrootcert=, "
+            "and its host as the certificate does"
+        )
     if (
         is_bad_login
         or code.startswith(("22", "3D", "42"))  # a bad value in `options`, database or right
         or _BAD_STARTUP.search(text)
-        or isinstance(error, ValueError)  # such as a certificate that does not verify
-        or "rejected SSL upgrade" in text
+        or _BAD_TLS.search(text)
+        or isinstance(error, ValueError)  # from reading the URL's options
     ):
         return ImproperlyConfigured(f"cannot use {url}: {text}")
     return BrokerUnavailable(f"cannot reach {url}: {text}")

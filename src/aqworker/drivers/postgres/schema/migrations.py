@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import asyncpg
-
 from aqworker.config.urls import Url
 from aqworker.drivers.postgres.connection import refusals
 from aqworker.drivers.postgres.connection.dialer import Dialer
@@ -52,8 +50,10 @@ async def _installed(link: Link, url: Url) -> int:
         )
     try:
         version: int = await link.fetchval("SELECT max(version) FROM aqworker.migrations") or 0
-    except asyncpg.UndefinedTableError:
-        return 0
+    except refusals.FAILURES as error:
+        if refusals.code_of(error) in refusals.NO_SCHEMA:
+            return 0
+        raise
     if version > script.VERSION:
         raise ImproperlyConfigured(
             f"the schema aqworker in {url} has version {version}, and this release of aqworker "
@@ -65,7 +65,9 @@ async def _installed(link: Link, url: Url) -> int:
 async def _install(link: Link, url: Url) -> int:
     try:
         await link.fetch(script.script())
-    except asyncpg.SyntaxOrAccessError as error:  # no right, or a name that is taken
+    except refusals.FAILURES as error:
+        if not refusals.code_of(error).startswith("42"):  # no right, or a name that is taken
+            raise
         raise ImproperlyConfigured(
             f"cannot create or upgrade the schema aqworker in {url}: {refusals.text_of(error)}. "
             "Run `aqworker migrate` as a role that may, or apply what `aqworker migrate --sql` "
