@@ -3,7 +3,7 @@
 FROM python:3.13-slim AS build
 COPY pyproject.toml README.md LICENSE /project/
 COPY src /project/src
-RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir '/project[examples,monitor]'
+RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir '/project[examples,monitor,postgres]'
 
 FROM python:3.13-slim
 RUN useradd --uid 10001 app && install --directory --owner app /data

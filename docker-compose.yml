@@ -1,11 +1,13 @@
-# The photo service of examples/photos, with Redis and RabbitMQ, for development.
+# The photo service of examples/photos, with Redis, RabbitMQ and PostgreSQL, for development.
 # To put it on RabbitMQ:  BROKER=amqp://aqworker:aqworker@rabbitmq// docker compose up
+# To put it on PostgreSQL, name that as the store too:
+#   export BROKER=postgresql://aqworker:aqworker@postgres/aqworker; STORE=$BROKER docker compose up
 
 x-photos: &photos
   build: .
   environment:
     AQWORKER_BROKER_URL: ${BROKER:-redis://redis:6379/0}
-    AQWORKER_STORE_URL: redis://redis:6379/0
+    AQWORKER_STORE_URL: ${STORE:-redis://redis:6379/0}
     AQWORKER_WORKER_SHUTDOWN_TIMEOUT: 60s
     PHOTOS_WEBHOOK: http://web:8000/webhook
     PHOTOS_DASHBOARD_TOKEN: ${PHOTOS_DASHBOARD_TOKEN:-}
@@ -15,6 +17,7 @@ x-photos: &photos
   depends_on:
     redis: { condition: service_healthy }
     rabbitmq: { condition: service_healthy }
+    postgres: { condition: service_healthy }
 
 services:
   redis:
@@ -40,6 +43,19 @@ services:
       interval: 2s
       retries: 60
 
+  postgres:
+    image: postgres:17
+    environment:
+      POSTGRES_USER: aqworker # which names the database too
+      POSTGRES_PASSWORD: aqworker
+    ports: ["127.0.0.1:5432:5432"]
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    healthcheck:
+      # Over TCP: while the image sets the database up, a temporary server answers on the socket.
+      test: ["CMD", "pg_isready", "--host", "127.0.0.1", "--username", "aqworker"]
+      interval: 2s
+      retries: 30
+
   web:
     <<: *photos
     command: ["uvicorn", "photos.web:api", "--host", "0.0.0.0", "--timeout-graceful-shutdown", "5"]
@@ -60,3 +76,4 @@ volumes:
   photos:
   redis:
   rabbitmq:
+  postgres:

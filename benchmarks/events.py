@@ -15,6 +15,7 @@ import psutil
 from aqworker import App
 from benchmarks.race.contenders import AQWORKER
 from benchmarks.race.turns import Turn
+from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import RabbitServer, RedisServer, free_port
 from tests.support.waiting import until
@@ -72,7 +73,8 @@ async def memory_by_events(url, process, address):
 def main():
     logging.getLogger("aqworker").setLevel(logging.CRITICAL)
     missed = False
-    for label, server_class in (("Redis", RedisServer), ("RabbitMQ", RabbitServer)):
+    servers = {"Redis": RedisServer, "RabbitMQ": RabbitServer, "PostgreSQL": DurablePostgres}
+    for label, server_class in servers.items():
         with tempfile.TemporaryDirectory() as folder, server_class(folder) as server:
             rates = drain_rates(server.url, Path(folder))
         for way, rate in rates.items():

@@ -1,8 +1,8 @@
-"""Whether a fan-in's time and stored bytes grow in step with its members, on Redis.
+"""Whether a fan-in's time and stored bytes grow in step with its members.
 
     python -m benchmarks.fan_in
 
-The bytes are what Redis holds just before the last member ends, less what it held at the start.
+The bytes are what the server holds just before the last member ends, less what it held at the start.
 """
 
 import asyncio
@@ -11,9 +11,8 @@ import sys
 import tempfile
 import time
 
-import redis
-
 from aqworker import App, group
+from benchmarks.servers import DurablePostgres
 from tests.support.servers import MissingProgram, RedisServer
 
 SIZES = (1_000, 3_000, 10_000)
@@ -21,8 +20,16 @@ ROUNDS = 3
 TOLERANCE = 1.5
 
 
-async def measure(url, size):
-    app = App(broker=url)
+class MeasuredRedis(RedisServer):
+    def clear(self):
+        self.call("FLUSHALL")
+
+    def size(self):
+        return self.call("INFO", "memory")["used_memory_dataset"]
+
+
+async def measure(server, size):
+    app = App(broker=server.url)
     ended = []
 
     @app.task
@@ -31,43 +38,50 @@ async def measure(url, size):
         if len(ended) == size:
             while (await app.queues.stats("default"))["default"].unacked > 1:
                 await asyncio.sleep(0.001)
-            stored.append(admin.info("memory")["used_memory_dataset"] - empty)
+            stored.append(server.size() - empty)
         return number
 
     @app.task
     async def check(numbers: list[int]) -> bool:
         return numbers == list(range(size))
 
-    with redis.Redis.from_url(url) as admin:
-        admin.flushall()
-        empty, stored = admin.info("memory")["used_memory_dataset"], []
-        async with app, app.worker():
-            started = time.perf_counter()
-            job = await group(map(member.call, range(size))).then(check).enqueue()
-            if not await job.result(300):
-                sys.exit("the results were not in order")
-            return time.perf_counter() - started, stored[0]
+    server.clear()
+    async with app, app.worker():
+        empty, stored = server.size(), []
+        started = time.perf_counter()
+        job = await group(map(member.call, range(size))).then(check).enqueue()
+        if not await job.result(300):
+            sys.exit("the results were not in order")
+        return time.perf_counter() - started, stored[0]
+
+
+def grows_in_step(server):
+    per_member = []
+    asyncio.run(measure(server, SIZES[0]))  # loads the scripts and the code
+    for size in SIZES:
+        rounds = [asyncio.run(measure(server, size)) for _ in range(ROUNDS)]
+        seconds, stored = map(statistics.median, zip(*rounds, strict=True))
+        per_member.append((seconds / size, stored / size))
+        print(
+            f"{size:6,} members: {seconds:5.2f} s, {stored / 1e6:5.2f} MB; "
+            f"each {seconds / size * 1e6:4.0f} µs, {stored / size:4.0f} bytes"
+        )
+    ratios = [large / small for small, large in zip(per_member[0], per_member[-1], strict=True)]
+    print("per member, largest against smallest: time x{:.2f}, bytes x{:.2f}".format(*ratios))
+    return max(ratios) <= TOLERANCE
 
 
 def main():
-    per_member = []
-    try:
-        with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
-            asyncio.run(measure(server.url, SIZES[0]))  # loads the scripts and the code
-            for size in SIZES:
-                rounds = [asyncio.run(measure(server.url, size)) for _ in range(ROUNDS)]
-                seconds, stored = map(statistics.median, zip(*rounds, strict=True))
-                per_member.append((seconds / size, stored / size))
-                print(
-                    f"{size:6,} members: {seconds:5.2f} s, {stored / 1e6:5.2f} MB; "
-                    f"each {seconds / size * 1e6:4.0f} µs, {stored / size:4.0f} bytes"
-                )
-    except MissingProgram as missing:
-        sys.exit(str(missing))
-    ratios = [large / small for small, large in zip(per_member[0], per_member[-1], strict=True)]
-    print("per member, largest against smallest: time x{:.2f}, bytes x{:.2f}".format(*ratios))
-    sys.exit(max(ratios) > TOLERANCE)
+    grew = False
+    for label, kind in (("Redis", MeasuredRedis), ("PostgreSQL", DurablePostgres)):
+        print(label)
+        with tempfile.TemporaryDirectory() as folder, kind(folder) as server:
+            grew |= not grows_in_step(server)
+    sys.exit(grew)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except MissingProgram as missing:
+        sys.exit(str(missing))

@@ -13,6 +13,7 @@ import psutil
 from aqworker import App
 from benchmarks.race.contenders import AQWORKER
 from benchmarks.race.turns import Turn
+from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import RabbitServer, RedisServer
 from tests.support.waiting import until
@@ -52,6 +53,18 @@ async def worker(url, folder, *options):
         yield psutil.Process(process.pid)
     finally:
         process.kill()
+
+
+@contextlib.contextmanager
+def servers(folder):
+    """Give the URL of each broker, by its name."""
+    with (
+        RedisServer(folder / "redis") as redis,
+        RabbitServer(folder / "rabbitmq") as rabbit,
+        DurablePostgres(folder / "postgres") as postgres,
+    ):
+        urls = {"Redis": redis.url, "RabbitMQ": rabbit.url, "PostgreSQL": postgres.url}
+        yield urls | {"SQLite": f"sqlite:///{folder}/queue.db"}
 
 
 async def fill(calls):
@@ -158,11 +171,15 @@ def on_redis(folder):
 
 def elsewhere(folder):
     calls = [take.call()]
-    few, _ = asyncio.run(drain(f"sqlite:///{folder}/few.db", folder, calls * 50_000))
-    many, _ = asyncio.run(drain(f"sqlite:///{folder}/many.db", folder, calls * 500_000))
-    yield f"SQLite, backlog of 50,000, 500,000: {few:,.0f}, {many:,.0f} tasks/s", many > 0.7 * few
-    with RabbitServer(folder / "rabbitmq") as server:
-        for name, url in (("SQLite", f"sqlite:///{folder}/idle.db"), ("RabbitMQ", server.url)):
+    with DurablePostgres(folder / "postgres") as postgres:
+        for name, url in (("SQLite", f"sqlite:///{folder}/full.db"), ("PostgreSQL", postgres.url)):
+            few, _ = asyncio.run(drain(url, folder, calls * 50_000))
+            many, _ = asyncio.run(drain(url, folder, calls * 500_000))
+            rates = f"{few:,.0f}, {many:,.0f} tasks/s"
+            yield f"{name}, backlog of 50,000, 500,000: {rates}", many > 0.7 * few
+    with servers(folder) as urls:
+        del urls["Redis"]
+        for name, url in urls.items():
             _, share = asyncio.run(at_rest(url, folder))
             yield f"Idle on {name}: {share:.1f}% of a core", share < 5
 
@@ -174,8 +191,7 @@ def with_large_messages(folder):
         "after small ones": [take.call()] * 1000 + [linger.call(large)] * 150,
         "returned, half by the pool": [mirror.call(large), mirror_in_pool.call(large)] * 75,
     }
-    with RedisServer(folder / "redis") as redis, RabbitServer(folder / "rabbitmq") as rabbit:
-        urls = {"Redis": redis.url, "RabbitMQ": rabbit.url, "SQLite": f"sqlite:///{folder}/big.db"}
+    with servers(folder) as urls:
         for name, url in urls.items():
             for text, calls in backlogs.items():
                 megabytes = asyncio.run(peak(url, folder, calls))

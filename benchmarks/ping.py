@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from aqworker import App
+from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import MissingProgram, RabbitServer, RedisServer
 
@@ -19,6 +20,12 @@ WORKERS = 10
 ROUNDS = 200
 TIMEOUT = 1.0
 TARGET = 0.025
+SERVERS = {
+    "Redis": RedisServer,
+    "RabbitMQ": RabbitServer,
+    "PostgreSQL": DurablePostgres,
+    "SQLite": None,
+}
 
 
 async def measure(url, folder):
@@ -43,7 +50,7 @@ async def measure(url, folder):
 
 def main():
     missed = False
-    for label, kind in (("Redis", RedisServer), ("RabbitMQ", RabbitServer), ("SQLite", None)):
+    for label, kind in SERVERS.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             try:
                 url = stack.enter_context(kind(folder)).url if kind else f"sqlite:///{folder}/q.db"
@@ -53,7 +60,7 @@ def main():
         median, p99 = statistics.median(times), statistics.quantiles(times, n=100)[-1]
         missed |= kind is not None and median > TARGET
         print(
-            f"{label:9} median {median * 1000:5.1f} ms, p99 {p99 * 1000:5.1f} ms, "
+            f"{label:10} median {median * 1000:5.1f} ms, p99 {p99 * 1000:5.1f} ms, "
             f"first call {times[0] * 1000:5.1f} ms: 1/{TIMEOUT / median:.0f} of the timeout"
         )
     sys.exit(missed)

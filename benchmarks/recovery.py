@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from aqworker import App, Settings
+from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import MissingProgram, RabbitServer, RedisServer
 from tests.support.waiting import lines, until
@@ -64,9 +65,11 @@ def main():
         root = Path(temporary)
         redis = stack.enter_context(RedisServer(root / "redis")).url
         rabbit = stack.enter_context(RabbitServer(root / "rabbitmq")).url
+        postgres = stack.enter_context(DurablePostgres(root / "postgres")).url
         brokers = {
             "Redis": {"broker_url": redis},
             "RabbitMQ": {"broker_url": rabbit, "store_url": redis},
+            "PostgreSQL": {"broker_url": postgres},
             "SQLite": {"broker_url": f"sqlite:///{root}/queue.db"},
         }
         for number, (broker, how) in enumerate(itertools.product(brokers, ENDS)):
@@ -75,7 +78,7 @@ def main():
             settings = brokers[broker] | {"namespace": f"run{number}"}
             wait = asyncio.run(measure(settings, folder, end, times))
             missed |= wait > target
-            print(f"{broker:9} {how:28} {wait:4.1f} s, of {target:g} s")
+            print(f"{broker:10} {how:28} {wait:4.1f} s, of {target:g} s")
     sys.exit(missed)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from aqworker import App, Retry, current_job
+from benchmarks.servers import DurablePostgres
 from tests.support.census import true_stats
 from tests.support.processes import WorkerProcess, environment
 from tests.support.proxy import Proxy
@@ -56,6 +57,10 @@ def start_broker(kind, folder, stack):
     if kind == "redis":
         server = stack.enter_context(RedisServer(folder))
         return server.url, lambda: server.call("INFO", "memory")["used_memory"]
+    if kind == "postgres":
+        # By default it vacuums once a minute, which is too seldom for the size to level off here.
+        server = stack.enter_context(DurablePostgres(folder, autovacuum_naptime=1))
+        return server.url, server.size
     server = RabbitServer(folder)
     server.configure("raft.wal_max_size_bytes = 8000000")  # or it fills 512 MB before it shrinks
     return stack.enter_context(server).url, on_disk
@@ -98,7 +103,7 @@ async def soak(kind, tasks, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--brokers", nargs="+", default=["redis", "amqp", "sqlite"])
+    parser.add_argument("--brokers", nargs="+", default=["redis", "amqp", "postgres", "sqlite"])
     parser.add_argument("--tasks", type=int, default=1_000_000)
     options, grew = parser.parse_args(), False
     for kind in options.brokers:

@@ -36,6 +36,12 @@ async def connect():
         yield task.enqueue
 
 
+async def fill(batches):
+    async with app:
+        for numbers in batches:
+            await app.enqueue_many(map(task.call, numbers))
+
+
 async def until_settled():
     """Wait until nothing is left on the broker, and each result is stored."""
     async with app:
@@ -47,7 +53,14 @@ async def until_settled():
         with redis.from_url(tally.URL) as client:
             records = client.mget(client.keys(f"{tally.NAME}:job:*"))
         assert sum(b'"SUCCESS"' in record for record in records) == tally.TASKS
+    if tally.KEEP_RESULTS and tally.URL.startswith("postgres"):
+        import psycopg
+
+        query = "SELECT count(*) FROM aqworker.entries WHERE ns = %s AND body LIKE %s"
+        with psycopg.connect(tally.URL) as client:
+            (stored,) = client.execute(query, [tally.NAME, b'%"SUCCESS"%']).fetchone()
+        assert stored == tally.TASKS
 
 
 if __name__ == "__main__":
-    tally.main_async(connect, until_settled)
+    tally.main_async(connect, until_settled, fill)

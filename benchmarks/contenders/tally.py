@@ -2,6 +2,7 @@
 
 Every task writes the time into its own place in a shared file, so the harness sees that each one
 ran, whichever process ran it. Run a contender as `python on_x.py send FIRST END CALLERS [PAUSE]`.
+Those on PostgreSQL also take `fill FIRST`, which sends the rest of the tasks in batches.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ URL = os.environ["BENCH_URL"]
 NAME = os.environ["BENCH_NAME"]
 KEEP_RESULTS = os.environ["BENCH_RESULTS"] == "1"
 WORK = os.environ["BENCH_WORK"]
+_BATCH = 1000
 
 
 def _shared(name):
@@ -49,7 +51,7 @@ def _order():
     return iter(range(first, end)), callers, float((sys.argv[5:] or [0])[0])
 
 
-def main_async(connect, work=None):
+def main_async(connect, work=None, fill=None):
     """`connect` is an async context manager that gives the coroutine function which sends."""
     import uvloop
 
@@ -66,7 +68,11 @@ def main_async(connect, work=None):
         async with connect() as send:
             await asyncio.gather(*(caller() for _ in range(callers)))
 
-    uvloop.run(send_all() if sys.argv[1] == "send" else work())
+    def fill_all():
+        firsts = range(int(sys.argv[2]), TASKS, _BATCH)
+        return fill(range(first, min(first + _BATCH, TASKS)) for first in firsts)
+
+    uvloop.run({"send": send_all, "fill": fill_all}.get(sys.argv[1], work)())
 
 
 def main_sync(send):

@@ -14,7 +14,10 @@ from rich.progress import Progress
 
 from benchmarks.race import report
 from benchmarks.race.lines import LINES, TRIALS
+from benchmarks.servers import DurablePostgres
 from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+
+SERVERS = {"redis": RedisServer, "amqp": RabbitServer, "postgres": DurablePostgres}
 
 
 def race(trials, rounds, progress):
@@ -24,7 +27,7 @@ def race(trials, rounds, progress):
     )
     figures = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, trial in trials.items():
-        kind = RedisServer if trial.broker == "redis" else RabbitServer
+        kind = SERVERS[trial.broker]
         with tempfile.TemporaryDirectory() as folder, kind(folder) as server:
             for contender in trial.contenders * trial.repeats * rounds:
                 progress.update(bar, description=f"{name}: {contender.name:9}", refresh=True)
@@ -32,6 +35,8 @@ def race(trials, rounds, progress):
                     figures[name][contender.name][figure].append(value)
                 if kind is RedisServer:
                     server.call("FLUSHALL")
+                if kind is DurablePostgres:
+                    server.clear()
                 progress.advance(bar)
     return {
         trial: {
@@ -47,10 +52,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trials", nargs="+", choices=names, default=names)
+    parser.add_argument("--brokers", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     options = parser.parse_args()
-    console = Console(width=None if sys.stdout.isatty() else 190, highlight=False)
-    lines = [line for line in LINES if line.trial in options.trials]
+    console = Console(width=None if sys.stdout.isatty() else 230, highlight=False)
+    chosen = [name for name in options.trials if TRIALS[name].broker in options.brokers]
+    lines = [line for line in LINES if line.trial in chosen]
     trials = {name: TRIALS[name] for line in lines for name in (line.trial, line.our_trial) if name}
     field = {each.name: each for trial in trials.values() for each in trial.contenders}
     with console.status("installing the peers"):

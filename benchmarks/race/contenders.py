@@ -17,6 +17,8 @@ class Contender(NamedTuple):
     worker: str = "python on_{name}.py work"
     scale: int = 1
     """How many times the usual number of tasks it gets, so that its turn is long enough to time."""
+    unsettled: str = ""
+    """On PostgreSQL, the rows of the jobs whose acknowledgement has not committed yet."""
 
     @property
     def programs(self):
@@ -62,6 +64,13 @@ ON_REDIS = (
     Contender("saq", "saq redis hiredis uvloop typing_extensions"),
     Contender("streaq", "streaq uvloop"),
     Contender("docket", "pydocket hiredis uvloop"),
+)
+AQWORKER_ON_POSTGRES = AQWORKER._replace(unsettled="aqworker.messages")
+PGQUEUER = Contender("pgqueuer", "pgqueuer asyncpg uvloop", unsettled="pgqueuer")
+PROCRASTINATE = Contender(
+    "procrastinate",
+    "procrastinate psycopg[binary,pool] uvloop",
+    unsettled="procrastinate_jobs WHERE status IN ('todo', 'doing')",
 )
 
 

@@ -5,7 +5,16 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.race import turns
-from benchmarks.race.contenders import AQWORKER, BARE, ON_RABBITMQ, ON_REDIS, PREFORK
+from benchmarks.race.contenders import (
+    AQWORKER,
+    AQWORKER_ON_POSTGRES,
+    BARE,
+    ON_RABBITMQ,
+    ON_REDIS,
+    PGQUEUER,
+    PREFORK,
+    PROCRASTINATE,
+)
 
 
 class Trial(NamedTuple):
@@ -17,11 +26,14 @@ class Trial(NamedTuple):
 
 
 def _idle(contender, url):
-    return turns.idle(contender, url, results=contender is AQWORKER)  # its default, and their best
+    """Keeping results is aqworker's default, and keeping none is the peers' best."""
+    return turns.idle(contender, url, results=contender.name == "aqworker")
 
 
 _EVERYONE = (AQWORKER, *ON_REDIS, BARE)
 _TWO_PROCESSES = AQWORKER.with_options("-c 2")
+_ON_POSTGRES = (AQWORKER_ON_POSTGRES, PGQUEUER, PROCRASTINATE)
+_IN_BATCHES = (AQWORKER_ON_POSTGRES._replace(scale=20), PGQUEUER._replace(scale=20))
 TRIALS = {
     "plain": Trial("redis", turns.throughput, _EVERYONE),
     "results": Trial("redis", partial(turns.throughput, results=True), _EVERYONE),
@@ -35,6 +47,15 @@ TRIALS = {
     "pool": Trial("redis", turns.pooled, (_TWO_PROCESSES, PREFORK)),
     "cpu": Trial("redis", turns.burning, (_TWO_PROCESSES, BARE)),
     "naps": Trial("redis", turns.napping, (AQWORKER.with_options("--coroutines 5000"),)),
+    # Neither peer on PostgreSQL can keep results, so `results` changes only aqworker's turn.
+    "pg-plain": Trial("postgres", turns.backlog, (*_IN_BATCHES, PROCRASTINATE)),
+    "pg-results": Trial("postgres", partial(turns.backlog, results=True), _IN_BATCHES[:1]),
+    "pg-enqueue": Trial(
+        "postgres", partial(turns.throughput, results=True, tasks=7500), _ON_POSTGRES
+    ),
+    "pg-idle": Trial("postgres", _idle, _ON_POSTGRES),
+    # procrastinate would take over four minutes a turn, even if it did not slow down.
+    "pg-snapshot": Trial("postgres", turns.behind_a_snapshot, _IN_BATCHES),
 }
 
 
@@ -61,6 +82,19 @@ LINES = [
     Line("Redis: enqueue to start, p99", "idle", "p99", 1, "ms"),
     Line("RabbitMQ: drain", "amqp", "rate", 1.7),
     Line("RabbitMQ: enqueue, 100 callers", "amqp", "hundred", 1.3, our_trial="replies"),
+    Line("PostgreSQL: drain, no results", "pg-plain", "rate", 1.5),
+    Line(
+        "PostgreSQL: drain, only aqworker with results",
+        "pg-plain",
+        "rate",
+        1.5,
+        our_trial="pg-results",
+    ),
+    Line("PostgreSQL: enqueue, 100 callers", "pg-enqueue", "hundred", 8),
+    Line("PostgreSQL: enqueue, one caller", "pg-enqueue", "one", 1),
+    Line("PostgreSQL: enqueue to start, p50", "pg-idle", "p50", 0, "ms"),
+    Line("PostgreSQL, old snapshot: drain", "pg-snapshot", "rate", 0),
+    Line("PostgreSQL, old snapshot: slowdown", "pg-snapshot", "slowdown", 2 / 3, "times", rival=1),
     Line("No-ops in two pool processes", "pool", "rate", 5),
     Line("50 ms of CPU on two processes", "cpu", "rate", 0.95, rival="bare"),
     Line("5,000 coroutines that sleep 1 s", "naps", "rate", 0.95, rival=5000),

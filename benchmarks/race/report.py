@@ -65,7 +65,7 @@ def against_targets(standings):
             f"{_number(each.figures['aqworker'])} {unit}",
             f"{name}, {_number(theirs)} {unit}",
             f"{each.ratio:.2f}",
-            f"{each.line.target:g}: {'met' if each.met else 'MISSED'}",
+            f"{each.line.target:.3g}: {'met' if each.met else 'MISSED'}",
         )
     return table
 

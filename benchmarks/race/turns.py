@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import psycopg
 
 from benchmarks.race import contenders
 
@@ -24,7 +25,7 @@ _UNSET = bytes(8)
 class Turn(contextlib.ExitStack):
     def __init__(self, contender, url, tasks, *, results=False, work="noop"):
         super().__init__()
-        self.contender, self.tasks = contender, tasks
+        self.contender, self.url, self.tasks = contender, url, tasks
         self.name = f"bench{secrets.token_hex(4)}"
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._ran, self._sent = self._share("ran"), self._share("sent")
@@ -54,8 +55,15 @@ class Turn(contextlib.ExitStack):
         times = times[2 * callers :]
         return (len(times) - 1) / (times[-1] - times[0]) if times else None
 
+    def fill(self, first=0):
+        self._call(f"fill {first}", "could not send")
+
     def start_worker(self):
         self._workers.append(self._start(self.contender.worker))
+
+    def signal_workers(self, signum):
+        for worker in self._workers:
+            worker.send_signal(signum)
 
     def wait(self, end):
         """Wait until the tasks below this number have all run."""
@@ -66,23 +74,41 @@ class Turn(contextlib.ExitStack):
             self._require(time.monotonic() < deadline, "did not run every task")
             time.sleep(0.005 if end == 1 else 0.05)
 
-    def drain(self, workers=1):
+    def drain(self, workers=1, first=0):
+        """Time the tasks from number `first` on. On PostgreSQL, wait for the last ack too."""
         for _ in range(workers):
             self.start_worker()
-        self.wait(1)
+        observer = self.connect() if self.contender.unsettled else None
+        self.wait(first + 1)
         cpu_before, since = self.cpu(), time.monotonic()
         self.wait(self.tasks)
-        cpu, ran = self.cpu() - cpu_before, self.ran
+        ended = self._wait_for_acks(observer) if observer else max(self.ran)
+        cpu, ran = self.cpu() - cpu_before, self.ran[first:]
         if self.contender.name == "aqworker":
             self._call("check", "did not settle every task")
         timed = sum(at > since for at in ran) or 1
-        return {"rate": (self.tasks - 1) / (max(ran) - min(ran)), "cpu": cpu / timed * 1e6}
+        return {"rate": (len(ran) - 1) / (ended - min(ran)), "cpu": cpu / timed * 1e6}
+
+    def connect(self):
+        return self.enter_context(
+            psycopg.connect(self.url, autocommit=True, prepare_threshold=None)
+        )
 
     def cpu(self):
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
 
     def megabytes(self):
         return sum(process.memory_info().rss for process in self._processes()) / 1e6
+
+    def _wait_for_acks(self, observer):
+        """Return the time by which the last one had committed."""
+        deadline = time.monotonic() + 60
+        while True:
+            asked = time.monotonic()
+            if not observer.execute(f"SELECT FROM {self.contender.unsettled} LIMIT 1").rowcount:
+                return asked
+            self._require(asked < deadline, "did not acknowledge every task")
+            time.sleep(0.01)
 
     def _processes(self):
         roots = [psutil.Process(worker.pid) for worker in self._workers if worker.poll() is None]
@@ -137,6 +163,21 @@ def enqueueing(contender, url):
         rate = turn.send(0, turn.tasks)
         turn.drain()
         return {"hundred": rate}
+
+
+def backlog(contender, url, results=False, tasks=5000):
+    with Turn(contender, url, tasks * contender.scale, results=results) as turn:
+        turn.fill()
+        return turn.drain()
+
+
+def behind_a_snapshot(contender, url, tasks=200_000):
+    """Drain while PostgreSQL may remove no dead row. Compare the last tenth with the first."""
+    with Turn(contender, url, tasks, results=True) as turn:
+        turn.connect().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        turn.fill()
+        figures, ran, tenth = turn.drain(), sorted(turn.ran), tasks // 10
+        return figures | {"slowdown": (ran[-1] - ran[-1 - tenth]) / (ran[tenth] - ran[0])}
 
 
 def idle(contender, url, results=False):

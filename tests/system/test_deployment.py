@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -54,6 +55,15 @@ async def test_a_worker_accepts_the_command_and_can_stop_within_the_grace(read, 
     done = await processes.run(*command, cwd=tmp_path, env=ENV | variables)
     assert done.returncode == 0, done.stderr
     assert units.seconds(grace) >= units.seconds(variables["AQWORKER_WORKER_SHUTDOWN_TIMEOUT"]) + 40
+
+
+def test_the_compose_file_names_its_own_postgres_and_the_image_has_the_driver():
+    text = (ROOT / "docker-compose.yml").read_text()
+    url = urlsplit(re.search(r"BROKER=(postgresql://[^;]+)", text)[1])
+    login = yaml.safe_load(text)["services"][url.hostname]["environment"]
+    assert (url.username, url.password) == (login["POSTGRES_USER"], login["POSTGRES_PASSWORD"])
+    assert url.path == f"/{url.username}"
+    assert "postgres" in re.search(r"/project\[(.*)]", (ROOT / "Dockerfile").read_text())[1]
 
 
 async def test_the_photo_service_runs_with_one_command_and_stops_warmly(tmp_path):
