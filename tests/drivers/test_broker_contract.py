@@ -230,7 +230,7 @@ async def test_purge_yields_what_waits_and_leaves_what_is_held(broker):
         await until_depth(broker, ready=0, unacked=1)
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", "postgres")
 async def test_purge_covers_delayed_and_returned_messages(broker):
     await publish(broker, b"returned")
     async with consuming(broker) as consumer:
@@ -241,7 +241,7 @@ async def test_purge_covers_delayed_and_returned_messages(broker):
     assert await broker.depth("jobs", TRACKS) == (0, 0, 0, 0)
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", "postgres")
 async def test_queues_are_known_while_they_are_in_use(broker):
     await publish(broker, b"x", lane=Lane("größe {1}", "pool"))
     assert await broker.known_queues(TRACKS) == {"größe {1}"}
@@ -317,7 +317,7 @@ async def test_a_listener_is_told_of_a_gap_and_then_hears_again(proxy, broker):
     await until(lambda: ear.heard == [b"back"])
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", "postgres")
 @pytest.mark.parametrize("call", ["publish", "depth", "take", "close"])
 async def test_a_cancellation_is_kept_when_the_connection_drops_with_it(proxy, broker, call):
     """A service that went on after its cancellation would hold up a worker's shutdown for ever."""
@@ -364,7 +364,7 @@ async def test_a_cancellation_that_is_pending_as_a_call_begins_is_kept(broker):
     assert task.cancelled()
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", "postgres")
 async def test_a_task_that_cleans_up_after_its_cancellation_gets_ordinary_errors(proxy, broker):
     async def tidy():
         asyncio.current_task().cancel()
@@ -377,7 +377,7 @@ async def test_a_task_that_cleans_up_after_its_cancellation_gets_ordinary_errors
         await asyncio.create_task(tidy())
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", "postgres")
 async def test_one_fetch_takes_only_a_few_large_messages(broker):
     await publish(broker, *[b"x" * 2**20] * 12)
     async with consuming(broker) as consumer:
@@ -451,7 +451,7 @@ async def test_a_queues_first_lanes_are_emptied_first(broker):
     assert seen == [b"urgent"] * 10 + [b"usual"] * 10
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", "postgres")
 @pytest.mark.one_server
 async def test_a_serial_number_is_published_once(broker, make_backend):
     batch = [Outgoing(LANE, b"now"), Outgoing(Lane("jobs", "pool"), b"later", 60)]

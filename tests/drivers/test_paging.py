@@ -30,7 +30,7 @@ async def test_large_messages_are_listed_and_purged_a_few_at_a_time(broker):
     assert max(sizes) <= 2 * PAGE_BYTES
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", "postgres")
 async def test_large_broadcasts_are_read_a_few_at_a_time(broker):
     sizes, ear = [], Ear()
     ear.on_message = lambda body: sizes.append(len(body))

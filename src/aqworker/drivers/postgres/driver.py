@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aqworker.drivers.broker import Broker
 from aqworker.drivers.driver import BaseDriver
+from aqworker.drivers.postgres.broker.broker import PostgresBroker
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.risks import risks
 from aqworker.drivers.postgres.connection.writes import Writes
@@ -27,7 +28,7 @@ class Driver(BaseDriver):
         self.cleanup.push_async_callback(self._leases.close)
 
     def broker(self, backlog: int | None) -> Broker:
-        raise NotImplementedError("broker")
+        return PostgresBroker(self._postgres, self._writes, self._leases, self.settings)
 
     def store(self, durable: bool) -> Store:
         raise NotImplementedError("store")

@@ -1,9 +1,13 @@
 """Messages and names as the broker's SQL functions take them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from aqworker.drivers.broker import Lane, Outgoing
+from aqworker.drivers.broker import PAGE, PAGE_BYTES, Lane, Outgoing
+from aqworker.drivers.postgres.connection.connection import PostgresConnection
+
+T = TypeVar("T")
 
 _ESCAPE = re.compile(r"\\(.)")
 
@@ -28,3 +32,26 @@ def columns(messages: Sequence[Outgoing]) -> tuple[list[str], list[str], list[fl
         [message.delay for message in messages],
         [message.body for message in messages],
     )
+
+
+def bell(lane: Lane) -> str:
+    """Return the topic that is rung when a lane gets a message."""
+    return f"lane:{lane.track}:{escaped(lane.queue)}"
+
+
+def ring(connection: PostgresConnection, lanes: Iterable[Lane]) -> None:
+    for lane in set(lanes):
+        connection.ring(bell(lane))
+
+
+def pages(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """A page ends at PAGE items, or at the one that takes it past PAGE_BYTES."""
+    page: list[T] = []
+    size = 0
+    for item in items:
+        page.append(item)
+        if (size := size + size_of(item)) >= PAGE_BYTES or len(page) == PAGE:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
