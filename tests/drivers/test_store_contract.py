@@ -9,7 +9,7 @@ from aqworker.drivers.store import Entry, JoinTerms, Space
 from tests.support.drivers import Ear
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.on("sqlite", "redis")
+pytestmark = pytest.mark.on("sqlite", "redis", "postgres")
 
 
 @pytest.fixture
@@ -65,6 +65,33 @@ async def test_an_id_can_be_claimed_only_when_its_job_has_ended(store):
     assert await store.claim(entry(b"second", token="b2")) is None
     await store.write([entry(b"stale", token="a1", step=5, final=True)])
     assert await store.read("job") == b"second"
+
+
+@pytest.mark.parametrize(("token", "answer", "kept"), [("a1", 7, b"done"), ("", None, b"again")])
+async def test_a_claim_does_not_reopen_the_ended_job_with_its_own_token(store, token, answer, kept):
+    await store.write([entry(b"done", token=token, step=7, final=True)])
+    assert await store.claim(entry(b"again", token=token, step=0)) == answer
+    assert await store.read("job") == kept
+
+
+async def test_an_ended_job_that_has_expired_does_not_keep_its_id_from_its_own_token(store):
+    await store.write([entry(b"done", token="a1", final=True, ttl=0.01)])
+
+    async def claimed():
+        return await store.claim(entry(b"again", token="a1")) is None
+
+    await until(claimed)
+
+
+async def test_a_step_can_be_as_large_as_two_to_the_fortieth(store):
+    token = "f" * 32
+    assert await store.claim(entry(b"first", token=token, step=2**40 - 1)) is None
+    await store.write([entry(b"last", token=token, step=2**40)])
+    await store.write([entry(b"late", token=token, step=2**40 - 1)])
+    assert await store.claim(entry(b"rival", token="b2")) == 2**40
+    assert await store.read("job") == b"last"
+    await store.write([entry(b"done", token=token, step=2**40, final=True)])
+    assert await store.claim(entry(b"again", token=token)) == 2**40
 
 
 async def test_one_of_many_racing_claims_wins(make_backend):

@@ -91,7 +91,11 @@ class Store(ABC):
 
     @abstractmethod
     async def claim(self, entry: Entry) -> int | None:
-        """Start a new job under an id, unless an unfinished one has it: then return its step."""
+        """Start a new job under an id, unless an unfinished one has it: then return its step.
+
+        A job that has ended is not started again. So a final entry with the claim's own token
+        also stays, and its step is returned, unless that token is empty.
+        """
 
     def write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
         """Store entries and tell their followers. Safe to repeat.

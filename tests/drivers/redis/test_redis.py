@@ -7,6 +7,7 @@ import redis
 
 from aqworker import App, EnqueueFailed, ImproperlyConfigured, group
 from aqworker.errors import BrokerUnavailable
+from aqworker.drivers.store import Entry
 from tests.support.drivers import bodies, consuming, publish, take
 from tests.support.proxy import Proxy
 from tests.support.waiting import results, until, until_letters, until_resumed, until_stats
@@ -244,6 +245,21 @@ async def test_a_new_worker_drains_a_full_redis(own_redis, kind):
         async with app.worker(task_unknown_grace=0):
             assert await results(jobs) == [2, 2]
             assert [letter.id for letter in await until_letters(app)] == [failing.id]
+
+
+async def test_a_full_redis_takes_a_claim_but_no_job_with_a_chosen_id(own_redis, kind):
+    server = own_redis()
+    app, double = app_on(server.url)
+    async with app:
+        store = app.backend().store
+        with redis.Redis.from_url(server.url) as admin:
+            admin.config_set("maxmemory", 1)
+            assert await store.claim(Entry("copy", "a1", 1, False, 60, b"")) is None
+            assert await store.claim(Entry("copy", "b2", 2, False, 60, b"")) == 1
+            with pytest.raises(EnqueueFailed, match="maxmemory"):
+                await double.options(id="chosen").enqueue(1)
+            admin.config_set("maxmemory", 0)
+        await double.options(id="chosen").enqueue(1)
 
 
 async def test_a_worker_runs_under_an_acl_without_the_dangerous_commands(own_redis, kind, caplog):

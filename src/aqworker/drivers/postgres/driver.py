@@ -10,6 +10,8 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.risks import risks
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import PostgresLeases
+from aqworker.drivers.postgres.store.store import PostgresStore
+from aqworker.drivers.postgres.sweeper import Sweeper
 from aqworker.drivers.store import Store
 
 logger = logging.getLogger("aqworker")
@@ -26,13 +28,16 @@ class Driver(BaseDriver):
         self.cleanup.push_async_callback(self._writes.close)
         self._leases = PostgresLeases(self._postgres, settings.worker_lease)
         self.cleanup.push_async_callback(self._leases.close)
+        self._sweeper = Sweeper(self._postgres)
+        self.cleanup.push_async_callback(self._sweeper.close)
 
     def broker(self, backlog: int | None) -> Broker:
         return PostgresBroker(self._postgres, self._writes, self._leases, self.settings)
 
     def store(self, durable: bool) -> Store:
-        raise NotImplementedError("store")
+        return PostgresStore(self._postgres, self._writes, self._leases)
 
     async def check_server(self) -> None:
         for risk in await risks(self._postgres):
             logger.warning("%s %s", self.url, risk)
+        self._sweeper.start()  # every worker comes here, whatever it uses the database for

@@ -4,15 +4,16 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec.structs import asdict
 
+from aqworker.drivers.polled_followers import PolledFollowers
 from aqworker.drivers.sqlite.connection.connection import SqliteConnection
 from aqworker.drivers.sqlite.connection.leases import SqliteLeases
 from aqworker.drivers.sqlite.store.gates import SqliteGates
 from aqworker.drivers.store import Entry, JoinCount, JoinTerms, Space, Store, token_and_id
-from aqworker.drivers.subscriptions import Listener, Subscriptions, Unsubscribe
+from aqworker.drivers.subscriptions import Listener, Unsubscribe
 
 _UPSERT = """
     INSERT INTO jobs (ns, id, token, step, final, expires, body)
@@ -21,7 +22,7 @@ _UPSERT = """
     DO UPDATE SET token = :token, step = :step, final = :final, expires = :now + :ttl, body = :body
     WHERE expires <= :now OR
 """
-_CLAIM = f"{_UPSERT} final"
+_CLAIM = f"{_UPSERT} (final AND (:token = '' OR token != :token))"
 _WRITE = f"{_UPSERT} (token = :token AND NOT final AND (:final OR :step >= step))"
 
 
@@ -148,38 +149,17 @@ class SqliteStore(Store):
         return asdict(entry) | {"ns": self._ns, "id": entry.space + entry.id, "now": time.time()}
 
 
-class _Followers(Subscriptions):
-    """Rereads the followed jobs after each change to the file."""
-
+class _Followers(PolledFollowers):
     def __init__(self, connection: SqliteConnection, namespace: str) -> None:
         super().__init__()
         self._sqlite = connection
         self._ns = namespace
 
-    async def _serve(self) -> NoReturn:
-        seen: dict[str, float | None] = {}
-        unwatch = self._sqlite.watch(self._changed)
-        try:
-            while True:
-                added, _ = self._take_changes()
-                started = time.monotonic()
-                before, seen = seen, await self._expiries(list(self._asked))
-                for id, expires in seen.items():
-                    if id in added:
-                        self._confirm(id)
-                    elif expires != before[id]:
-                        self._deliver(id, b"")
-                # However many ids are followed, polling takes at most a third of the time.
-                await asyncio.sleep(2 * (time.monotonic() - started))
-                await self._changed.wait()
-        finally:
-            unwatch()
+    def _watch(self, event: asyncio.Event) -> Unsubscribe:
+        return self._sqlite.watch(event)
 
-    async def _expiries(self, ids: list[str]) -> dict[str, float | None]:
-        """Every write sets a new time of expiry, which therefore serves as the row's version."""
+    async def _expiries(self, ids: list[str]) -> list[float | None]:
         query = "SELECT expires FROM jobs WHERE ns = ? AND id = ?"
-
-        def look(db: Connection) -> dict[str, float | None]:
-            return {id: (db.execute(query, (self._ns, id)).fetchone() or [None])[0] for id in ids}
-
-        return await self._sqlite.read(look) if ids else {}
+        return await self._sqlite.read(
+            lambda db: [(db.execute(query, (self._ns, id)).fetchone() or [None])[0] for id in ids]
+        )

@@ -1,0 +1,71 @@
+-- The members of joins, in the order of their arrival. Each row has its join's totals so far. One
+-- row of totals would be slower to find with each update, for as long as an old snapshot is held.
+CREATE TABLE aqworker.join_members (
+    expires timestamptz NOT NULL,
+    count   bigint NOT NULL,
+    bytes   bigint NOT NULL,
+    ns      text COLLATE "C" NOT NULL,
+    key     text COLLATE "C" NOT NULL,
+    member  text COLLATE "C" NOT NULL,
+    closer  text COLLATE "C",
+    result  bytea NOT NULL,
+    PRIMARY KEY (ns, key, member)
+);
+CREATE INDEX join_members_in_order ON aqworker.join_members (ns, key, count);
+CREATE INDEX join_members_expiry ON aqworker.join_members (expires);
+
+-- Adds members' results to joins. Returns for each whether it is the closer, and the totals.
+-- A member counts once, and only the one that completed the count is ever the closer.
+CREATE FUNCTION aqworker.join_results(
+    namespace text, keys text[], members text[], results bytea[],
+    expected bigint[], max_bytes bigint[], open_ttls float8[], closed_ttls float8[]
+) RETURNS TABLE (closed boolean, total_count bigint, total_bytes bigint) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
+DECLARE
+    m record;
+    last aqworker.join_members;
+    next aqworker.join_members;
+BEGIN
+    PERFORM aqworker.lock_keys('joins', namespace, keys);
+    FOR m IN
+        SELECT * FROM unnest(keys, members, results, expected, max_bytes, open_ttls, closed_ttls)
+            AS m (key, member, result, expected, max_bytes, open_ttl, closed_ttl)
+    LOOP
+        SELECT * INTO last FROM aqworker.join_members
+        WHERE ns = namespace AND key = m.key ORDER BY count DESC LIMIT 1;
+        IF last.expires <= clock_timestamp() THEN
+            DELETE FROM aqworker.join_members WHERE ns = namespace AND key = m.key;
+            last := NULL;
+        END IF;
+
+        next.ns := namespace;
+        next.key := m.key;
+        next.member := m.member;
+        next.count := coalesce(last.count, 0) + 1;
+        next.bytes := coalesce(last.bytes, 0) + length(m.result);
+        next.result := CASE WHEN next.bytes <= m.max_bytes THEN m.result ELSE '' END;
+        next.closer := CASE WHEN next.count = m.expected THEN m.member ELSE last.closer END;
+        next.expires := aqworker.expiry(
+            clock_timestamp(), CASE WHEN next.closer IS NULL THEN m.open_ttl ELSE m.closed_ttl END
+        );
+        INSERT INTO aqworker.join_members VALUES (next.*) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            next := last;
+        ELSIF next.count = m.expected THEN
+            UPDATE aqworker.join_members SET expires = next.expires
+            WHERE ns = namespace AND key = m.key;
+        END IF;
+
+        closed := next.closer IS NOT DISTINCT FROM m.member;
+        total_count := next.count;
+        total_bytes := next.bytes;
+        RETURN NEXT;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION aqworker.joined(namespace text, join_key text)
+RETURNS TABLE (name text, body bytea) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT member, result FROM aqworker.join_members WHERE ns = namespace AND key = join_key;
+END $$;
