@@ -3,7 +3,7 @@
 -- These tables go from empty to huge in seconds, so their statistics mean nothing. Every query is
 -- therefore in a function, and leaves the planner one choice (see the end of this file). Where a
 -- row is found by its id, the owner is tested in a form that no index can serve.
--- Locks are taken in this order: a lease, a serial, and then messages by rising id.
+-- Locks are taken in this order: an owner's claims, its lease, a serial, and messages by rising id.
 
 -- A message waits while it has no owner, and is ready from `due` on.
 CREATE TABLE aqworker.messages (
@@ -95,6 +95,10 @@ CREATE FUNCTION aqworker.fence_key(owner text) RETURNS bytea LANGUAGE sql STABLE
     SELECT decode('00', 'hex') || convert_to(owner, 'UTF8')
 $$;
 
+CREATE FUNCTION aqworker.lock_claims(owner text) RETURNS void LANGUAGE sql AS $$
+    SELECT pg_advisory_xact_lock(1634824302, hashtext(owner))
+$$;
+
 -- Takes ready messages from lanes, in the order given, until there are `most` or `max_bytes`.
 -- It takes nothing without a lease, or if claim `number` has been abandoned. It writes nothing,
 -- and locks nothing, unless a message is ready.
@@ -141,8 +145,8 @@ BEGIN
         CONTINUE WHEN heads[lane] IS NULL OR heads[lane] > began;
 
         IF may_take IS NULL THEN
-            PERFORM FROM aqworker.leases l WHERE l.owner = claim_messages.owner FOR KEY SHARE;
-            may_take := FOUND
+            PERFORM aqworker.lock_claims(owner);
+            may_take := aqworker.has_lease(owner)
                 AND number > coalesce(aqworker.read_serial(ns, aqworker.fence_key(owner)), 0);
         END IF;
         CONTINUE WHEN NOT may_take;
@@ -181,7 +185,7 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     held bigint[];
 BEGIN
-    PERFORM FROM aqworker.leases l WHERE l.owner = abandon_claim.owner FOR UPDATE;
+    PERFORM aqworker.lock_claims(owner);
     PERFORM aqworker.raise_serial(ns, aqworker.fence_key(owner), number, 86400);
     held := ARRAY(
         SELECT m.id FROM aqworker.messages m WHERE m.owner = abandon_claim.owner AND m.claim = number
