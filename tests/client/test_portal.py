@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import queue
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aqworker.client import portal as portal_module
-from aqworker.client.portal import Portal
+from aqworker.client.portal import Portal, waiting_caller
 
 
 @pytest.fixture
@@ -84,3 +85,34 @@ def test_a_call_from_the_loop_itself_raises_rather_than_deadlocks(portal):
 
     with pytest.raises(RuntimeError, match="Await the method without _sync"):
         portal.call(nested)
+
+
+def test_the_caller_does_the_work_that_a_call_hands_back(portal):
+    async def hand_back():
+        caller = waiting_caller.get()
+        work = [caller.run(threading.get_ident), caller.run(lambda: 1 / 0), caller.run(list)]
+        return await asyncio.gather(*work, return_exceptions=True)
+
+    thread, error, empty = portal.call(hand_back)
+    assert (thread, type(error), empty) == (threading.get_ident(), ZeroDivisionError, [])
+
+
+def test_ctrl_c_in_work_that_was_handed_back_leaves_nothing_waiting_for_the_caller(portal):
+    outcomes = queue.SimpleQueue()
+
+    def interrupted():
+        raise KeyboardInterrupt
+
+    async def stubborn():
+        for _ in range(2):
+            try:
+                await waiting_caller.get().run(interrupted)
+            except asyncio.CancelledError:
+                outcomes.put("cancelled")
+
+    async def shielded():
+        await asyncio.shield(stubborn())
+
+    with pytest.raises(KeyboardInterrupt):
+        portal.call(shielded)
+    assert outcomes.get(timeout=20) == outcomes.get(timeout=20) == "cancelled"
