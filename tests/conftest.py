@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 
+import asyncpg
 import pytest
 import redis
 from hypothesis import settings as hypothesis_settings
@@ -217,6 +218,35 @@ def conf(kind, request, tmp_path):
         ]
         client.flushall()
         assert not immortal, "only queues may last for ever"
+
+
+@pytest.fixture
+def database(conf, kind, postgres_server):
+    """The URL of the application's database, which is the broker or else the outbox.
+
+    Name this fixture before those that use `conf`.
+    """
+    if kind != "postgres":
+        conf["outbox_url"] = postgres_server.url
+    return conf.get("outbox_url", conf["broker_url"])
+
+
+@pytest.fixture
+async def connect(database):
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def connect(**options):
+            connection = await asyncpg.connect(database, statement_cache_size=0, **options)
+            stack.push_async_callback(connection.close)
+            return connection
+
+        yield connect
+
+
+@pytest.fixture
+async def db(connect):
+    """The application's connection."""
+    return await connect()
 
 
 @pytest.fixture

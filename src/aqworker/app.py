@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, Unpack
 from aqworker.calls import Call, TaskRef, Work, enqueue_all
 from aqworker.client import Client, lanes
 from aqworker.client.deferred import Deferred
-from aqworker.client.options import NO_OPTIONS, CallOptions
+from aqworker.client.options import NO_OPTIONS, CallOptions, read_transaction
 from aqworker.config import environment, names, units
 from aqworker.config.origins import Origin
 from aqworker.config.plugins import require_extra
@@ -176,18 +176,23 @@ class App(Registry):
         """Like `send`, for code that cannot await. It blocks the calling thread."""
         return self._call_by_name(name, args, kwargs).options(**options).enqueue_sync()
 
-    async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
+    async def enqueue_many(
+        self, calls: Iterable[Call[R]], *, transaction: object | None = None
+    ) -> list[Job[R]]:
         """Enqueue calls in batches, and return their jobs in the same order.
 
         If one is invalid, none is sent. If the broker fails midway, EnqueueFailed lists the ids
-        of the jobs that it accepted.
+        of the jobs that it accepted. With a `transaction`, they run if and only if that commits.
         """
-        return await enqueue_all(self._client, list(calls))
+        return await enqueue_all(self._client, list(calls), read_transaction(transaction))
 
-    def enqueue_many_sync(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
+    def enqueue_many_sync(
+        self, calls: Iterable[Call[R]], *, transaction: object | None = None
+    ) -> list[Job[R]]:
         """Like `enqueue_many`, for code that cannot await. It blocks the calling thread."""
         listed = list(calls)  # in this thread, because a generator may query a database
-        return self._client.run_sync(lambda: enqueue_all(self._client, listed))
+        within = read_transaction(transaction)
+        return self._client.run_sync(lambda: enqueue_all(self._client, listed, within))
 
     def job(self, id: str) -> Job[Any]:
         """Return a handle for a job, in any process."""

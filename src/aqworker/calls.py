@@ -1,5 +1,6 @@
 """Work that is ready to be enqueued: one call, a chain of them, or a group."""
 
+import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,10 +11,11 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, ove
 from msgspec import Raw
 
 from aqworker.client import Client, lanes
-from aqworker.client.options import CallOptions, CheckedOptions
-from aqworker.client.plans import Draft, Plan
+from aqworker.client.options import CallOptions, CheckedOptions, read_transaction
+from aqworker.client.plans import Draft, Plan, only_transaction
 from aqworker.config import names
 from aqworker.context import running_job
+from aqworker.drivers.transaction import Transaction
 from aqworker.errors import InvalidArgument
 from aqworker.formats import message
 from aqworker.formats.codec import Arguments
@@ -88,11 +90,43 @@ class Work(ABC, Generic[R_co]):
         """Return the result, if it takes no task to get it."""
         return None
 
+    @abstractmethod
+    def _transactions(self) -> Iterator[Transaction | None]:
+        """Yield the option `transaction` of each of its parts."""
+
+
+class _Workflow(Work[R_co]):
+    """Work that is made of other work."""
+
+    _transaction: Transaction | None = None
+
+    def options(self, *, transaction: object | None) -> Self:
+        """Return the same workflow, to be run if and only if a transaction commits.
+
+        A transaction that is given to any part of a workflow holds for the whole of it.
+        """
+        changed = copy.copy(self)
+        changed._transaction = read_transaction(transaction)
+        return changed
+
+    @abstractmethod
+    def _parts(self) -> Sequence[Work[Any] | None]: ...
+
+    def _calls(self) -> Iterator["Call[Any]"]:
+        for part in filter(None, self._parts()):
+            yield from part._calls()
+
+    def _transactions(self) -> Iterator[Transaction | None]:
+        yield self._transaction
+        for part in filter(None, self._parts()):
+            yield from part._transactions()
+
     async def _enqueue(self) -> Any:
         if (client := self._client) is None:
             return self._plan(Planner(None), [], [])()
         self._least_wait()
         planner = Planner(client)
+        planner.plan.transaction = only_transaction(self._transactions())
         if isinstance(self, Group) and client.settings.store is not None:
             planner.cohort = Cohort(planner.new_id(), size=0)
         handle = self._plan(planner, [], [])
@@ -123,7 +157,7 @@ class Call(Work[R_co]):
     async def enqueue(self) -> Job[R_co]:
         """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
         draft = self._draft(message.new_id())
-        await self._task.client.send(Plan([draft]))
+        await self._task.client.send(Plan([draft], transaction=self._options.transaction))
         return self._job(draft)
 
     def enqueue_sync(self) -> Job[R_co]:
@@ -153,6 +187,9 @@ class Call(Work[R_co]):
     def _calls(self) -> Iterator["Call[Any]"]:
         yield self
 
+    def _transactions(self) -> Iterator[Transaction | None]:
+        yield self._options.transaction
+
     def _least_wait(self, before: float = 0) -> float:
         return self._options.start_after(before, self._task.name)
 
@@ -164,6 +201,10 @@ class Call(Work[R_co]):
         client, settings = ref.client, ref.client.settings
         if ref.limited or options.unique:
             client.require_store(f"{ref.name}: {'unique' if options.unique else 'a Limit'}")
+        if options.unique_for and options.unique is None:
+            raise InvalidArgument(
+                f"{ref.name}: unique_for needs a key. Give the option 'unique' too"
+            )
         if options.limit_key is not None and ref.limited is False:
             raise InvalidArgument(f"{ref.name} has no Limit, so limit_key would mean nothing")
         queue, priority = client.router.route(
@@ -191,6 +232,7 @@ class Call(Work[R_co]):
             tracked=claims or not ignore,
             priority=priority,
             unique=options.unique and names.digest(ref.name, options.unique),
+            unique_for=options.unique_for or 0,
             queue=queue if claims else None,
             limit_key=options.limit_key,
             hidden=ref.hide_arguments,
@@ -201,7 +243,7 @@ class Call(Work[R_co]):
         return Draft(envelope, lanes.lane(queue, ref.track, priority), delay)
 
 
-class Chain(Work[R_co]):
+class Chain(_Workflow[R_co]):
     """Steps that run one after another, each given the result of the one before."""
 
     def __init__(
@@ -218,7 +260,7 @@ class Chain(Work[R_co]):
     ) -> "Chain[R_co]":
         """Run a task, with a `StepFailure` as its first argument, if any step so far fails."""
         _no_handler_yet(self._handler)
-        return Chain(self._head, self._steps, _following(task, args, kwargs))
+        return self._with(self._steps, _following(task, args, kwargs))
 
     async def enqueue(self) -> Job[R_co]:
         """Start the chain. The job is that of its last step, and fails if any step does."""
@@ -236,9 +278,13 @@ class Chain(Work[R_co]):
     def _client(self) -> Client:
         return self._steps[0]._client
 
-    def _calls(self) -> Iterator[Call[Any]]:
-        for part in filter(None, [self._head, *self._steps, self._handler]):
-            yield from part._calls()
+    def _parts(self) -> Sequence[Work[Any] | None]:
+        return [self._head, *self._steps, self._handler]
+
+    def _with(self, steps: tuple[Call[Any], ...], handler: Call[Any] | None) -> "Chain[Any]":
+        chain: Chain[Any] = Chain(self._head, steps, handler)
+        chain._transaction = self._transaction
+        return chain
 
     def _least_wait(self, before: float = 0) -> float:
         for part in filter(None, [self._head, *self._steps]):
@@ -246,7 +292,7 @@ class Chain(Work[R_co]):
         return before
 
     def _followed_by(self, step: Call[R]) -> "Chain[R]":
-        return Chain(self, (step,)) if self._handler else Chain(self._head, (*self._steps, step))
+        return Chain(self, (step,)) if self._handler else self._with((*self._steps, step), None)
 
     def _plan(self, planner: Planner, hops: list[Hop], within: list[Flow]) -> Callable[[], Any]:
         drafts = [step._draft(planner.new_id()) for step in self._steps]
@@ -270,7 +316,7 @@ class Chain(Work[R_co]):
         return lambda: self._steps[-1]._job(last, planner.queues[last.message.id])
 
 
-class Group(Work[list[R]]):
+class Group(_Workflow[list[R]]):
     """Members that run side by side. Its result is the list of theirs, in order."""
 
     def __init__(self, members: Sequence[Work[R]], handler: Call[Any] | None = None) -> None:
@@ -289,7 +335,9 @@ class Group(Work[list[R]]):
     ) -> Self:
         """Run a task, once, with a `StepFailure` as its first argument, if any member fails."""
         _no_handler_yet(self._handler)
-        return type(self)(self._members, _following(task, args, kwargs))
+        handled = type(self)(self._members, _following(task, args, kwargs))
+        handled._transaction = self._transaction
+        return handled
 
     async def enqueue(self) -> GroupJob[R]:
         """Start every member."""
@@ -310,9 +358,8 @@ class Group(Work[list[R]]):
     def _client(self) -> Client | None:
         return self._app
 
-    def _calls(self) -> Iterator[Call[Any]]:
-        for part in filter(None, [*self._members, self._handler]):
-            yield from part._calls()
+    def _parts(self) -> Sequence[Work[Any] | None]:
+        return [*self._members, self._handler]
 
     def _least_wait(self, before: float = 0) -> float:
         return max((member._least_wait(before) for member in self._members), default=before)
@@ -351,7 +398,9 @@ def group(*members: Any) -> Group[Any]:
     return Group(list(members[0] if several else members))
 
 
-async def enqueue_all(client: Client, calls: Sequence[Call[R]]) -> list[Job[R]]:
+async def enqueue_all(
+    client: Client, calls: Sequence[Call[R]], given: Transaction | None
+) -> list[Job[R]]:
     for call in calls:
         if not isinstance(call, Call):
             raise InvalidArgument(
@@ -359,8 +408,14 @@ async def enqueue_all(client: Client, calls: Sequence[Call[R]]) -> list[Job[R]]:
             )
         if call._client is not client:
             raise InvalidArgument(f"the task {call} belongs to another app")
+    named = [call._options.transaction or given for call in calls]
+    if (transaction := only_transaction([given, *named])) and not all(named):
+        raise InvalidArgument(
+            "enqueue_many got calls with a transaction and calls without. Enqueue them apart, "
+            "or give one for all, as in enqueue_many(calls, transaction=...)"
+        )
     drafts = [call._draft(message.new_id()) for call in calls]
-    await client.send(Plan(drafts))
+    await client.send(Plan(drafts, transaction=transaction))
     return [call._job(draft) for call, draft in zip(calls, drafts, strict=True)]
 
 

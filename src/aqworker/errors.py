@@ -192,8 +192,16 @@ def too_large_for(server: object, size: int, limit: str) -> TooLargeForServer:
     )
 
 
+def no_outbox(broker: object) -> ImproperlyConfigured:
+    return ImproperlyConfigured(
+        f"the option 'transaction' needs an outbox, since the broker is {broker}. Set "
+        "outbox_url='postgresql://...' on the App, or AQWORKER_OUTBOX_URL, to the URL of the "
+        "application's own database"
+    )
+
+
 def no_store(what: str) -> ImproperlyConfigured:
     return ImproperlyConfigured(
         f"{what} needs a store, and RabbitMQ cannot be one. "
-        "Set store='redis://...' on the App, or AQWORKER_STORE_URL"
+        "Set store='redis://...' or 'postgresql://...' on the App, or AQWORKER_STORE_URL"
     )

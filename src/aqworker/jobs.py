@@ -16,7 +16,7 @@ from aqworker.client.waiting import Waiting, on_poll
 from aqworker.config import units
 from aqworker.context import running_job
 from aqworker.control import revoking
-from aqworker.drivers.store import Store
+from aqworker.drivers.backend import Backend
 from aqworker.errors import (
     InvalidArgument,
     ResultUnavailable,
@@ -85,6 +85,8 @@ class Job(Generic[R_co]):
         self._client = client
         self._find_codec = find_codec
         self._token = sent.message.token if sent else None
+        if sent and sent.is_staged and sent.message.unique:
+            self._token = None  # a job with the same id may yet turn out to have the key
         self._tracked = sent.message.tracked if sent else True
         self._eta = sent.message.eta if sent else None
         self._mailbox = sent.mailbox if sent else None
@@ -182,7 +184,9 @@ class Job(Generic[R_co]):
             return None
         if self._mailbox is not None:
             return self._mailbox.read()
-        record = await following.read(self._store(), self.id)
+        record = await following.look_up(self._backend(), self.id, self._token)
+        if self._gives_way(record):
+            return await self._read()
         return record if record and self._is_mine(record) else None
 
     async def _success(self, seconds: float | None) -> Record:
@@ -285,13 +289,28 @@ class Job(Generic[R_co]):
             raise self._keeps_no_result()
         if self._mailbox is not None:
             return self._mailbox.watch()
-        session, store = self._client.session(), self._store()  # whatever the settings become
-        return following.follow(lambda: self._store() if session.closed else store, self.id)
+        session, backend = self._client.session(), self._backend()  # whatever the settings become
+        return self._follow(lambda: self._backend() if session.closed else backend)
 
-    def _store(self) -> Store:
-        if not (store := self._client.session().backend.store).keeps_records:
+    async def _follow(self, get_backend: Callable[[], Backend]) -> AsyncGenerator[Record | None]:
+        while True:
+            async with aclosing(following.follow(get_backend, self.id, self._token)) as records:
+                async for record in records:
+                    if self._gives_way(record):
+                        break
+                    yield record
+
+    def _gives_way(self, record: Record | None) -> bool:
+        """Become the handle of the job that was found to have this one's key after the commit."""
+        if record is None or record.same_as is None or not self._is_mine(record):
+            return False
+        self.id, self._token = record.same_as
+        return True
+
+    def _backend(self) -> Backend:
+        if not (backend := self._client.session().backend).store.keeps_records:
             raise no_store("looking a job up by id")
-        return store
+        return backend
 
     def _is_mine(self, record: Record) -> bool:
         return self._token is None or self._token == record.token
@@ -300,7 +319,7 @@ class Job(Generic[R_co]):
         if record is None:
             raise ResultUnavailable(
                 f"job {self.id!r} is UNKNOWN: its id was never issued, its record has expired "
-                "or been forgotten, or its task keeps no result"
+                "or been forgotten, its task keeps no result, or its transaction has not committed"
             )
         if not self._is_mine(record) or token not in (None, record.token):
             raise ResultUnavailable(f"job {self.id!r} has ended, and a later job has taken its id")

@@ -7,6 +7,7 @@ from aqworker.config import names
 from aqworker.config.routes import MAX_PRIORITIES
 from aqworker.control.purging import Purge, ending_vanished
 from aqworker.drivers.broker import Lane
+from aqworker.drivers.outbox import Backlog
 from aqworker.errors import BrokerUnavailable, read
 
 
@@ -22,6 +23,10 @@ class QueueStats:
     """Tasks that wait for a later time, such as a countdown's end or a retry."""
     dead: int
     """Dead letters."""
+    outbox: int | None = 0
+    """Tasks whose transactions have committed, and which no worker has relayed to the queue yet."""
+    outbox_age: float | None = 0
+    """The seconds since the oldest of those was enqueued."""
 
 
 class Queues:
@@ -37,12 +42,14 @@ class Queues:
         in_use = await self._client.session().backend.broker.known_queues(
             [lane.track for lane in self.lanes("")]
         )
-        return sorted(in_use.union(self._client.router.declared_queues()))
+        return sorted(
+            in_use.union(self._client.router.declared_queues(), await self._outbox() or ())
+        )
 
     async def stats(self, *queues: str) -> dict[str, QueueStats]:
         """Count the tasks in each queue."""
         backend = self._client.session().backend
-        stats = {}
+        stats, outbox = {}, await self._outbox()
         for queue in await self.names(*queues):
             tracks = [lane.track for lane in self.lanes(queue)]
             ready, unacked, delayed, dead = await backend.broker.depth(queue, tracks)
@@ -51,7 +58,8 @@ class Queues:
                     delayed += await backend.store.gates.count(queue)
                 except BrokerUnavailable:  # the other counts matter most in an outage of the store
                     delayed = None
-            stats[queue] = QueueStats(ready, unacked, delayed, dead)
+            staged = (None, None) if outbox is None else outbox.get(queue, (0, 0))
+            stats[queue] = QueueStats(ready, unacked, delayed, dead, *staged)
         return stats
 
     async def purge(self, *queues: str) -> int:
@@ -76,3 +84,11 @@ class Queues:
         return lanes.of_queue(
             queue, MAX_PRIORITIES if probe else self._client.settings.priorities(queue)
         )
+
+    async def _outbox(self) -> dict[str, Backlog] | None:
+        """Return None while the outbox cannot be read."""
+        outbox = self._client.session().backend.outbox
+        try:
+            return await outbox.backlog() if outbox else {}
+        except BrokerUnavailable:
+            return None

@@ -97,6 +97,8 @@ def _work(value: object) -> Work[Any]:
             raise ValueError(
                 "cannot have a fixed id, eta or time of expiry, since it runs many times"
             )
+    if any(value._transactions()):
+        raise ValueError("cannot have a transaction, since the scheduler sends it")
     try:
         value._least_wait()
     except InvalidArgument as error:

@@ -1,6 +1,5 @@
 """`aqworker queues` and `aqworker purge`."""
 
-from dataclasses import astuple
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ from aqworker.cli.event_loop import run_connected
 from aqworker.cli.options import ForceFlag, JsonFlag, split_names
 from aqworker.cli.output import confirm, counted, print_json, print_table, say
 from aqworker.errors import InvalidArgument
+from aqworker.queues import QueueStats
 
 Only = Annotated[
     list[str] | None,
@@ -23,9 +23,16 @@ def queues(source: AppSource, only: Only = None, json: JsonFlag = False) -> None
     stats = run_connected(app, lambda: app.queues.stats(*_named(only)))
     if json:
         print_json(stats)
-    else:
-        rows = [(name, *astuple(counts)) for name, counts in stats.items()]
-        print_table(["queue", "ready", "unacked", "delayed", "dead"], rows)
+        return
+    headings = ["queue", "ready", "unacked", "delayed", "dead"]
+    if app.conf.outbox is not None:
+        headings += ["outbox", "outbox age"]
+    print_table(headings, [_row(name, each)[: len(headings)] for name, each in stats.items()])
+
+
+def _row(queue: str, stats: QueueStats) -> list[object]:
+    age = f"{stats.outbox_age:.1f} s" if stats.outbox else None
+    return [queue, stats.ready, stats.unacked, stats.delayed, stats.dead, stats.outbox, age]
 
 
 def purge(

@@ -1,4 +1,4 @@
-"""Where an enqueue enters: middleware, then any `deferred` block, then this loop's producer."""
+"""Where an enqueue enters: middleware, then any transaction or `deferred` block, or a producer."""
 
 import asyncio
 import atexit
@@ -20,6 +20,7 @@ from aqworker.client.routing import Router
 from aqworker.client.sessions import Session, Sessions
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import SETTINGS_OF_ONE_DRIVER
+from aqworker.drivers.transaction import Transaction
 from aqworker.errors import no_store
 from aqworker.middleware import Enqueueing, Stack
 
@@ -38,16 +39,18 @@ class Client:
         self.router = Router(settings)
         self.endless_wait: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
         """Goes around a wait for a result that has no timeout. A test harness may end the wait."""
+        self.send_within: Callable[[Plan, Transaction], Awaitable[None]] = self._stage
+        """Adds a plan to a transaction. A test harness has its own way to do that."""
         self._block: ContextVar[Block | None] = ContextVar("aqworker_deferred", default=None)
         self._sessions: dict[asyncio.AbstractEventLoop, Sessions] = {}
         self._portal = Portal()
         _clients.add(self)
 
     def send(self, plan: Plan, deferrable: bool = True) -> Awaitable[None]:
-        """Return once the broker has the messages, or a `deferred` block has them."""
+        """Return once the broker, the plan's transaction or a `deferred` block has the messages."""
         producer = self.session().producer  # first, since a new session can add middleware
         block = self._block.get() if deferrable else None
-        if self.middleware.layers or block is not None:
+        if self.middleware.layers or block is not None or plan.transaction is not None:
             return self._send_or_hold(plan, producer, block)
         return producer.send(plan)
 
@@ -63,10 +66,18 @@ class Client:
 
     async def _send_or_hold(self, plan: Plan, producer: Producer, block: Block | None) -> None:
         with self._through_middleware(plan):
+            if plan.transaction is not None:
+                for draft in plan.starts:
+                    draft.is_staged = True
+                return await self.send_within(plan, plan.transaction)
             if block is not None:
-                producer.prepare(plan)  # now, while an error can undo the caller's transaction
+                producer.prepare(plan)  # now, while an error can still fail the block
             if block is None or not block.hold(plan):
                 await producer.send(plan)
+        return None
+
+    def _stage(self, plan: Plan, transaction: Transaction) -> Awaitable[None]:
+        return self.session().producer.send_within(plan, transaction)
 
     @contextlib.contextmanager
     def _through_middleware(self, plan: Plan) -> Iterator[None]:

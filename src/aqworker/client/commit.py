@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from aqworker.client import entries, following
 from aqworker.client.claims import Claims, before_publishing
+from aqworker.client.entries import Holder
 from aqworker.client.prepare import Prepared, PreparedJob
 from aqworker.client.refusals import publish_each
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Outgoing
+from aqworker.drivers.store import Store
 from aqworker.errors import (
     AqworkerError,
     BrokerUnavailable,
@@ -58,7 +62,7 @@ class Committer:
             try:
                 return await self._submit(jobs[0])
             except AqworkerError as error:
-                raise _failure(jobs, [error]) from None
+                raise failure_of(jobs, [error]) from None
         outcomes: list[BaseException | None] = []
         for start in range(0, len(jobs), MAX_ITEMS):
             chunk = map(self._submit, jobs[start : start + MAX_ITEMS])
@@ -66,7 +70,7 @@ class Committer:
             if any(each and not isinstance(each, _OF_ONE_JOB) for each in outcomes[start:]):
                 break
         if any(outcomes):
-            raise _failure(jobs, outcomes)
+            raise failure_of(jobs, outcomes)
         return None
 
     async def commit_through(self, prepared: Prepared, publish: Publish) -> bool:
@@ -86,7 +90,7 @@ class Committer:
         await self._batcher.close()
 
     def _submit(self, job: PreparedJob) -> Awaitable[None]:
-        if job.pending is None or not (job.message.token or job.unique_key):
+        if not job.claims:
             return self._batcher.submit(job, len(job.outgoing.body))
         # Shielded, because a claim that is left unconfirmed would free the id of a queued job.
         task = spawn(self._send_claimed(job))
@@ -136,13 +140,30 @@ class Committer:
             send = functools.partial(claims.listed, message.queue, job.pending, send)
         if message.token:
             send = functools.partial(claims.with_id, job.pending, send)
+        began = time.monotonic()
         if key is None:
             await send()
         elif holder := await claims.with_key(key.entry, send):
-            message.id, message.token = holder
-            if key.if_taken.membership and holder != (key.if_taken.id, key.if_taken.token):
-                with contextlib.suppress(AqworkerError):  # then the group's records last longer
-                    await self._store.count_in(key.if_taken)
+            await give_way(job, holder, self._store)
+        elif 0 < message.unique_for < time.monotonic() - began:
+            await self._undo_late_confirmation(message.id)
+
+    async def _undo_late_confirmation(self, id: str) -> None:
+        """The job may have ended and its key expired, so that confirming the key renewed it."""
+        with contextlib.suppress(AqworkerError):
+            record = await following.read(self._store, id)
+            if record and record.unique and record.state.final:
+                await self._store.write([entries.of_unique_key(record)])
+
+
+async def give_way(job: PreparedJob, holder: Holder, store: Store) -> None:
+    """Make a job that is not sent stand for the one that has its unique key."""
+    assert job.unique_key is not None
+    ending = job.unique_key.if_taken
+    job.message.id, job.message.token = holder
+    if ending.membership and holder != (ending.id, ending.token):
+        with contextlib.suppress(AqworkerError):  # then the group's records last longer
+            await store.count_in(ending)
 
 
 @contextlib.contextmanager
@@ -162,7 +183,7 @@ def _is_outage(error: AqworkerError) -> bool:
     return isinstance(error, BrokerUnavailable)
 
 
-def _failure(
+def failure_of(
     jobs: Sequence[PreparedJob], outcomes: Sequence[BaseException | None]
 ) -> BaseException:
     """Describe an enqueue that did not wholly succeed. Jobs with no outcome were not tried."""

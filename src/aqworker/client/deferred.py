@@ -32,7 +32,7 @@ class Deferred:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if plan := self._leave(succeeded=kind is None):
-            # The caller has committed, so a client that hangs up now must not stop the tasks.
+            # The block has succeeded, so a client that hangs up now must not stop the tasks.
             await asyncio.shield(self._send(plan))
 
     def _leave(self, succeeded: bool) -> Plan | None:

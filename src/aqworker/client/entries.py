@@ -1,20 +1,35 @@
-"""How a job's record becomes the entries that a store keeps. No I/O."""
+"""How a job's record becomes the entries that a store keeps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
 
 from aqworker.config import units
 from aqworker.config.names import digest
-from aqworker.drivers.store import Entry, JoinTerms, Membership, Space
+from aqworker.drivers.store import Entry, JoinTerms, Membership, Space, Store
 from aqworker.formats.message import encode
 from aqworker.formats.records import FINAL_STATES, Record
+from aqworker.runtime.timing import together
 
 UNFINISHED_TTL = 30 * units.DAY
 """How long a record outlives its job's due time. The task itself waits for ever."""
 
 _FREED_KEY_TTL = 600.0  # long enough to outlast a late confirmation from the sender
+_ENDED_STEP = 2**40  # later than any step of a job
+
+
+class Holder(NamedTuple):
+    """The job that has an id or a unique key."""
+
+    id: str
+    token: str
 
 
 def of_record(record: Record, result_expires: float, delay: float = 0) -> Entry:
     final = record.state in FINAL_STATES
-    ttl = result_expires if final else UNFINISHED_TTL + delay
+    # As long as a key leads to the job, the job has a record.
+    ttl = max(result_expires, record.unique_for) if final else UNFINISHED_TTL + delay
     membership = None
     if final and (cohort := record.cohort) is not None:
         ttl = max(ttl, UNFINISHED_TTL + cohort.delay)
@@ -26,10 +41,23 @@ def of_record(record: Record, result_expires: float, delay: float = 0) -> Entry:
 
 
 def of_unique_key(record: Record, delay: float = 0) -> Entry:
-    """Return the entry that leads from a unique key to its job, and ends when the job does."""
+    """Return the entry that leads from a unique key to its job. A final entry is a free key."""
     assert record.unique is not None
-    final = record.state in FINAL_STATES
-    body = b"" if final else encode([record.id, record.token])
-    ttl = _FREED_KEY_TTL if final else UNFINISHED_TTL + delay
+    step, final, body = record.step, False, encode([record.id, record.token])
+    if record.state not in FINAL_STATES:
+        ttl = UNFINISHED_TTL + delay
+    elif record.unique_for:
+        step, ttl = _ENDED_STEP, record.unique_for
+    else:
+        final, ttl, body = True, _FREED_KEY_TTL, b""
     token = digest(record.id, record.token)
-    return Entry(record.unique, token, record.step, final, ttl, body, space=Space.UNIQUE)
+    return Entry(record.unique, token, step, final, ttl, body, space=Space.UNIQUE)
+
+
+def holder_in(key_body: bytes | None) -> Holder | None:
+    return msgspec.json.decode(key_body, type=Holder) if key_body else None
+
+
+async def make_room(store: Store, pending: Sequence[Entry]) -> None:
+    """Let jobs in the outbox be written, where their ids have the records of earlier jobs."""
+    await together([store.claim(entry) for entry in pending if entry.token])

@@ -1,4 +1,4 @@
-"""Reading, following and forgetting a job's record in the store."""
+"""Reading, following and forgetting a job's record."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,11 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import NamedTuple
 
+from aqworker.client.entries import Holder
 from aqworker.client.result_channel import Mailbox
-from aqworker.drivers.store import Store
+from aqworker.drivers.backend import Backend
+from aqworker.drivers.outbox import Name
+from aqworker.drivers.store import Space, Store
 from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
 from aqworker.formats.message import Undecodable
 from aqworker.formats.records import JobState, Record, decode_record
@@ -55,6 +58,41 @@ async def read(store: Store, id: str) -> Record | None:
     return record_in(id, await store.read(id))
 
 
+async def look_up(backend: Backend, id: str, token: str | None = None) -> Record | None:
+    """Like `read`, and it also finds a job that is still in the outbox.
+
+    Without a token, it prefers an unfinished job to an earlier one that had the same id.
+    """
+    store, outbox = backend.store, backend.outbox
+    stored = await read(store, id)
+    if outbox is None or not store.keeps_records or (stored and _is_latest(stored, token)):
+        return stored
+    try:
+        staged = [_decode(id, body) for body in await outbox.find(Name(Space.JOB, id))]
+    except BrokerUnavailable:
+        if stored is None or token is not None:
+            raise
+        return stored
+    for record in staged:
+        if token in (None, record.token) and not await has_ended(store, Holder(id, record.token)):
+            return record
+    return await read(store, id)  # a relay may have moved it there meanwhile
+
+
+def _is_latest(stored: Record, token: str | None) -> bool:
+    if token is not None:
+        return stored.token == token
+    return not (stored.token and stored.state.final)  # only a chosen id is used again
+
+
+async def has_ended(store: Store, job: Holder) -> bool:
+    """Whether the store has a job's final record, or has forgotten it."""
+    if (body := await store.read(job.id)) and body.startswith(_TOMBSTONE):
+        return body.endswith(f" {job.token}".encode())
+    record = record_in(job.id, body)
+    return record is not None and record.token == job.token and record.state.final
+
+
 def record_in(id: str, body: bytes | None) -> Record | None:
     return None if body is None or body.startswith(_TOMBSTONE) else _decode(id, body)
 
@@ -73,31 +111,34 @@ async def forget(store: Store, ended: Sequence[Record]) -> None:
         await store.overwrite(rows[start : start + MAX_ITEMS])
 
 
-async def records_of(store: Store, jobs: Sequence[KnownJob]) -> list[Record | None]:
+async def records_of(backend: Backend, jobs: Sequence[KnownJob]) -> list[Record | None]:
     async def record_of(job: KnownJob) -> Record | None:
         try:
-            return job.mailbox.read() if job.mailbox else await read(store, job.id)
+            return job.mailbox.read() if job.mailbox else await look_up(backend, job.id, job.token)
         except ResultUnavailable:
             return None
 
     return await asyncio.gather(*map(record_of, jobs))
 
 
-async def follow(get_store: Callable[[], Store], id: str) -> AsyncGenerator[Record | None]:
+async def follow(
+    get_backend: Callable[[], Backend], id: str, token: str | None
+) -> AsyncGenerator[Record | None]:
     """Yield a job's record now and after each change, through any outage of the store.
 
-    `get_store` gives another store after the app has been closed, and the wait moves to that.
+    `get_backend` gives another one after the app has been closed, and the wait moves to that.
     """
-    record = await _read_patiently(get_store, id)
+    record = await _read_patiently(get_backend, id, token)
     yield record
     while True:
-        store, notices = get_store(), _Notices()
-        unfollow = store.follow(id, notices)
+        backend, notices = get_backend(), _Notices()
+        unfollow = backend.store.follow(id, notices)
         try:
-            while get_store() is store:
-                if (body := await notices.next()) == _READ:
-                    record = await _read_patiently(get_store, id)
-                elif _follows(pushed := _decode(id, body), record):
+            while get_backend() is backend:
+                pushed = None if (body := await notices.next()) == _READ else _decode(id, body)
+                if pushed is None or token not in (None, pushed.token):
+                    record = await _read_patiently(get_backend, id, token)
+                elif _follows(pushed, record):
                     record = pushed
                 yield record
         finally:
@@ -109,10 +150,12 @@ def _follows(pushed: Record, known: Record | None) -> bool:
     return known is None or pushed.state.final or (pushed.step, pushed.at) > (known.step, known.at)
 
 
-async def _read_patiently(get_store: Callable[[], Store], id: str) -> Record | None:
+async def _read_patiently(
+    get_backend: Callable[[], Backend], id: str, token: str | None
+) -> Record | None:
     async for _ in Backoff():
         with contextlib.suppress(BrokerUnavailable):
-            record = await read(get_store(), id)
+            record = await look_up(get_backend(), id, token)
             break
     return record
 

@@ -8,7 +8,9 @@ from numbers import Integral
 from typing import Annotated, Any, Self, SupportsInt, TypedDict, TypeGuard, get_args
 from uuid import UUID
 
+from aqworker.client.transactions import adapt
 from aqworker.config import names, routes, units
+from aqworker.drivers.transaction import Transaction
 from aqworker.errors import InvalidArgument, read
 from aqworker.formats.message import Stamp
 
@@ -38,8 +40,15 @@ class CallOptions(TypedDict, total=False):
     """A job with a higher priority runs first. The queue must declare its priorities."""
     unique: str | UUID | int | None
     """While a job of this task with this key is waiting or running, return that job instead."""
+    unique_for: units.Duration | None
+    """Keep the `unique` key taken for this long after its job has ended, however it ended."""
     limit_key: str | UUID | int | None
     """Apply the task's `Limit` separately to the calls with this key, such as one customer's."""
+    transaction: object | None
+    """Run the job if and only if this PostgreSQL transaction commits.
+
+    Give a session or a connection of SQLAlchemy, asyncpg, psycopg or Django.
+    """
 
 
 def _countdown(value: object) -> float:
@@ -94,6 +103,10 @@ def _key(value: object) -> str:
     return names.name(str(value) if isinstance(value, UUID) else value)
 
 
+def read_transaction(value: object) -> Transaction | None:
+    return None if value is None else read("the option 'transaction'", adapt, value)
+
+
 def readers_of(options: type) -> dict[str, Callable[[object], object]]:
     """Return the function that checks each field of a dataclass, from `Annotated[type, reader]`."""
     return {each.name: get_args(each.type)[1] for each in fields(options)}
@@ -111,7 +124,9 @@ class CheckedOptions:
     stamps: Annotated[dict[str, Stamp | list[Stamp]] | None, _stamps] = None
     priority: Annotated[int | None, routes.priority] = None
     unique: Annotated[str | None, _key] = None
+    unique_for: Annotated[float | None, units.positive_seconds] = None
     limit_key: Annotated[str | None, _key] = None
+    transaction: Annotated[Transaction | None, adapt] = None
 
     def merged(self, given: Mapping[str, object]) -> Self:
         """Return these options with `given` added. Raises InvalidArgument for a bad one."""

@@ -46,6 +46,11 @@ class PreparedJob(Struct, frozen=True, gc=False):
     """Its PENDING record, if the store keeps one."""
     unique_key: UniqueKey | None = None
 
+    @property
+    def claims(self) -> bool:
+        """Whether it has a chosen id or a unique key, which another job may have."""
+        return self.pending is not None and bool(self.message.token or self.unique_key)
+
 
 class Prepared(Struct, frozen=True, gc=False):
     """Everything that one send writes."""
@@ -82,14 +87,20 @@ def _job(draft: Draft, settings: Settings, servers: ServerTraits) -> PreparedJob
             f"{message.task}: the message", len(outgoing.body), settings.max_message_size
         )
     _check_delay(draft, servers)
-    if not (message.tracked and servers.keeps_records):
+    return prepare_job(message, outgoing, settings.result_expires, servers.keeps_records)
+
+
+def prepare_job(
+    message: Message, outgoing: Outgoing, result_expires: float, keeps_records: bool
+) -> PreparedJob:
+    if not (message.tracked and keeps_records):
         return PreparedJob(message, outgoing)
     record = pending_record(message)
-    pending = entries.of_record(record, settings.result_expires, draft.delay)
+    pending = entries.of_record(record, result_expires, outgoing.delay)
     if message.unique is None:
         return PreparedJob(message, outgoing, pending)
-    ending = entries.of_record(record_of(message, JobState.REVOKED), settings.result_expires)
-    key = UniqueKey(entries.of_unique_key(record, draft.delay), if_taken=ending)
+    ending = entries.of_record(record_of(message, JobState.REVOKED), result_expires)
+    key = UniqueKey(entries.of_unique_key(record, outgoing.delay), if_taken=ending)
     return PreparedJob(message, outgoing, pending, key)
 
 

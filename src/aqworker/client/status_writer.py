@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from aqworker.client import entries
-from aqworker.client.entries import UNFINISHED_TTL
+from aqworker.client import entries, following
+from aqworker.client.entries import UNFINISHED_TTL, Holder
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
 from aqworker.formats import revocations
@@ -30,7 +30,11 @@ class StatusWriter:
     async def write(self, updates: Sequence[StatusUpdate]) -> None:
         rows = [entries.of_record(u.record, self._result_expires, u.delay) for u in updates]
         # A unique key comes free first, so whoever sees its job end can use the key again.
-        keys = [entries.of_unique_key(u.record, u.delay) for u in updates if u.record.unique]
+        keys = [
+            entries.of_unique_key(update.record, update.delay)
+            for update in updates
+            if update.record.unique and not await self._has_begun_unique_for(update.record)
+        ]
         if keys and not self._store.writes_in_order:
             await self._store.write(keys)
         if rows:
@@ -45,6 +49,12 @@ class StatusWriter:
         if replies:
             await self._broker.broadcast(replies)
 
+    async def _has_begun_unique_for(self, record: Record) -> bool:
+        """A revoked job ends again when a worker meets its message, which may be days later."""
+        if not (record.unique_for and record.state is JobState.REVOKED):
+            return False
+        return await following.has_ended(self._store, Holder(record.id, record.token))
+
     async def _let_lapse(self, revoked: Sequence[StatusUpdate]) -> None:
         """Shorten the life of a revocation and its record once no message of the job is queued."""
         met = [update.record for update in revoked if not update.others_wait]
@@ -52,6 +62,8 @@ class StatusWriter:
         for records, within in ((met, self._revoke_expires), (waiting, UNFINISHED_TTL)):
             if keys := [revocations.of_job(record.id, record.token) for record in records]:
                 await self._store.let_lapse(keys, within)
-        alone = [(record.token, record.id) for record in met if record.cohort is None]
+        alone = [
+            (record.token, record.id) for record in met if not (record.cohort or record.unique_for)
+        ]
         if alone:
             await self._store.expire(alone, self._result_expires)

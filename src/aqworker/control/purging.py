@@ -5,15 +5,17 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
-from aqworker.client import Client
+from aqworker.client import Client, copies, entries
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.client.following import KnownJob, records_of
+from aqworker.client.prepare import pending_record
 from aqworker.client.status_writer import StatusUpdate, StatusWriter
 from aqworker.config.settings import Settings
 from aqworker.control import revoking
 from aqworker.control.caller import Audience, Caller
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Lane
+from aqworker.drivers.outbox import Outbox
 from aqworker.flow_control import parking
 from aqworker.formats import revocations
 from aqworker.formats.message import Flow, Message, decode_or_none
@@ -30,12 +32,17 @@ class Purge:
     def __init__(self, backend: Backend, status_writer: StatusWriter, settings: Settings) -> None:
         self.count = 0
         self._broker, self._store = backend.broker, backend.store
+        self._outbox = backend.outbox
+        self._result_expires = settings.result_expires
         self._status_writer = status_writer
         self._workflows = Workflows(backend, status_writer, settings, is_revoked=lambda id: False)
         self._to_report: dict[str, tuple[Flow, Message]] = {}
 
     async def empty(self, queues: Mapping[str, Sequence[Lane]]) -> None:
-        # Ready messages go first: removing them needs no publish, and can end a memory alarm.
+        if self._outbox is not None:  # first, or a relay could refill the lanes
+            for queue in queues:
+                await self._empty_outbox(self._outbox, queue)
+        # Then ready messages: removing them needs no publish, and can end a memory alarm.
         await self._empty_lanes(queues)
         if self._broker.delivers_purged:
             marked = array("q")
@@ -57,6 +64,19 @@ class Purge:
         await self._end_jobs([message], comes_again=False)
         await self.finish()
 
+    async def _empty_outbox(self, outbox: Outbox, queue: str) -> None:
+        async with contextlib.aclosing(outbox.pages(queue)) as pages:
+            async for rows in pages:
+                await outbox.move_entries(rows, self._store)
+                messages = [each for row in rows if (each := decode_or_none(row.outgoing.body))]
+                for message in messages:  # so that a copy which a relay publishes now is surplus
+                    message.copy = copies.new_number()
+                if self._store.keeps_records:
+                    records = [pending_record(message) for message in messages if message.tracked]
+                    await entries.make_room(self._store, [entries.of_record(r, 0) for r in records])
+                await self._end_messages(len(rows), messages, comes_again=False)
+                await outbox.remove(rows)
+
     async def _empty_lanes(
         self,
         queues: Mapping[str, Sequence[Lane]],
@@ -72,8 +92,14 @@ class Purge:
                 await self._end([parking.unpack(queue, each).body for each in parked])
 
     async def _end(self, bodies: Sequence[bytes], comes_again: bool = False) -> None:
-        self.count += len(bodies)
         messages = [message for message in map(decode_or_none, bodies) if message]
+        await self._end_messages(len(bodies), messages, comes_again)
+
+    async def _end_messages(self, count: int, found: list[Message], comes_again: bool) -> None:
+        """`count` includes those that could not be read."""
+        surplus = await copies.surplus_among(self._store, found, self._result_expires)
+        messages = [message for message in found if message.copy not in surplus]
+        self.count += count - len(surplus)
         await self._end_jobs(messages, comes_again)
         paced = {parking.key_of(message) for message in messages if message.waited}
         if paced:
@@ -119,12 +145,13 @@ async def ending_vanished(client: Client, queues: Iterable[str]) -> AsyncIterato
     inside this block. Any job that was listed under them before, has not ended, and is held by no
     worker has then vanished. A job that is enqueued meanwhile is left alone.
     """
-    store = client.session().backend.store
-    claims = [KnownJob(id, token) for queue in queues for token, id in await store.claims(queue)]
+    backend = client.session().backend
+    listed = [claim for queue in queues for claim in await backend.store.claims(queue)]
+    claims = [KnownJob(id, token) for token, id in listed]
     yield
     for start in range(0, len(claims), MAX_ITEMS):
         page = claims[start : start + MAX_ITEMS]
-        records = await records_of(store, page)
+        records = await records_of(backend, page)
         unfinished = [
             job
             for job, record in zip(page, records, strict=True)

@@ -116,7 +116,7 @@ async def _revoke_jobs(
     to: Audience,
 ) -> Answers:
     backend, usual = client.session().backend, client.settings.worker_revoke_expires
-    records = await records_of(backend.store, jobs) if _is_for_all(to) else [None] * len(jobs)
+    records = await records_of(backend, jobs) if _is_for_all(to) else [None] * len(jobs)
     lifetimes, found = {}, {}
     for job, record in zip(jobs, records, strict=True):
         token = record.token if job.token is None and record else job.token
@@ -192,7 +192,7 @@ async def _end_waiting(
     """End the jobs that wait. Return the STARTED ones that no worker has recorded anew."""
     backend = client.session().backend
     waiting, ended, silent = [], [], {}
-    records = await records_of(backend.store, [each.job for each in jobs.values()])
+    records = await records_of(backend, [each.job for each in jobs.values()])
     for (key, before), record in zip(jobs.items(), records, strict=True):
         if record is None or record.token != before.record.token:
             continue
@@ -209,8 +209,9 @@ async def _end_waiting(
 
 
 async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
-    rows = []
+    backend, rows, pending = client.session().backend, [], []
     for job, record, lifetime in jobs:
+        pending.append(entries.of_record(record, client.settings.result_expires))
         revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=time.time())
         if revoked.unique:
             rows.append(entries.of_unique_key(revoked))
@@ -218,4 +219,6 @@ async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
         rows.append(replace(row, ttl=max(row.ttl, lifetime)))
         if job.mailbox is not None:
             job.mailbox.put(revoked)
-    await client.session().backend.store.write_in_batches(rows)
+    if backend.outbox and backend.store.keeps_records:
+        await entries.make_room(backend.store, pending)
+    await backend.store.write_in_batches(rows)

@@ -29,7 +29,7 @@ async def why_unconfirmed(
         running = [] if answers.from_addressed else ["the jobs"]
     else:
         unconfirmed = [id for id in ids if not is_confirmed(id, replies)]
-        records = await records_of(client.session().backend.store, list(map(KnownJob, unconfirmed)))
+        records = await records_of(client.session().backend, list(map(KnownJob, unconfirmed)))
         states = [record.state if record else JobState.UNKNOWN for record in records]
         # A job reads as PENDING for a moment after it starts, and for longer on a blocked worker.
         running = [

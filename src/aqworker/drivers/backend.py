@@ -1,4 +1,4 @@
-"""A broker and its store, chosen by URL."""
+"""A broker, its store and its outbox, chosen by URL."""
 
 import contextlib
 import functools
@@ -39,15 +39,19 @@ class Backend:
             _warn_of_embedded_broker(broker_url)
         self.shares_connection = settings.store == broker_url and broker_url.topology != "cluster"
         """If so, requests that are made together reach broker and store together, in order."""
+        self.needs_relay = not (settings.outbox == broker_url == store_url)
+        """If not, a transaction can put a plain job straight into its queue."""
         self._cleanup = contextlib.AsyncExitStack()
         self._drivers = {
             url: load_driver(url)(url, settings, self._cleanup)
-            for url in dict.fromkeys([broker_url, store_url])
+            for url in dict.fromkeys([broker_url, store_url, settings.outbox or broker_url])
         }
         self.broker = self._drivers[broker_url].broker(broadcast_backlog)
         self._cleanup.push_async_callback(self.broker.close)
         self.store = self._drivers[store_url].store(durable=acks or not self.shares_connection)
         self._cleanup.push_async_callback(self.store.close)
+        url = settings.outbox
+        self.outbox = self._drivers[url].outbox(direct=not self.needs_relay) if url else None
 
     async def connect(self) -> None:
         await self.broker.connect()

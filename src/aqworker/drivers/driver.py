@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from aqworker.config.settings import Settings
 from aqworker.config.urls import Url
 from aqworker.drivers.broker import Broker
+from aqworker.drivers.outbox import Outbox
 from aqworker.drivers.store import Store
 
 
@@ -30,6 +31,10 @@ class BaseDriver(ABC):
     @abstractmethod
     def store(self, durable: bool) -> Store:
         """With `durable`, a write counts only once a failover cannot lose it."""
+
+    def outbox(self, direct: bool) -> Outbox:
+        """For a URL that `has_outbox`. With `direct`, it is the broker and the store as well."""
+        raise NotImplementedError
 
     async def check_server(self) -> None:  # noqa: B027 (most servers never evict)
         """Raise ImproperlyConfigured if the server is too old, or may discard what it has taken."""

@@ -27,6 +27,8 @@ class Space(StrEnum):
     """What follows a group."""
     SCHEDULE = "\0schedule:"
     """The last tick that a schedule has sent, and the claims on its ticks."""
+    COPY = "\0copy:"
+    """Which copy of a message from the outbox arrived first."""
 
 
 class JoinTerms(NamedTuple):

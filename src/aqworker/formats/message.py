@@ -76,6 +76,10 @@ class Message(Versioned, kw_only=True, omit_defaults=True, gc=False):
     """One more than that of the job whose task sent it. Nested waits are told apart by it."""
     unique: Annotated[str, Meta(pattern="^[0-9a-f]{32}\\Z")] | None = None
     """A digest of the task's name and the key that only one unfinished job may have."""
+    unique_for: Annotated[float, Meta(ge=0, le=2**32)] = 0
+    """How many seconds the key stays taken once the job has ended."""
+    copy: _Count = 0
+    """Tells apart the copies of a message from the outbox, which may be published twice."""
     queue: _Name | None = None
     """Set for a job with a chosen id or a unique key, which a purge of this queue must free."""
     limit_key: _Name | None = None

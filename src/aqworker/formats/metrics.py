@@ -1,6 +1,6 @@
 """The Prometheus metrics that a worker and the dashboard have in common."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from prometheus_client import Counter, Histogram, generate_latest
@@ -93,4 +93,14 @@ def worker_gauges(workers: dict[str, tuple[dict[str, list[int]], float]]) -> lis
         gauge("slots_busy", "Slots in use.", by_kind, [(at, busy) for at, busy, _ in slots]),
         gauge("slots", "Tasks that can run at once.", by_kind, [(at, n) for at, _, n in slots]),
         gauge("loop_lag_seconds", "How late the event loop is.", ["worker"], lags),
+    ]
+
+
+def outbox_gauges(queues: Mapping[str, tuple[int, float]]) -> list[Metric]:
+    """`queues` maps each name to its tasks in the outbox, and the age of the oldest."""
+    depths = [([queue], depth) for queue, (depth, _) in queues.items()]
+    ages = [([queue], age) for queue, (_, age) in queues.items()]
+    return [
+        gauge("outbox_depth", "Committed tasks that wait to be relayed.", ["queue"], depths),
+        gauge("outbox_age_seconds", "The age of the oldest task in the outbox.", ["queue"], ages),
     ]

@@ -113,6 +113,9 @@ class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
     hidden: bool = False
     """Whether the failure may quote arguments that are kept from operators."""
     unique: str | None = None
+    unique_for: float = 0
+    same_as: tuple[str, str] | None = None
+    """The id and token of the job that turned out to have this one's unique key."""
     cohort: Cohort | None = None
     queue: str | None = None
 
@@ -141,6 +144,7 @@ def record_of(
         failure=failure,
         hidden=message.hidden and failure is not None,
         unique=message.unique,
+        unique_for=message.unique_for,
         cohort=message.cohort,
         queue=message.queue,
     )

@@ -115,10 +115,10 @@ class Monitor:
 
     async def look_up(self, id: str) -> TaskState | None:
         """Ask the store too: a job may have ended with no event, as when revoked in a queue."""
-        heard, store = self.state.tasks.get(id), self.app.backend().store
+        heard = self.state.tasks.get(id)
         if self.problem or (heard and heard.state in FINAL | {"STARTED"}):
             return heard
-        record = await following.read(store, id)
+        record = await following.look_up(self.app.backend(), id)
         if record is None or (heard and not record.state.final):
             return heard
         event = _as_event(record, heard, hidden=record.task not in self._unhidden_tasks())

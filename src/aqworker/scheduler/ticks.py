@@ -24,7 +24,7 @@ class Ticks(ABC):
     def __init__(self, name: str, client: Client) -> None:
         self._name = name
         self._client = client
-        backend = client.session().backend
+        self._backend = backend = client.session().backend
         self._broker, self._store = backend.broker, backend.store
 
     async def serial(self) -> int | None:
@@ -68,7 +68,7 @@ class _Claimed(Ticks):
         if ((await self.serial()) or 0) >= serial:
             return False
         claim = _entry(f"{self._name}:{serial}", ENQUEUED_STEP, _CLAIM_LIFETIME, b"")
-        claims = Claims(self._store, self._client.settings.broker_connection_timeout)
+        claims = Claims(self._backend, self._client.settings.broker_connection_timeout)
         sent = await claims.holding(claim, lambda: self._client.send(plan))
         await self._store.write([_entry(self._name, serial, _LIFETIME, b"%d" % serial)])
         return sent

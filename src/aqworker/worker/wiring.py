@@ -17,6 +17,7 @@ from aqworker.control.identity import Identity
 from aqworker.control.purging import Purge
 from aqworker.control.responder import Responder
 from aqworker.drivers.backend import Backend
+from aqworker.drivers.outbox import Backlog
 from aqworker.flow_control.limiter import Limiter
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
@@ -32,6 +33,7 @@ from aqworker.worker.observe.watchdog import Health, Watchdog
 from aqworker.worker.pool.pool_executors import InProcessExecutor, choose_pool
 from aqworker.worker.pool.suspect_executor import SuspectExecutor
 from aqworker.worker.pool.thread_pool import ThreadPool
+from aqworker.worker.relay.relay import Relay
 from aqworker.worker.run.executors import Executor, LoopExecutor
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.loaded_tasks import LoadedTasks
@@ -41,7 +43,7 @@ from aqworker.worker.run.revocation_cache import RevocationCache, StateFile
 from aqworker.worker.run.revoker import Revoker
 from aqworker.worker.run.runner import Runner, StartChecks
 from aqworker.worker.run.waits.stranded import StrandedRuns
-from aqworker.worker.settle.effects import Observer, ParkedJobs
+from aqworker.worker.settle.effects import Observer, UnsentJobs
 from aqworker.worker.settle.settler import Settler
 from aqworker.workflows.advance import Workflows
 
@@ -80,8 +82,8 @@ class Parts:
 
         # Settle.
         workflows = Workflows(backend, status_writer, settings, revocations.covers_workflow)
-        parked = ParkedJobs(broker, status_writer, workflows, observers)
-        self._limiter = limiter = Limiter(backend, settings, outages, supervisor, parked.bury)
+        unsent = UnsentJobs(broker, status_writer, workflows, observers)
+        self._limiter = limiter = Limiter(backend, settings, outages, supervisor, unsent.bury)
         self.settler = settler = Settler(
             settings=settings,
             status_writer=status_writer,
@@ -121,6 +123,9 @@ class Parts:
         self.queue_consumers = consumers = QueueConsumers(
             broker, settings, held_runs, self._triage.admit, tasks.check_queue, outages, supervisor
         )
+        outbox = backend.outbox
+        self._relay = Relay(outbox, backend, settings, unsent.bury) if outbox else None
+        self._serves_metrics = settings.worker_http_port is not None
         self.capacity = capacity = Capacity(settings, tasks, pool, held_runs.slots, consumers)
         self.loader = Loader(
             tasks, self._resources, held_runs, capacity, self._suspects, limiter, worker.fail
@@ -146,7 +151,13 @@ class Parts:
             *(self.presence, identity, clock, self.stats),
         )
         self.health = Health(
-            settings, tasks, watchdog, consumers.unresponsive_for, self._problem, held_runs.usage
+            settings,
+            tasks,
+            watchdog,
+            consumers.unresponsive_for,
+            self._problem,
+            held_runs.usage,
+            self._outbox_backlog,
         )
 
     async def start(self, queues: list[str], cleanup: contextlib.AsyncExitStack) -> None:
@@ -186,6 +197,10 @@ class Parts:
             self.presence.run(),
         )
         cleanup.push_async_callback(stop, *map(self._supervisor.spawn, services))
+        if relay := self._relay:
+            relaying = (relay.run(), relay.count()) if self._serves_metrics else (relay.run(),)
+            cleanup.push_async_callback(stop, *map(self._supervisor.spawn, relaying))
+            cleanup.push_async_callback(relay.finish)
 
     @property
     def has_stray_threads(self) -> bool:
@@ -197,6 +212,11 @@ class Parts:
     def lease_problem(self) -> str | None:
         """May be read from any thread."""
         return self._lease_health.problem or self._limiter.problem
+
+    def _outbox_backlog(self) -> dict[str, Backlog] | None:
+        if self._relay is None or (backlog := self._relay.backlog) is None:
+            return None
+        return dict.fromkeys(list(self.queue_consumers.queues), Backlog(0, 0)) | backlog
 
     def _problem(self) -> str | None:
         if not self.queue_consumers.queues:

@@ -174,6 +174,8 @@ class Worker:
             backend = Backend(self.settings, acks=True)
             so_far.push_async_callback(backend.close)
             await backend.connect()
+            if backend.outbox is not None:
+                await backend.outbox.connect()
             self._has_connected = True
             await backend.check_server()
             self.parts = parts = Parts(self, backend, list(observers))

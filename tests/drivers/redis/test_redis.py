@@ -6,8 +6,8 @@ import pytest
 import redis
 
 from aqworker import App, EnqueueFailed, ImproperlyConfigured, group
-from aqworker.errors import BrokerUnavailable
 from aqworker.drivers.store import Entry
+from aqworker.errors import BrokerUnavailable
 from tests.support.drivers import bodies, consuming, publish, take
 from tests.support.proxy import Proxy
 from tests.support.waiting import results, until, until_letters, until_resumed, until_stats

@@ -10,6 +10,7 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.risks import risks
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import PostgresLeases
+from aqworker.drivers.postgres.outbox.outbox import PostgresOutbox
 from aqworker.drivers.postgres.store.store import PostgresStore
 from aqworker.drivers.postgres.sweeper import Sweeper
 from aqworker.drivers.store import Store
@@ -41,3 +42,8 @@ class Driver(BaseDriver):
         for risk in await risks(self._postgres):
             logger.warning("%s %s", self.url, risk)
         self._sweeper.start()  # every worker comes here, whatever it uses the database for
+
+    def outbox(self, direct: bool) -> PostgresOutbox:
+        outbox = PostgresOutbox(self._postgres, direct)
+        self.cleanup.push_async_callback(outbox.close)
+        return outbox

@@ -20,7 +20,8 @@ from aqworker.formats.message import NO_ARGS, NO_KWARGS, encode
 
 _NULL = Raw(b"null")
 _PLAIN = frozenset({str, int, float, bool, type(None)})
-_CALL_OPTIONS = ("countdown", "eta", "expires", "queue", "priority", "unique", "limit_key")
+_CALL_OPTIONS = {"countdown", "eta", "expires", "queue", "priority", "limit_key", "transaction"}
+_CALL_OPTIONS |= {"unique", "unique_for"}
 _decode = msgspec.json.Decoder().decode
 _decode_args = msgspec.json.Decoder(list[Any]).decode
 _decode_kwargs = msgspec.json.Decoder(dict[str, Any]).decode

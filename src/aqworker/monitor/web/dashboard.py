@@ -116,10 +116,16 @@ class Dashboard(Starlette):
             for state in ("ready", "unacked", "delayed", "dead")
             if (count := getattr(stats, state)) is not None and up
         ]
+        staged = {
+            queue: (stats.outbox, stats.outbox_age or 0)
+            for queue, stats in monitor.queues.items()
+            if stats.outbox is not None and up
+        }
         return [
             metrics.gauge("broker_up", "Whether the broker answers.", [], [([], up)]),
             metrics.gauge("workers", "Workers that answer.", [], [([], len(workers))]),
             metrics.gauge("queue_depth", "Tasks in a queue.", ["queue", "state"], depths),
+            *(metrics.outbox_gauges(staged) if monitor.app.conf.outbox else ()),
             *metrics.worker_gauges(workers),
         ]
 

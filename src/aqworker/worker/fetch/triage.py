@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aqworker.client import following
+from aqworker.client import copies, following
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
 from aqworker.errors import AqworkerError
@@ -56,6 +56,7 @@ class Triage:
             return self.settler.settle_duplicate(duplicate)
         if (
             self.revocations.must_look_up
+            or (message.copy and copies.may_be_surplus(message))
             or (stored and (delivery.crashes or message.flows))
             or (message.eta is not None and self.backend.broker.delivers_purged)
         ):
@@ -69,9 +70,10 @@ class Triage:
         message.sent_as, message.task = message.task, self.tasks.aliases[message.task]
 
     async def _look_up(self, batch: Sequence[tuple[Reservation, Message]]) -> None:
-        """Ask the servers which of these jobs have been revoked or purged, or have ended."""
+        """Ask the servers which of these jobs are revoked, purged or surplus, or have ended."""
         deliveries, messages = [each.delivery for each, _ in batch], [each for _, each in batch]
         revoked, retry = [False] * len(batch), self.outages.retry_until_available
+        store, kept_for = self.backend.store, self.settings.result_expires
         if self.revocations.must_look_up:
             revoked = await retry(lambda: self.revocations.look_up(messages))
         purged = await retry(lambda: self.backend.broker.purged_among(deliveries))
@@ -81,10 +83,12 @@ class Triage:
             if reservation.stored and (reservation.delivery.crashes or message.flows)
         }
         records = dict(zip(reads, await asyncio.gather(*reads.values()), strict=True))
+        surplus = await retry(lambda: copies.surplus_among(store, messages, kept_for))
         for (reservation, message), is_revoked, is_purged in zip(
             batch, revoked, purged, strict=True
         ):
-            self._route(reservation, message, is_revoked, is_purged, records.get(reservation))
+            record, is_surplus = records.get(reservation), message.copy in surplus
+            self._route(reservation, message, is_revoked, is_purged, record, is_surplus)
 
     async def _read_record(self, message: Message) -> Record | None:
         with contextlib.suppress(AqworkerError):  # running the job again is allowed
@@ -103,6 +107,7 @@ class Triage:
         revoked: bool = False,
         purged: bool = False,
         record: Record | None = None,
+        surplus: bool = False,
     ) -> None:
         delivery, task = reservation.delivery, self.tasks.get(message.task)
         arrival = decide.Arrival(
@@ -115,6 +120,7 @@ class Triage:
             purged,
             record,
             None if task else self.tasks.namesake_of(message.task),
+            surplus,
         )
         if (verdict := decide.on_arrival(arrival, self.settings)) is not None:
             return self.settler.submit(reservation, message, verdict)

@@ -79,7 +79,8 @@ class Endpoints:
     def _gauges(self) -> list[Metric]:
         if (health := self.health()) is None:
             return []
-        return metrics.worker_gauges({self.hostname: (health.slot_usage(), health.watchdog.lag)})
+        own = metrics.worker_gauges({self.hostname: (health.slot_usage(), health.watchdog.lag)})
+        return own if (outbox := health.outbox()) is None else own + metrics.outbox_gauges(outbox)
 
 
 class _Server(ThreadingHTTPServer):

@@ -6,7 +6,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -89,6 +89,8 @@ class Health:
     problem: Callable[[], str | None]
     """Says why the worker cannot do its work just now, such as an outage."""
     slot_usage: Callable[[], dict[str, list[int]]]
+    outbox: Callable[[], Mapping[str, tuple[int, float]] | None]
+    """Gives the outbox's depth and age for each queue, if the app has one that can be read."""
 
     def why_unhealthy(self) -> str | None:
         """Only what a restart could cure, which an outage of the broker is not."""

@@ -60,6 +60,8 @@ class Arrival(Facts, frozen=True, gc=False):
     """The job's record, if it was looked up because the job may have run before."""
     namesake: str | None = None
     """For an unknown task, a known one whose name differs only in its module."""
+    surplus: bool = False
+    """Whether a relay published the message twice, and the other copy came first."""
 
 
 class RunEnd(Facts, frozen=True, gc=False):
@@ -155,6 +157,8 @@ def after_refusal(
 
 def _turn_away(job: Arrival, settings: Settings) -> Verdict | None:
     delivery, message, record = job.delivery, job.message, job.record
+    if job.surplus:
+        return Verdict(ACK, log=LogLine(DEBUG, "was relayed twice, and this copy is dropped"))
     # A purge leaves what is running, even if that is delivered again afterwards.
     if job.purged and not (delivery.started or (record and record.state in _HAS_RUN)):
         log = LogLine(INFO, "was purged while it was delayed")

@@ -1,4 +1,4 @@
-"""Reporting a verdict, and burying a parked job that can no longer be published."""
+"""Reporting a verdict, and burying a parked or relayed job that cannot be published."""
 
 import logging
 import traceback
@@ -90,8 +90,8 @@ def _scrubber(body: bytes) -> Callable[[str], str]:
 
 
 @dataclass
-class ParkedJobs:
-    """A parked job has no delivery, so the settler cannot carry out its verdict."""
+class UnsentJobs:
+    """A job at a gate or in the outbox has no delivery, so the settler cannot bury it."""
 
     broker: Broker
     status_writer: StatusWriter
@@ -112,7 +112,7 @@ class ParkedJobs:
                 await self.workflows.fail(job.message, verdict.follow_up.failure)
             await burial.bury(self.broker, unsent.lane.queue, verdict.action.letter)
         except PermanentRefusal as again:
-            template = "stays parked until this is put right: %s"
+            template = "stays where it is until this is put right: %s"
             log(job.message, LogLine(logging.ERROR, template, (str(again),)))
             return False
         return True

@@ -45,7 +45,7 @@ class Redeliveries:
 
     def arrive(self, reservation: Reservation, message: Message) -> Duplicate | None:
         """Return None for a delivery that needs a verdict of its own."""
-        key = (message.id, message.token, message.sent, message.turn)
+        key = (message.id, message.token, message.sent, message.turn, message.copy)
         # A workflow's step can also be published twice, by a worker that repeats the one before.
         may_be_duplicate = reservation.delivery.crashes or message.flows
         if key not in self._unsettled:

@@ -31,9 +31,12 @@ export const overview = {
   },
 };
 
+const outbox = (queue) => (queue.outbox ? `${count(queue.outbox)} (${duration(queue.outbox_age)})` : "0");
+
 const queueTable = (queues) => table(queues, [
   ["Queue", (queue) => queue.name, "wide"],
   ["Workers", (queue) => (queue.workers || !queue.ready ? count(queue.workers) : h("b.bad", "none")), "number"],
+  ...(queues.some((queue) => queue.outbox) ? [["Outbox", outbox, "number"]] : []),
   ["Waiting", (queue) => count(queue.ready), "number"],
   ["Held", (queue) => count(queue.unacked), "number"],
   ["Delayed", (queue) => count(queue.delayed), "number"],

@@ -1,0 +1,1 @@
+"""Jobs in the application's own transactions."""

@@ -1,0 +1,117 @@
+"""The outbox table: written on the application's connection, and read on ours."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from aqworker.drivers.broker import PAGE, PAGE_BYTES, Lane, Outgoing
+from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved
+from aqworker.drivers.postgres.broker.rows import escaped, unescaped
+from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.floor import Floor
+from aqworker.drivers.postgres.outbox import requests
+from aqworker.drivers.postgres.outbox.probe import Probe
+from aqworker.drivers.store import Entry, Space, Store
+from aqworker.drivers.transaction import Transaction
+from aqworker.runtime.batching import Batcher
+
+
+class PostgresOutbox(Outbox):
+    def __init__(self, connection: PostgresConnection, direct: bool) -> None:
+        self._postgres = connection
+        self._ns = connection.namespace
+        tables = ["outbox", *(["messages", "entries"] if direct else ["outbox_entries"])]
+        self._probe = Probe(connection, tables)
+        self._finds: Batcher[bytes, list[bytes]] = Batcher(self._find_all)
+        self._floor: Floor[datetime | None] = Floor(None)
+        self._taken_up_to: datetime | None = None
+
+    async def connect(self) -> None:
+        await self._postgres.connect()
+
+    async def check(self, transaction: Transaction) -> None:
+        await self._probe.check(transaction)
+
+    async def reserve(self, transaction: Transaction, names: Sequence[Name]) -> Reserved:
+        request = requests.for_reserve(self._ns, names)
+        answer = await transaction.select("aqworker.reserve($1)", request)
+        return msgspec.json.decode(answer, type=Reserved)
+
+    async def insert(self, transaction: Transaction, insert: Insert) -> None:
+        await transaction.select("aqworker.enqueue($1)", requests.for_enqueue(self._ns, insert))
+
+    async def find(self, name: Name) -> list[bytes]:
+        return await self._finds.submit(requests.key_of(name))
+
+    async def take(self, seconds: float) -> list[OutboxRow]:
+        statement = "SELECT * FROM aqworker.outbox_take($1, $2, $3, $4, $5)"
+        values = (self._ns, self._floor.start(), seconds, PAGE, PAGE_BYTES)
+        if found := await self._postgres.fetch(statement, *values):
+            self._taken_up_to = found[0]["reached"]
+        self._floor.advance(self._taken_up_to)
+        return list(map(_row, found))
+
+    async def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
+        after, last = 0, await self._postgres.value("SELECT max(id) FROM aqworker.outbox")
+        query = """
+            SELECT *, greatest(0, extract(epoch FROM due - now()))::float8 AS delay FROM (
+                SELECT *, sum(length(body)) OVER (ORDER BY id) - length(body) AS before FROM (
+                    SELECT id, queue, track, due, send, body FROM aqworker.outbox
+                    WHERE ns = $1 AND queue = $2 AND id > $3 AND id <= $4 ORDER BY id LIMIT $5
+                ) AS page
+            ) AS sized WHERE before < $6 ORDER BY id
+        """
+        place = (self._ns, escaped(queue))
+        while found := await self._postgres.fetch(query, *place, after, last, PAGE, PAGE_BYTES):
+            after = found[-1]["id"]
+            yield list(map(_row, found))
+
+    async def move_entries(self, rows: Sequence[OutboxRow], store: Store) -> None:
+        sends = list({row.send for row in rows if row.send})
+        query = "SELECT * FROM aqworker.outbox_entries_of($1, $2, $3)"
+        while sends and (found := await self._postgres.fetch(query, sends, PAGE, PAGE_BYTES)):
+            await store.write(list(map(_entry, found)))
+            keys = [each["key"] for each in found]
+            await self._postgres.fetch("SELECT aqworker.outbox_forget($1)", keys)
+
+    async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
+        await self._settle(rows, seconds)
+
+    async def remove(self, rows: Sequence[OutboxRow]) -> None:
+        await self._settle(rows, None)
+
+    async def backlog(self) -> dict[str, Backlog]:
+        query = """
+            SELECT queue, count(*), extract(epoch FROM clock_timestamp() - min(written))::float8
+            FROM aqworker.outbox WHERE ns = $1 GROUP BY queue
+        """
+        found = await self._postgres.fetch(query, self._ns)
+        return {unescaped(queue): Backlog(depth, age) for queue, depth, age in found}
+
+    async def close(self) -> None:
+        await self._finds.close()
+
+    async def _settle(self, rows: Sequence[OutboxRow], seconds: float | None) -> None:
+        if ids := [row.receipt for row in rows]:
+            await self._postgres.fetch("SELECT aqworker.outbox_settle($1, $2)", ids, seconds)
+
+    async def _find_all(self, keys: list[bytes]) -> list[list[bytes]]:
+        query, records = "SELECT * FROM aqworker.outbox_find($1, $2)", defaultdict(list)
+        for key, record in await self._postgres.fetch(query, self._ns, list(set(keys))):
+            records[key].append(record)
+        return [records[key] for key in keys]
+
+
+def _row(found: Any) -> OutboxRow:
+    lane = Lane(unescaped(found["queue"]), found["track"])
+    return OutboxRow(found["id"], Outgoing(lane, found["body"], found["delay"]), found["send"])
+
+
+def _entry(found: Any) -> Entry:
+    key = found["key"].decode()
+    space = max((each for each in Space if key.startswith(each)), key=len)
+    id = key.removeprefix(space)
+    return Entry(id, found["token"], found["step"], False, found["ttl"], found["body"], space=space)

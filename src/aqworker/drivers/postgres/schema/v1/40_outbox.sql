@@ -1,0 +1,194 @@
+-- Jobs that an application's transaction has enqueued, until a worker has relayed them.
+CREATE TABLE aqworker.outbox (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    xid        xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    written    timestamptz NOT NULL DEFAULT clock_timestamp(),
+    available  timestamptz NOT NULL DEFAULT clock_timestamp(),  -- when a relay may next take it
+    due        timestamptz NOT NULL,
+    ns         text NOT NULL,
+    queue      text NOT NULL,
+    track      text NOT NULL,
+    job        bytea NOT NULL,
+    unique_key bytea,
+    send       text,  -- set if the job needs outbox_entries
+    record     bytea,
+    body       bytea NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+CREATE INDEX outbox_available ON aqworker.outbox (ns, available, id);
+CREATE INDEX outbox_job ON aqworker.outbox (job);
+CREATE INDEX outbox_unique_key ON aqworker.outbox (unique_key) WHERE unique_key IS NOT NULL;
+
+-- What a workflow needs in the store before any of its jobs is published.
+CREATE TABLE aqworker.outbox_entries (
+    key   bytea PRIMARY KEY,
+    ns    text NOT NULL,
+    send  text NOT NULL,
+    token text NOT NULL,
+    step  bigint NOT NULL,
+    ttl   float8 NOT NULL,
+    body  bytea NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+CREATE INDEX outbox_entries_send ON aqworker.outbox_entries (send);
+
+-- The next two functions run in the application's transaction, at any isolation level. Each takes
+-- and returns JSON as text, with bytes in base64, which every client library can pass.
+
+-- Adds one send. It only inserts rows of its own, so it waits for nobody and conflicts with nobody.
+CREATE FUNCTION aqworker.enqueue(request text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    given jsonb := request;
+    namespace text := given ->> 'ns';
+BEGIN
+    IF given -> 'direct_entries' IS NOT NULL THEN
+        PERFORM aqworker.insert_entries(
+            namespace, array_agg(decode(key, 'base64')), array_agg(token), array_agg(step),
+            array_agg(ttl), array_agg(decode(body, 'base64')))
+        FROM jsonb_to_recordset(given -> 'direct_entries')
+            AS (key text, token text, step bigint, ttl float8, body text);
+    END IF;
+    IF given -> 'direct' IS NOT NULL THEN
+        PERFORM aqworker.publish(
+            namespace, array_agg(queue), array_agg(track), array_agg(delay),
+            array_agg(decode(body, 'base64')))
+        FROM jsonb_to_recordset(given -> 'direct')
+            AS (queue text, track text, delay float8, body text);
+    END IF;
+    IF given -> 'entries' IS NOT NULL THEN
+        INSERT INTO aqworker.outbox_entries (key, ns, send, token, step, ttl, body)
+        SELECT decode(key, 'base64'), namespace, given ->> 'send', token, step, ttl,
+               decode(body, 'base64')
+        FROM jsonb_to_recordset(given -> 'entries')
+            AS (key text, token text, step bigint, ttl float8, body text);
+    END IF;
+    IF given -> 'jobs' IS NOT NULL THEN
+        INSERT INTO aqworker.outbox (ns, send, queue, track, due, job, unique_key, record, body)
+        SELECT namespace, given ->> 'send', queue, track,
+               clock_timestamp() + make_interval(secs => delay), decode(job, 'base64'),
+               decode(unique_key, 'base64'), decode(record, 'base64'), decode(body, 'base64')
+        FROM jsonb_to_recordset(given -> 'jobs') AS (
+            queue text, track text, delay float8, job text, unique_key text, record text, body text
+        );
+    END IF;
+    RETURN '';
+END
+$$;
+
+-- Tries a lock for each id or key, and returns the transaction's own earlier jobs that have them.
+-- Locks come from a table that the whole server shares, so a transaction takes at most 32.
+CREATE FUNCTION aqworker.reserve(request text) RETURNS text
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    given jsonb := request;
+    namespace text := given ->> 'ns';
+    held bigint[] := coalesce(nullif(current_setting('aqworker.reserved', true), ''), '{}');
+    wanted bigint;
+    names bytea[];
+    is_repeat boolean := false;
+    uncontested boolean := true;
+    own text[] := '{}';
+BEGIN
+    FOR wanted IN SELECT jsonb_array_elements_text(given -> 'locks') LOOP
+        IF wanted = ANY (held) THEN
+            is_repeat := true;
+        ELSIF cardinality(held) >= 32 THEN
+            NULL;
+        ELSIF pg_try_advisory_xact_lock(wanted) THEN
+            held := held || wanted;
+        ELSE
+            uncontested := false;
+        END IF;
+    END LOOP;
+    -- Like the locks, a local setting is undone by the rollback of a savepoint.
+    PERFORM set_config('aqworker.reserved', CAST(held AS text), true);
+
+    -- Under SERIALIZABLE, needless reads would make unrelated transactions conflict.
+    IF is_repeat OR current_setting('transaction_isolation') <> 'serializable' THEN
+        names := ARRAY(SELECT decode(jsonb_array_elements_text(given -> 'names'), 'base64'));
+        own := ARRAY(
+            SELECT translate(encode(record, 'base64'), chr(10), '') FROM aqworker.outbox
+            WHERE (job = ANY (names) OR unique_key = ANY (names)) AND record IS NOT NULL
+              AND ns || '' = namespace AND xid = pg_current_xact_id_if_assigned()
+            ORDER BY id DESC);
+    END IF;
+    RETURN json_build_array(uncontested, own);
+END
+$$;
+
+-- Returns the records under these keys, of jobs and of workflows that wait to be relayed.
+CREATE FUNCTION aqworker.outbox_find(namespace text, keys bytea[])
+RETURNS TABLE (key bytea, record bytea)
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT wanted, found.record FROM unnest(keys) AS wanted, LATERAL (
+        SELECT o.id, o.ns, o.record FROM aqworker.outbox o WHERE o.job = wanted
+        UNION ALL SELECT o.id, o.ns, o.record FROM aqworker.outbox o WHERE o.unique_key = wanted
+        UNION ALL SELECT 0, e.ns, e.body FROM aqworker.outbox_entries e WHERE e.key = wanted
+        OFFSET 0
+    ) AS found
+    WHERE found.ns = namespace AND found.record IS NOT NULL ORDER BY found.id;
+END
+$$;
+
+-- Hides a page of rows from other relays for a while, and returns it. The scan begins at `floor`.
+-- The row that takes the page past `max_bytes` is its last.
+CREATE FUNCTION aqworker.outbox_take(
+    namespace text, floor timestamptz, seconds float8, max_rows integer, max_bytes bigint
+) RETURNS TABLE (
+    id bigint, queue text, track text, body bytea, delay float8, send text, reached timestamptz
+) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    now timestamptz := clock_timestamp();
+BEGIN
+    RETURN QUERY
+    WITH page AS MATERIALIZED (
+        SELECT o.id, o.available, length(o.body) AS size FROM aqworker.outbox o
+        WHERE o.ns = namespace AND o.available BETWEEN coalesce(floor, '-infinity') AND now
+        ORDER BY o.available, o.id LIMIT max_rows FOR UPDATE SKIP LOCKED
+    ), sized AS MATERIALIZED (
+        SELECT p.*, sum(p.size) OVER (ORDER BY p.available, p.id) - p.size AS before FROM page p
+    ), taken AS (
+        UPDATE aqworker.outbox o SET available = now + make_interval(secs => seconds)
+        WHERE o.id = ANY (ARRAY(SELECT s.id FROM sized s WHERE s.before < max_bytes))
+        RETURNING o.id, o.queue, o.track, o.body, o.due, o.send
+    )
+    SELECT t.id, t.queue, t.track, t.body,
+           CAST(greatest(0, extract(epoch FROM t.due - now)) AS float8), t.send,
+           (SELECT max(s.available) FROM sized s WHERE s.before < max_bytes)
+    FROM taken t ORDER BY t.id;
+END
+$$;
+
+-- Returns a page of the entries of these sends.
+CREATE FUNCTION aqworker.outbox_entries_of(sends text[], max_rows integer, max_bytes bigint)
+RETURNS SETOF aqworker.outbox_entries
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    entry aqworker.outbox_entries;
+BEGIN
+    FOR entry IN SELECT * FROM aqworker.outbox_entries WHERE send = ANY (sends) LIMIT max_rows LOOP
+        RETURN NEXT entry;
+        max_bytes := max_bytes - length(entry.body);
+        EXIT WHEN max_bytes <= 0;
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION aqworker.outbox_forget(keys bytea[]) RETURNS void
+LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    DELETE FROM aqworker.outbox_entries WHERE key = ANY (keys)
+$$;
+
+-- Postpones rows by `seconds`, or deletes them if that is NULL.
+CREATE FUNCTION aqworker.outbox_settle(ids bigint[], seconds float8) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF seconds IS NULL THEN
+        DELETE FROM aqworker.outbox WHERE id = ANY (ids);
+    ELSE
+        UPDATE aqworker.outbox SET available = clock_timestamp() + make_interval(secs => seconds)
+        WHERE id = ANY (ids);
+    END IF;
+END
+$$;

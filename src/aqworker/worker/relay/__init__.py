@@ -1,0 +1,1 @@
+"""Moving committed jobs from the outbox to the broker."""
