@@ -1,0 +1,151 @@
+"""Expired rows leave PostgreSQL, and no others do."""
+
+import asyncio
+
+import asyncpg
+import pytest
+
+from aqworker import App, Limit, Settings, group
+from aqworker.drivers.gates import Gate, Ticket
+from aqworker.drivers.postgres import sweeper as sweeping
+from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.store import Entry, JoinTerms
+from tests.support.waiting import results, until
+
+pytestmark = pytest.mark.on("postgres")
+
+
+@pytest.fixture
+def url(postgres_server):
+    """A sweep covers every namespace, so each test has a database."""
+    return postgres_server.url_of(postgres_server.new_database())
+
+
+@pytest.fixture
+async def store(make_backend, url):
+    store = make_backend(broker_url=url).store
+    await store.connect()
+    return store
+
+
+@pytest.fixture
+async def db(url):
+    connection = await asyncpg.connect(url)
+    yield connection
+    await connection.close()
+
+
+@pytest.fixture
+async def sweep(url):
+    connection = PostgresConnection(Settings(broker_url=url).broker, "another", 20)
+    sweeper = sweeping.Sweeper(connection)
+
+    async def sweep():
+        while await sweeper.sweep():
+            pass
+
+    yield sweep
+    await connection.close()
+
+
+async def counts(db, *tables):
+    return [await db.fetchval(f"SELECT count(*) FROM aqworker.{table}") for table in tables]
+
+
+async def test_every_table_with_an_expiry_is_swept_of_only_its_expired_rows(store, db, sweep):
+    expiring = await db.fetch(
+        "SELECT table_name FROM information_schema.columns "
+        "WHERE table_schema = 'aqworker' AND column_name = 'expires'"
+    )
+    assert {name for (name,) in expiring} == set(sweeping.TABLES)
+
+    brief = [Entry(str(number), "", 1, True, 0, b"") for number in range(3000)]
+    kept, shortened = (Entry(id, "", 1, True, 60, b"kept") for id in ("kept", "shortened"))
+    await store.write([*brief, kept, shortened])
+    await store.expire([("", "shortened")], 0)
+    await store.revoke({"brief": 0, "kept": 60})
+    for each in (brief[0], kept):
+        await store.list_claim("q", each)
+        await store.join(each.id, "first", b"", JoinTerms(2, 0, 60, each.ttl))
+        await store.join(each.id, "last", b"", JoinTerms(2, 0, 60, each.ttl))
+    await sweep()
+    tables = ("entries", "revocations", "listed_claims", "join_members")
+    assert await counts(db, *tables) == [1, 1, 1, 2]
+    assert await store.read("kept") == b"kept"
+
+
+async def test_a_result_leaves_the_indexes_alone_and_is_swept_only_once_it_expires(
+    store, db, sweep
+):
+    place = "SELECT sweep_at, (ctid::text::point)[0] FROM aqworker.entries"
+    await store.write([Entry("job", "", 1, False, 30 * 86_400, b"pending")])
+    before = await db.fetch(place)
+    await store.write([Entry("job", "", 2, True, Settings().result_expires, b"done")])
+    assert await db.fetch(place) == before
+
+    await db.execute("UPDATE aqworker.entries SET sweep_at = now()")
+    await sweep()
+    assert await db.fetchval("SELECT sweep_at = expires FROM aqworker.entries")
+
+
+async def test_a_gate_goes_only_once_it_has_no_permit_and_no_waiter(store, db, sweep):
+    gates = store.gates
+    await gates.take_lease(lambda: None)
+    for key in ("held", "freed"):
+        await gates.acquire(Gate(key, 1), "run", None)
+    await gates.release("freed", "run")
+    for key in ("awaited", "abandoned"):
+        await gates.park(Gate(key, 1), Ticket("q", key), 0, b"")
+    await gates.unpark(await gates.wake(["abandoned"], 0))
+    for _ in range(2):
+        await db.execute(
+            "UPDATE aqworker.gates "
+            "SET due = due - interval '2 hours', expires = expires - interval '2 hours'"
+        )
+        await sweep()
+    assert {key for (key,) in await db.fetch("SELECT key FROM aqworker.gates")} == {
+        "held",
+        "awaited",
+    }
+    assert await counts(db, "permits", "waiters") == [1, 1]
+
+
+async def test_a_sweep_waits_for_no_lock_and_leaves_a_table_to_another_sweeper(store, db, sweep):
+    await store.write([Entry(id, "", 1, True, 0, b"") for id in ("locked", "free")])
+    await store.revoke({"brief": 0})
+    async with db.transaction():
+        await db.execute("SELECT FROM aqworker.entries WHERE key = 'locked' FOR UPDATE")
+        await db.execute("SELECT aqworker.sweep('revocations', 'infinity')")
+        await sweep()
+        assert await counts(db, "entries", "revocations") == [1, 1]
+    await sweep()
+    assert await counts(db, "entries", "revocations") == [0, 0]
+
+
+@pytest.mark.parametrize("server", ["redis_server", "rabbit_server"])
+async def test_beside_another_broker_it_keeps_results_limits_and_joins_and_is_swept(
+    server, request, conf, store, url, db
+):
+    await store.write([Entry("of another namespace", "", 1, True, 0, b"")])
+    broker = request.getfixturevalue(server).url
+    app = App("test", broker=broker, store_url=url, namespace=f"{conf['namespace']}b")
+    running = []
+
+    @app.task(limit=Limit(concurrency=1))
+    async def double(x: int) -> int:
+        running.append(x)
+        await asyncio.sleep(0.005)
+        assert running == [x]
+        return 2 * running.pop()
+
+    @app.task
+    async def total(parts: list[int]) -> int:
+        return sum(parts)
+
+    async with app:
+        job = await group(double.call(x) for x in range(10)).then(total).enqueue()
+        keyed = [await double.options(unique="key").enqueue(x) for x in (1, 2)]
+        async with app.worker(), app.worker():
+            assert await results([job, *keyed]) == [90, 2, 2]
+            stale = "SELECT NOT EXISTS (SELECT FROM aqworker.entries WHERE ns = $1)"
+            await until(lambda: db.fetchval(stale, conf["namespace"]))
