@@ -86,11 +86,13 @@ class PostgresServer(_Unprivileged):
                 copy.chmod(0o600)
                 os.chown(copy, self.home.stat().st_uid, -1)
 
-    def new_database(self, **defaults):
-        """Return the name of an empty database, whose sessions start with these settings."""
+    @property
+    def psql(self):
+        return _find("psql", "postgresql")
+
+    def new_database(self):
+        """Return the name of an empty database."""
         self.call(f"CREATE DATABASE {(name := f'd{secrets.token_hex(6)}')}")
-        for setting, value in defaults.items():
-            self.call(f"ALTER DATABASE {name} SET {setting} = '{value}'")
         return name
 
     def new_role(self, options="", password=None):

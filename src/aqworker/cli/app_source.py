@@ -84,7 +84,8 @@ class AppSource(_Flags):
     def load(self) -> App:
         """Return the named app with the flags applied, or without -A an app that has no tasks."""
         attribute = (self.app_spec or "").partition(":")[2].strip()
-        if any(f"AQWORKER_{each}_CREDENTIALS" in os.environ for each in ("BROKER", "STORE")):
+        servers = ("BROKER", "STORE", "OUTBOX")
+        if any(f"AQWORKER_{each}_CREDENTIALS" in os.environ for each in servers):
             allow_local_imports()  # the provider's module may be beside the app's
         app = _find_app(self.module_name, attribute) if self.app_spec else self.instance or App()
         for module in app.conf.imports:

@@ -2,7 +2,6 @@
 
 import os
 import ssl
-from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import asyncpg
@@ -91,4 +90,4 @@ def _trusts_system(root: str | None) -> bool:
     """Where libpq would find no authority and give up, the system's authorities are used."""
     if root := root or os.environ.get("PGSSLROOTCERT"):
         return root == "system"
-    return not Path(os.path.expanduser("~/.postgresql/root.crt")).exists()  # noqa: PTH111
+    return not os.access(os.path.expanduser("~/.postgresql/root.crt"), os.R_OK)  # noqa: PTH111

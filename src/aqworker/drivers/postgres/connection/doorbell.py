@@ -105,15 +105,15 @@ class Doorbell:
 
     async def _listen_on(self, link: Link, backoff: Backoff) -> None:
         """Return when the link is lost or not needed. It can die with no sign, so ping it."""
-        timeout, is_lost = self._pool.dialer.timeout, asyncio.Event()
+        dialer, is_lost = self._pool.dialer, asyncio.Event()
         link.add_termination_listener(lambda _: is_lost.set())
-        async with Deadline(timeout):
+        async with Deadline(dialer.timeout):
             await link.add_listener(self._channel, self._on_notification)
         self._set_heard(True)
         unwatched = 0.0
         while unwatched < _LINGER and not await wait_for_event(is_lost, _PING_INTERVAL):
             if self._watchers:
-                async with Deadline(timeout):
+                async with Deadline(dialer.timeout):
                     if await link.fetchval("SHOW transaction_read_only") == "on":
                         return  # the others now ring on another server
             unwatched = 0 if self._watchers else unwatched + _PING_INTERVAL

@@ -1,7 +1,6 @@
 """One connection to the server. Only this module uses asyncpg's insides."""
 
 import struct
-import time
 from typing import Any
 
 import asyncpg
@@ -13,22 +12,20 @@ _ARRAYS = {1000: 16, 1001: 17, 1005: 21, 1007: 23, 1016: 20, 1022: 701, 1185: 11
 """The fixed ids of the arrays of boolean, bytea, the integers, float8 and timestamptz, and of their
 elements. asyncpg would ask the server about each, on every connection."""
 
-_SETTINGS = """
-    SELECT FROM (VALUES
-        ('statement_timeout', '{milliseconds}'), ('lock_timeout', '0'), ('jit', 'off'),
-        ('search_path', 'pg_catalog, pg_temp'), {more}
-        ('synchronous_commit',
-            coalesce(nullif(pg_catalog.current_setting('synchronous_commit'), 'off'), 'on'))
-    ) AS wanted (name, value)
-    WHERE CASE WHEN pg_catalog.current_setting(name, true) IS NOT NULL
-        THEN pg_catalog.set_config(name, value, {is_local}) IS NULL END
-"""
-"""Overrides the defaults of the role and the database, and returns no rows."""
-_OF_A_SESSION = """
-    ('default_transaction_isolation', 'read committed'), ('transaction_timeout', '0'),
-    ('idle_session_timeout', '0'), ('idle_in_transaction_session_timeout', '0'),
-    ('tcp_keepalives_idle', '60'), ('tcp_keepalives_interval', '10'),
-"""
+_SETTINGS = {
+    "lock_timeout": "'0'",
+    "jit": "'off'",
+    "search_path": "'pg_catalog, pg_temp'",
+    "synchronous_commit": "replace(current_setting('synchronous_commit'), 'off', 'on')",
+}
+"""What a statement needs, whatever the role's or the database's defaults. The values are SQL."""
+_SESSION_SETTINGS = {
+    "default_transaction_isolation": "'read committed'",
+    "idle_in_transaction_session_timeout": "'0'",
+    "tcp_keepalives_idle": "'60'",  # so that the server soon forgets a host that has died
+    "tcp_keepalives_interval": "'10'",
+}
+_TIMEOUTS_SINCE = {"idle_session_timeout": 14, "transaction_timeout": 17}
 _LONGEST_TIMEOUT = 2**31 - 1
 
 
@@ -55,18 +52,17 @@ class Link(asyncpg.Connection):
         self._server_caps = self._server_caps._replace(jit=False)
         self.get_settings().register_data_types(map(_array_type, _ARRAYS))
 
-        limit = int(min(time_limit * 1000, _LONGEST_TIMEOUT))
+        version, limit = self.get_server_version().major, min(time_limit * 1000, _LONGEST_TIMEOUT)
+        settings = _SETTINGS | {"statement_timeout": f"'{limit:.0f}'"}
+        settings |= {name: "'0'" for name, since in _TIMEOUTS_SINCE.items() if version >= since}
         self._preamble = _unsynced("SET transaction_isolation = 'read committed'")
-        self._preamble += _unsynced(_SETTINGS.format(milliseconds=limit, more="", is_local=True))
+        self._preamble += _unsynced(_applying(settings, is_local=True))
         query = "SELECT pg_backend_pid(), current_setting('transaction_read_only')"
         [(pid, read_only)] = await self.fetch(query)
         # A pooler makes up the process id that it gives a client at login.
         if pid == self.get_server_pid() and not assume_pooler:
             self.is_pooled = False
-            await self.execute(
-                _SETTINGS.format(milliseconds=limit, more=_OF_A_SESSION, is_local=False)
-            )
-        self.used_at = time.monotonic()
+            await self.execute(_applying(settings | _SESSION_SETTINGS, is_local=False))
         return bool(read_only == "off")
 
     @property
@@ -92,10 +88,14 @@ class Link(asyncpg.Connection):
         return statement
 
 
+def _applying(settings: dict[str, str], is_local: bool) -> str:
+    """Return a statement with no rows. SET LOCAL would log a warning, since we send no BEGIN."""
+    calls = (f"set_config('{name}', {value}, {is_local})" for name, value in settings.items())
+    return f"SELECT WHERE concat({', '.join(calls)}) IS NULL"
+
+
 def _unsynced(statement: str) -> bytes:
-    """Return Parse, Bind and Execute messages. With no Sync, the next statement joins their
-    transaction.
-    """
+    """Return Parse, Bind and Execute but no Sync, so the next statement joins the transaction."""
     bodies = {b"P": b"\0%b\0\0\0" % statement.encode(), b"B": bytes(8), b"E": bytes(5)}
     return b"".join(kind + struct.pack("!i", 4 + len(body)) + body for kind, body in bodies.items())
 

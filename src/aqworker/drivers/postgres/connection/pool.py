@@ -12,7 +12,7 @@ from aqworker.drivers.postgres.schema.migrations import ensure_schema
 from aqworker.errors import BrokerUnavailable, TooManyConnections
 from aqworker.runtime.timing import Deadline, spawn, stop
 
-_IDLE_FOR = 30.0
+_IDLE_FOR = 60.0
 """How long an unused connection is kept. Firewalls silently forget one after a few minutes."""
 _CANCEL_WITHIN = 1.0
 _FULL_FOR = 5.0
@@ -61,7 +61,8 @@ class Pool:
                         self._release(link)
                         return rows
         except TimeoutError:
-            self.drop()
+            if link is not None:  # whatever has silenced it has most likely silenced the others
+                self.drop()
             waited = self.dialer.timeout
             reason = f"no answer within {waited:g} s" if link else self.url.no_answer(waited)
             raise BrokerUnavailable(
