@@ -62,6 +62,7 @@ async def test_the_defaults_of_a_database_neither_apply_nor_change(
         waited = f"{BLOCKED} AND query_start < clock_timestamp() - interval '0.15 s'"
         await until(lambda: sessions(postgres_server, database, waited))
     assert await adding == 6
+    del defaults["DateStyle"]  # which PgBouncer itself sets for each client
     with psycopg.connect(url, autocommit=True) as next_client:  # a pooler hands it our session
         assert {name: next_client.execute(f"SHOW {name}").fetchone()[0] for name in defaults} == (
             defaults
@@ -76,7 +77,7 @@ async def test_a_blocked_loop_holds_no_lock_and_is_not_the_servers_fault(
     postgres.dialer.timeout = 0.3
     adding = asyncio.create_task(postgres.value(ADD, 1))
     await asyncio.sleep(0)
-    time.sleep(0.5)  # noqa: ASYNC251
+    time.sleep(0.5)
     while other.execute("SELECT n FROM t WHERE id = 1").fetchone() != (2,):
         pass
     assert await adding == 2

@@ -170,6 +170,7 @@ def test_a_missing_asyncpg_names_the_extra():
         asyncio.run(App("a", broker=sys.argv[1]).send("task"))
     """
     command = [sys.executable, "-c", program, f"postgresql://u@127.0.0.1:{free_port()}/d"]
-    assert "pip install '.[postgres]'" in subprocess.run(
-        command, capture_output=True, text=True, check=False
-    ).stderr
+    assert (
+        "pip install '.[postgres]'"
+        in subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    )
