@@ -13,7 +13,7 @@ from aqworker.client import entries, following
 from aqworker.client.claims import Claims, before_publishing
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import Prepared, PreparedJob
-from aqworker.client.refusals import publish_each
+from aqworker.client.refusals import is_outage, publish_each
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.store import Store
@@ -24,7 +24,6 @@ from aqworker.errors import (
     ImproperlyConfigured,
     JobExists,
     PermanentRefusal,
-    ServerRefused,
     TooLargeForServer,
 )
 from aqworker.runtime.batching import MAX_ITEMS, Batcher
@@ -101,7 +100,7 @@ class Committer:
 
     async def _publish(self, jobs: list[PreparedJob]) -> Sequence[AqworkerError | None]:
         errors = await self._record_and_publish(jobs)
-        if (first := errors[0]) and _is_outage(first) and errors.count(first) == len(errors):
+        if (first := errors[0]) and is_outage(first) and errors.count(first) == len(errors):
             raise first  # the batcher then fails the waiting callers too, without another timeout
         self._on_sent([job for job, error in zip(jobs, errors, strict=True) if error is None])
         return errors
@@ -174,13 +173,6 @@ def nothing_enqueued() -> Iterator[None]:
     except (BrokerUnavailable, ImproperlyConfigured) as error:
         kind = EnqueueFailed if isinstance(error, BrokerUnavailable) else type(error)
         raise kind(f"{str(error).rstrip('.')}. Nothing was enqueued") from None
-
-
-def _is_outage(error: AqworkerError) -> bool:
-    """A plain refusal comes at once, and may be about one queue only."""
-    if isinstance(error, ServerRefused):
-        return error.outcome_unknown
-    return isinstance(error, BrokerUnavailable)
 
 
 def failure_of(

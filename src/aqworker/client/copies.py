@@ -16,7 +16,7 @@ from aqworker.runtime.timing import together
 _numbers = random.SystemRandom()
 
 
-def new_number() -> int:
+def new_copy_number() -> int:
     return _numbers.randrange(1, 2**40)
 
 

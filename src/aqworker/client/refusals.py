@@ -4,7 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from aqworker.drivers.broker import Broker, Outgoing
-from aqworker.errors import AqworkerError, PermanentRefusal, TooLargeForServer
+from aqworker.errors import (
+    AqworkerError,
+    BrokerUnavailable,
+    PermanentRefusal,
+    ServerRefused,
+    TooLargeForServer,
+)
 from aqworker.formats import records
 from aqworker.formats.records import Failure
 
@@ -14,6 +20,13 @@ T = TypeVar("T")
 def failure_of(refusal: PermanentRefusal, what: str) -> Failure:
     kind = "PayloadTooLarge" if isinstance(refusal, TooLargeForServer) else "ImproperlyConfigured"
     return Failure(kind, records.clip(f"{what} was refused: {refusal}"))
+
+
+def is_outage(error: AqworkerError) -> bool:
+    """A plain refusal comes at once, and may be about one queue only."""
+    if isinstance(error, ServerRefused):
+        return error.outcome_unknown
+    return isinstance(error, BrokerUnavailable)
 
 
 async def sift(

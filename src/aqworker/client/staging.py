@@ -6,6 +6,7 @@ found to be taken is left out. The others are claimed by the relay, after the co
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Sequence
 
@@ -13,15 +14,18 @@ from aqworker.client.claims import POLL, Claims, id_taken
 from aqworker.client.commit import failure_of, give_way, nothing_enqueued
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import Prepared, PreparedJob
+from aqworker.client.refusals import sift
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.outbox import Insert, Name, Outbox, Staged
-from aqworker.drivers.store import Space
+from aqworker.drivers.outbox import Insert, Name, Outbox, OutboxRow, Staged
+from aqworker.drivers.store import Space, Store
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import BrokerUnavailable, JobExists
 from aqworker.formats.message import Message
 from aqworker.formats.records import Record, decode_record
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.runtime.timing import together
+
+logger = logging.getLogger("aqworker")
 
 _RIVAL_PATIENCE = 2.0
 """How long a send waits to learn whether an open transaction with the same id or key commits."""
@@ -98,6 +102,14 @@ class Stager:
         if job.message.token and await self._claims.is_id_taken(job.pending):
             return Name(Space.JOB, job.message.id), Holder(job.message.id, "")
         return None
+
+
+async def move_entries(outbox: Outbox, rows: Sequence[OutboxRow], store: Store) -> None:
+    """Return once the store has what these rows' workflows need, or has refused it for good."""
+    while entries := await outbox.entries_of(rows):
+        for entry, refusal in await sift(entries, store.write):
+            logger.error("the fan-in %s will fail, as the store refused it: %s", entry.id, refusal)
+        await outbox.remove_entries(entries)
 
 
 def _names(job: Message | Record) -> list[Name]:

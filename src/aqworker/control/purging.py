@@ -9,6 +9,7 @@ from aqworker.client import Client, copies, entries
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.client.following import KnownJob, records_of
 from aqworker.client.prepare import pending_record
+from aqworker.client.staging import move_entries
 from aqworker.client.status_writer import StatusUpdate, StatusWriter
 from aqworker.config.settings import Settings
 from aqworker.control import revoking
@@ -67,10 +68,10 @@ class Purge:
     async def _empty_outbox(self, outbox: Outbox, queue: str) -> None:
         async with contextlib.aclosing(outbox.pages(queue)) as pages:
             async for rows in pages:
-                await outbox.move_entries(rows, self._store)
+                await move_entries(outbox, rows, self._store)
                 messages = [each for row in rows if (each := decode_or_none(row.outgoing.body))]
                 for message in messages:  # so that a copy which a relay publishes now is surplus
-                    message.copy = copies.new_number()
+                    message.copy = copies.new_copy_number()
                 if self._store.keeps_records:
                     records = [pending_record(message) for message in messages if message.tracked]
                     await entries.make_room(self._store, [entries.of_record(r, 0) for r in records])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from aqworker.drivers.broker import Outgoing
-from aqworker.drivers.store import Entry, Space, Store
+from aqworker.drivers.store import Entry, Space
 from aqworker.drivers.transaction import Transaction
 
 
@@ -96,8 +96,11 @@ class Outbox(ABC):
         """Yield the rows that a queue has now, whether or not they have been taken."""
 
     @abstractmethod
-    async def move_entries(self, rows: Sequence[OutboxRow], store: Store) -> None:
-        """Return once the store has the entries that were inserted with these rows."""
+    async def entries_of(self, rows: Sequence[OutboxRow]) -> list[Entry]:
+        """Return a page of the entries that were inserted with these rows."""
+
+    @abstractmethod
+    async def remove_entries(self, entries: Sequence[Entry]) -> None: ...
 
     @abstractmethod
     async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:

@@ -180,3 +180,19 @@ async def test_queues_and_metrics_show_the_depth_and_the_age(
                 text = await until(scraped)
                 assert 'aqworker_outbox_age_seconds{queue="mail"} 36' in text
                 assert 'aqworker_outbox_depth{queue="default"} 0.0' in text
+
+
+@pytest.mark.on("redis")
+async def test_a_fan_in_that_the_store_refuses_fails_and_stops_no_worker(make_app, own_redis, db):
+    app = make_app(broker_url=own_redis("--proto-max-bulk-len", "1mb").url)
+
+    @app.task
+    async def join(parts: list[str], glue: str) -> str:
+        return glue.join(parts)
+
+    members = group(app.task(_shout).call("a")).options(transaction=db)
+    large, small = [await members.then(join, glue).enqueue() for glue in ("x" * 2**21, "")]
+    async with app.worker():
+        assert await small.result(20) == "A"
+        with pytest.raises(TaskFailed, match="WorkflowError"):
+            await large.result(20)

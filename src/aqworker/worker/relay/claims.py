@@ -12,6 +12,7 @@ from aqworker.client import entries, following
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import PreparedJob
 from aqworker.drivers.store import Store
+from aqworker.errors import ResultUnavailable
 from aqworker.formats.records import Failure, JobState, record_of
 
 
@@ -24,6 +25,13 @@ class Next(Enum):
 
 
 async def claim(job: PreparedJob, store: Store, result_expires: float) -> Next:
+    try:
+        return await _claim(job, store, result_expires)
+    except ResultUnavailable:  # a newer release wrote the record under its id, and may relay it
+        return Next.WAIT
+
+
+async def _claim(job: PreparedJob, store: Store, result_expires: float) -> Next:
     message, key, pending = job.message, job.unique_key, job.pending
     assert pending is not None
     own = Holder(message.id, message.token)

@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from aqworker.client import copies
+from aqworker.client.copies import new_copy_number
 from aqworker.client.prepare import PreparedJob, prepare_job
-from aqworker.client.refusals import publish_each
+from aqworker.client.refusals import is_outage, publish_each
+from aqworker.client.staging import move_entries
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.outbox import Backlog, Outbox, OutboxRow
-from aqworker.errors import AqworkerError, BrokerUnavailable, TooLargeForServer, raise_first
+from aqworker.errors import AqworkerError, BrokerUnavailable, TooLargeForServer
 from aqworker.formats.message import decode_or_none, encode
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import together, wait_for_event
@@ -30,9 +32,16 @@ _TURN = 2.5
 """How long rows are kept from other relays, which is how long a relay's death delays them."""
 _TURN_WITHOUT_STORE = 60.0
 """Nothing would recognise a second copy, so a relay that is merely slow is given far longer."""
-_WAIT = 0.5
-_REFUSED_WAIT = 30.0
+_CLAIM_WAIT = 0.5
+_REFUSAL_WAIT = 5.0
+_REMINDER_INTERVAL = 30.0
 _COUNT_INTERVAL = 2.0
+
+
+class _Copy(NamedTuple):
+    row: OutboxRow
+    job: PreparedJob | None
+    """None if the message cannot be read. It is published as it is, and becomes a dead letter."""
 
 
 @dataclass
@@ -48,6 +57,7 @@ class Relay:
         self._turn = _TURN if self.backend.store.keeps_records else _TURN_WITHOUT_STORE
         # Its own, because a worker can run tasks while the outbox's database is down.
         self._outages = Outages(lambda _: True, self._connect)
+        self._reported_at = -math.inf
         self._stopping = asyncio.Event()
         self._idle = asyncio.Event()
 
@@ -87,56 +97,54 @@ class Relay:
 
     async def _relay(self, rows: Sequence[OutboxRow]) -> None:
         store, began = self.backend.store, time.monotonic()
-        jobs = {row.receipt: job for row in rows if (job := self._prepare(row))}
-        await self.outbox.move_entries(rows, store)
-        claiming = {receipt: job for receipt, job in jobs.items() if job.claims}
-        claims = [claim(job, store, self.settings.result_expires) for job in claiming.values()]
-        nexts = dict(zip(claiming, await together(claims), strict=True))
+        await move_entries(self.outbox, rows, store)
+        copies = list(map(self._copy, rows))
+        nexts = await self._claim_all(copies)
+        ready = nexts[Next.PUBLISH]
+        await store.write_in_batches([job.pending for _, job in ready if job and job.pending])
+        await self.outbox.postpone([row for row, _ in nexts[Next.WAIT]], _CLAIM_WAIT)
+        await self.outbox.remove([row for row, _ in nexts[Next.DROP]])
+        is_late = time.monotonic() - began > self._turn  # so another relay may have the rows
+        if ready and (store.keeps_records or not is_late):
+            await self._publish(ready)
 
-        groups: dict[Next, list[OutboxRow]] = {each: [] for each in Next}
-        for row in rows:
-            job = jobs.get(row.receipt)
-            copy = replace(row, outgoing=job.outgoing) if job else row
-            groups[nexts.get(row.receipt, Next.PUBLISH)].append(copy)
-        ready = groups[Next.PUBLISH]
-        pending = [job.pending for row in ready if (job := jobs.get(row.receipt)) and job.pending]
-        await store.write_in_batches(pending)
-        if not store.keeps_records and time.monotonic() - began > self._turn / 2:
-            return  # the event loop was blocked, and another relay may have the rows by now
-        await self.outbox.postpone(groups[Next.WAIT], _WAIT)
-        await self._publish(ready, groups[Next.DROP])
-
-    def _prepare(self, row: OutboxRow) -> PreparedJob | None:
-        """What cannot be read is published as it is, for a worker to make a dead letter of."""
+    def _copy(self, row: OutboxRow) -> _Copy:
         if (message := decode_or_none(row.outgoing.body)) is None:
-            return None
-        message.copy = copies.new_number()
+            return _Copy(row, None)
+        message.copy = new_copy_number()
         outgoing = replace(row.outgoing, body=encode(message))
         keeps_records = self.backend.store.keeps_records
-        return prepare_job(message, outgoing, self.settings.result_expires, keeps_records)
+        job = prepare_job(message, outgoing, self.settings.result_expires, keeps_records)
+        return _Copy(replace(row, outgoing=outgoing), job)
 
-    async def _publish(self, rows: list[OutboxRow], dropped: list[OutboxRow]) -> None:
-        batch = [row.outgoing for row in rows]
-        errors = await publish_each(self.backend.broker, batch) if batch else []
-        outcomes = list(zip(rows, errors, strict=True))
-        await self.outbox.remove([*dropped, *(row for row, error in outcomes if error is None)])
-        failed: dict[AqworkerError, list[OutboxRow]] = {}
-        for row, error in outcomes:
-            if isinstance(error, TooLargeForServer) and await self._buried(row, error):
-                await self.outbox.remove([row])
-            elif error is not None:
-                failed.setdefault(error, []).append(row)
-        await self._try_later(failed)
+    async def _claim_all(self, copies: Sequence[_Copy]) -> dict[Next, list[_Copy]]:
+        store, result_expires = self.backend.store, self.settings.result_expires
+        claiming = {row.receipt: job for row, job in copies if job and job.claims}
+        claims = [claim(job, store, result_expires) for job in claiming.values()]
+        claimed = dict(zip(claiming, await together(claims), strict=True))
+        nexts: dict[Next, list[_Copy]] = {each: [] for each in Next}
+        for copy in copies:
+            nexts[claimed.get(copy.row.receipt, Next.PUBLISH)].append(copy)
+        return nexts
 
-    async def _buried(self, row: OutboxRow, refusal: TooLargeForServer) -> bool:
-        is_readable = decode_or_none(row.outgoing.body) is not None
-        return is_readable and await self.bury(row.outgoing, refusal)
-
-    async def _try_later(self, failed: dict[AqworkerError, list[OutboxRow]]) -> None:
+    async def _publish(self, copies: Sequence[_Copy]) -> None:
         """A queue that refuses its tasks holds up no other. An outage is raised."""
-        outages = [error for error in failed if isinstance(error, BrokerUnavailable)]
-        await self.outbox.postpone([row for error in outages for row in failed.pop(error)], _TURN)
-        await self.outbox.postpone([row for rows in failed.values() for row in rows], _REFUSED_WAIT)
-        for why in set(map(str, failed)):
-            logger.error("tasks stay in the outbox until this is put right: %s", why)
-        raise_first(outages)
+        errors = await publish_each(self.backend.broker, [row.outgoing for row, _ in copies])
+        done, kept, causes = [], [], []
+        for (row, job), error in zip(copies, errors, strict=True):
+            if error is None or (job and await self._bury_if_too_large(row, error)):
+                done.append(row)
+            else:
+                kept.append(row)
+                causes.append(error)
+        await self.outbox.remove(done)
+        outage = next(filter(is_outage, causes), None)
+        await self.outbox.postpone(kept, _TURN if outage else _REFUSAL_WAIT)
+        if outage:
+            raise outage
+        if causes and time.monotonic() - self._reported_at > _REMINDER_INTERVAL:
+            self._reported_at = time.monotonic()
+            logger.error("tasks stay in the outbox until this is put right: %s", causes[0])
+
+    async def _bury_if_too_large(self, row: OutboxRow, error: AqworkerError) -> bool:
+        return isinstance(error, TooLargeForServer) and await self.bury(row.outgoing, error)

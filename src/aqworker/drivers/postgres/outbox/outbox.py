@@ -14,7 +14,7 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.floor import Floor
 from aqworker.drivers.postgres.outbox import requests
 from aqworker.drivers.postgres.outbox.probe import Probe
-from aqworker.drivers.store import Entry, Space, Store
+from aqworker.drivers.store import Entry, Space
 from aqworker.drivers.transaction import Transaction
 from aqworker.runtime.batching import Batcher
 
@@ -69,13 +69,15 @@ class PostgresOutbox(Outbox):
             after = found[-1]["id"]
             yield list(map(_row, found))
 
-    async def move_entries(self, rows: Sequence[OutboxRow], store: Store) -> None:
-        sends = list({row.send for row in rows if row.send})
+    async def entries_of(self, rows: Sequence[OutboxRow]) -> list[Entry]:
+        if not (sends := list({row.send for row in rows if row.send})):
+            return []
         query = "SELECT * FROM aqworker.outbox_entries_of($1, $2, $3)"
-        while sends and (found := await self._postgres.fetch(query, sends, PAGE, PAGE_BYTES)):
-            await store.write(list(map(_entry, found)))
-            keys = [each["key"] for each in found]
-            await self._postgres.fetch("SELECT aqworker.outbox_forget($1)", keys)
+        return list(map(_entry, await self._postgres.fetch(query, sends, PAGE, PAGE_BYTES)))
+
+    async def remove_entries(self, entries: Sequence[Entry]) -> None:
+        keys = list(map(requests.key_of, entries))
+        await self._postgres.fetch("SELECT aqworker.outbox_remove_entries($1)", keys)
 
     async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
         await self._settle(rows, seconds)

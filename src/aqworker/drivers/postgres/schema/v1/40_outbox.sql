@@ -175,7 +175,7 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION aqworker.outbox_forget(keys bytea[]) RETURNS void
+CREATE FUNCTION aqworker.outbox_remove_entries(keys bytea[]) RETURNS void
 LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
     DELETE FROM aqworker.outbox_entries WHERE key = ANY (keys)
 $$;
