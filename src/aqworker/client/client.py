@@ -20,7 +20,6 @@ from aqworker.client.routing import Router
 from aqworker.client.sessions import Session, Sessions
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import SETTINGS_OF_ONE_DRIVER
-from aqworker.drivers.transaction import Transaction
 from aqworker.errors import no_store
 from aqworker.middleware import Enqueueing, Stack
 
@@ -39,8 +38,6 @@ class Client:
         self.router = Router(settings)
         self.endless_wait: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
         """Goes around a wait for a result that has no timeout. A test harness may end the wait."""
-        self.send_within: Callable[[Plan, Transaction], Awaitable[None]] = self._stage
-        """Adds a plan to a transaction. A test harness has its own way to do that."""
         self._block: ContextVar[Block | None] = ContextVar("aqworker_deferred", default=None)
         self._sessions: dict[asyncio.AbstractEventLoop, Sessions] = {}
         self._portal = Portal()
@@ -69,15 +66,13 @@ class Client:
             if plan.transaction is not None:
                 for draft in plan.starts:
                     draft.is_staged = True
-                return await self.send_within(plan, plan.transaction)
+                async with plan.transaction.turn() as transaction:
+                    return await producer.send_within(plan, transaction)
             if block is not None:
                 producer.prepare(plan)  # now, while an error can still fail the block
             if block is None or not block.hold(plan):
                 await producer.send(plan)
         return None
-
-    def _stage(self, plan: Plan, transaction: Transaction) -> Awaitable[None]:
-        return self.session().producer.send_within(plan, transaction)
 
     @contextlib.contextmanager
     def _through_middleware(self, plan: Plan) -> Iterator[None]:

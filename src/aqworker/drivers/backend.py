@@ -8,6 +8,7 @@ from typing import ClassVar
 from aqworker.config.settings import Settings
 from aqworker.config.urls import Url
 from aqworker.drivers.driver import load_driver
+from aqworker.drivers.outbox import Outbox
 from aqworker.errors import ImproperlyConfigured
 
 logger = logging.getLogger("aqworker")
@@ -24,6 +25,8 @@ class Backend:
 
     forbidden: ClassVar[str | None] = None
     """Why no backend may be made in this process just now, if there is a reason."""
+    stand_in_outboxes: ClassVar[dict[Url, Outbox]] = {}
+    """The outbox of each open test harness, by the URL of its private broker."""
 
     def __init__(
         self, settings: Settings, broadcast_backlog: int | None = None, *, acks: bool = False
@@ -50,8 +53,9 @@ class Backend:
         self._cleanup.push_async_callback(self.broker.close)
         self.store = self._drivers[store_url].store(durable=acks or not self.shares_connection)
         self._cleanup.push_async_callback(self.store.close)
-        url = settings.outbox
-        self.outbox = self._drivers[url].outbox(direct=not self.needs_relay) if url else None
+        self.outbox = self.stand_in_outboxes.get(broker_url)
+        if url := settings.outbox:
+            self.outbox = self._drivers[url].outbox(direct=not self.needs_relay)
 
     async def connect(self) -> None:
         await self.broker.connect()

@@ -1,6 +1,7 @@
 """The application's own database transaction, as a driver sees it."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
 
 
 class Transaction(ABC):
@@ -10,12 +11,13 @@ class Transaction(ABC):
         self.source = source
         """The session or connection. Two transactions are the same if their sources are."""
 
-    def pinned(self) -> "Transaction":
-        """Return this for one send, which then raises rather than outlive the open transaction.
+    @abstractmethod
+    def turn(self) -> AbstractAsyncContextManager["Transaction"]:
+        """Hold the connection for the statements of one send, and give what to run them on.
 
-        Call it before the send first waits. While it waits, another asyncio task may roll back.
+        Enter it before the send first waits. If another asyncio task then ends the transaction,
+        `select` raises EnqueueFailed, and does not run outside it.
         """
-        return self
 
     @abstractmethod
     async def select(self, expression: str, argument: str) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from aqworker.config import units
 from aqworker.config.urls import Url
+from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.sqlite.connection.file import SqliteFile
 from aqworker.errors import InvalidArgument
 from aqworker.formats import message
@@ -65,11 +66,19 @@ class EnqueuedReader:
             for statement in _SET_UP:
                 db.execute(statement)
 
-    def jobs(self) -> list[Enqueued]:
+    def position(self) -> int:
+        """Return the number of the last message in the log."""
         with self._file.reading() as db:
-            rows = db.execute("SELECT queue, body FROM log ORDER BY rowid").fetchall()
-        sent = [(queue, message.decode(body)) for queue, body in rows]
-        return [self._describe(queue, each) for queue, each in sent if not each.turn]
+            return int(db.execute("SELECT coalesce(max(rowid), 0) FROM log").fetchone()[0])
+
+    def jobs(self, committed: Sequence[tuple[int, Outgoing]]) -> list[Enqueued]:
+        """List a transaction's jobs at the position of their send, and not again once relayed."""
+        with self._file.reading() as db:
+            rows = db.execute("SELECT rowid, queue, body FROM log").fetchall()
+        rows += [(position, each.lane.queue, each.body) for position, each in committed]
+        rows.sort(key=lambda row: row[0])
+        sent = [(queue, message.decode(body)) for _, queue, body in rows]
+        return [self._describe(queue, each) for queue, each in sent if not (each.turn or each.copy)]
 
     def remaining(self) -> Remaining:
         query = """

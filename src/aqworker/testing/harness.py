@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aqworker.app import App
+from aqworker.client.portal import waiting_caller
 from aqworker.config import names, units
 from aqworker.config.plugins import require_extra
+from aqworker.drivers.backend import Backend
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, TaskFailed, WouldDeadlock, read
 from aqworker.formats.records import DeathReason
 from aqworker.resources import Resource
@@ -20,6 +23,7 @@ from aqworker.runtime.timing import stop
 from aqworker.tasks import Task
 from aqworker.testing.enqueued import Enqueued, EnqueuedReader
 from aqworker.testing.ticks import UpcomingTicks
+from aqworker.testing.transactions.outbox import HarnessOutbox
 
 if TYPE_CHECKING:
     from time_machine import Traveller
@@ -85,6 +89,10 @@ class Harness:
             self._client = stack.enter_context(self.app.redirected(f"sqlite:///{folder}/queue.db"))
             self._open_reader = EnqueuedReader(self.app.conf.broker, self.app._find_task)
             stack.callback(self._open_reader.close)
+            undo = stack.enter_context(contextlib.ExitStack())
+            self._outbox = HarnessOutbox(self._reader.position, undo)
+            Backend.stand_in_outboxes[self.app.conf.broker] = self._outbox
+            stack.callback(Backend.stand_in_outboxes.pop, self.app.conf.broker)
             stack.callback(setattr, self._client, "endless_wait", self._client.endless_wait)
             self._client.endless_wait = self._while_jobs_run
             self._cleanup = stack.pop_all()
@@ -104,13 +112,17 @@ class Harness:
             self.__exit__()
 
     def enqueued(self, task: Task[..., Any] | str | None = None) -> list[Enqueued]:
-        """Return every job that has been enqueued, or those of one task, oldest first."""
+        """Return every job that has been enqueued, or those of one task, oldest first.
+
+        A job with `options(transaction=...)` counts once its transaction has committed.
+        """
         name = task.name if isinstance(task, Task) else task
         if not isinstance(name, str | None):
             raise InvalidArgument(f"give a task or its name, not {type(task).__name__}")
         known = self.app._find_task(name) if name else None
         wanted = (known.name, *known.spec.aliases) if known else (name,)
-        jobs = [job for job in self._reader.jobs() if name is None or job.task in wanted]
+        everything = self._reader.jobs(self._outbox.committed())
+        jobs = [job for job in everything if name is None or job.task in wanted]
         if name and not jobs and not known:  # a typo must not read as "no jobs"
             hint = (
                 names.suggestion(name, self.app.tasks) or " For another app's, filter enqueued()."
@@ -163,7 +175,7 @@ class Harness:
 
     def drain_sync(self, *, check: bool = True) -> None:
         """Like `drain`, for a test that cannot await."""
-        self._client.run_sync(lambda: self.drain(check=check))
+        self._run_sync(lambda: self.drain(check=check))
 
     def advance_sync(
         self,
@@ -173,7 +185,7 @@ class Harness:
         check: bool = True,
     ) -> None:
         """Like `advance`, for a test that cannot await."""
-        self._client.run_sync(lambda: self.advance(by, schedules=schedules, check=check))
+        self._run_sync(lambda: self.advance(by, schedules=schedules, check=check))
 
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator["Worker"]:
@@ -182,6 +194,18 @@ class Harness:
             async with self._in_time("starting the worker"):
                 worker = await self._ensure_worker(stack)
             yield worker
+
+    def _run_sync(self, function: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            waiting_caller.set(None)  # a task's own enqueues have nothing to do with this thread
+            await function()
+
+        with contextlib.ExitStack() as stack:
+            if "django.test" in sys.modules:
+                from aqworker.testing.transactions.django import lending_connections
+
+                stack.enter_context(lending_connections())
+            self._client.run_sync(run)
 
     @contextlib.asynccontextmanager
     async def _working(
@@ -270,9 +294,16 @@ class Harness:
     async def _until_idle(self, worker: "Worker") -> None:
         assert worker.parts is not None
         held_runs, broker = worker.parts.held_runs, worker.parts.queue_consumers.broker
+        relay, has_run_more = worker.parts.relay, True
+        assert relay is not None
         for looks in itertools.count():
             remaining = self._reader.remaining()
-            if not (remaining.busy or held_runs.running() or self._reader.end_grace()):
+            if remaining.busy or held_runs.running() or self._reader.end_grace():
+                has_run_more = True
+            elif self._outbox.has_work(retry=has_run_more):  # a row may wait for a job to end
+                has_run_more = False
+                await relay.relay_page()
+            else:
                 break
             if worker.stopping:
                 return await worker.wait()

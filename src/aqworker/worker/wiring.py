@@ -124,7 +124,7 @@ class Parts:
             broker, settings, held_runs, self._triage.admit, tasks.check_queue, outages, supervisor
         )
         outbox = backend.outbox
-        self._relay = Relay(outbox, backend, settings, unsent.bury) if outbox else None
+        self.relay = Relay(outbox, backend, settings, unsent.bury) if outbox else None
         self._serves_metrics = settings.worker_http_port is not None
         self.capacity = capacity = Capacity(settings, tasks, pool, held_runs.slots, consumers)
         self.loader = Loader(
@@ -197,7 +197,7 @@ class Parts:
             self.presence.run(),
         )
         cleanup.push_async_callback(stop, *map(self._supervisor.spawn, services))
-        if relay := self._relay:
+        if relay := self.relay:
             relaying = (relay.run(), relay.count()) if self._serves_metrics else (relay.run(),)
             cleanup.push_async_callback(stop, *map(self._supervisor.spawn, relaying))
             cleanup.push_async_callback(relay.finish)
@@ -214,7 +214,7 @@ class Parts:
         return self._lease_health.problem or self._limiter.problem
 
     def _outbox_backlog(self) -> dict[str, Backlog] | None:
-        if self._relay is None or (backlog := self._relay.backlog) is None:
+        if self.relay is None or (backlog := self.relay.backlog) is None:
             return None
         return dict.fromkeys(list(self.queue_consumers.queues), Backlog(0, 0)) | backlog
 

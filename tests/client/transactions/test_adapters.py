@@ -49,11 +49,16 @@ def url(postgres_server):
     return postgres_server.url
 
 
+async def send(adapted, *query):
+    async with adapted.turn() as held:
+        return await held.select(*query)
+
+
 @pytest.fixture
 def select():
     """Run a statement as a `_sync` method does."""
     with contextlib.closing(Portal()) as portal:
-        yield lambda adapted, *query: portal.call(lambda: adapted.select(*query))
+        yield lambda adapted, *query: portal.call(lambda: send(adapted, *query))
 
 
 async def select_on(connected, select, *query):
@@ -81,7 +86,7 @@ async def test_another_kind_of_database_is_refused_by_name(tmp_path, select, lib
 @pytest.mark.parametrize("library", ASYNC)
 async def test_an_async_connection_takes_turns_and_refuses_a_sync_method(url, select, library):
     async with ON_POSTGRES[library](url) as connected, connected.block():
-        sends = [adapt(connected.handle).pinned().select(ECHO, letter) for letter in "abc"]
+        sends = [send(adapt(connected.handle), ECHO, letter) for letter in "abc"]
         assert await asyncio.gather(*sends) == ["a", "b", "c"]
         with pytest.raises(InvalidArgument, match="Await the method without _sync"):
             select(adapt(connected.handle), ECHO, "")
@@ -90,11 +95,12 @@ async def test_an_async_connection_takes_turns_and_refuses_a_sync_method(url, se
 @pytest.mark.parametrize("library", ASYNC)
 async def test_a_send_does_not_outlive_its_transaction(url, library):
     async with ON_POSTGRES[library](url) as connected:
-        async with connected.rolled_back():
-            late = adapt(connected.handle).pinned()
-        with pytest.raises(EnqueueFailed, match="the transaction ended"):
-            await late.select(ECHO, "")
-        assert await adapt(connected.handle).pinned().select(ECHO, "next") == "next"
+        async with contextlib.AsyncExitStack() as turn:
+            async with connected.rolled_back():
+                late = await turn.enter_async_context(adapt(connected.handle).turn())
+            with pytest.raises(EnqueueFailed, match="the transaction ended"):
+                await late.select(ECHO, "")
+        assert await send(adapt(connected.handle), ECHO, "next") == "next"
 
 
 @pytest.mark.parametrize(
@@ -191,8 +197,7 @@ async def test_what_is_no_open_connection_is_refused_with_what_to_pass(url):
     async with asyncpg.create_pool(url, min_size=1) as pool, pool.acquire() as pooled:
         refuses(r"pool\.acquire", pool, pooled.transaction())
     with psycopg.connect(url) as three, contextlib.closing(psycopg2.connect(url)) as two:
-        with three.cursor() as cursor, three.transaction() as block:
-            refuses(r"\.connection`", cursor, block, two.cursor())
+        refuses(r"\.connection`", three.cursor(), psycopg.Transaction(three), two.cursor())
     with engine.connect() as core:
         refuses(r"Session\(engine\)", engine, async_engine, sessionmaker(engine), core.begin())
     refuses("is not open", pooled, three, two, core, async_engine.connect())

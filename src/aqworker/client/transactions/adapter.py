@@ -13,12 +13,20 @@ from aqworker.errors import EnqueueFailed, InvalidArgument
 
 T = TypeVar("T")
 
-# By the id of a connection, which a lock's users keep alive. Not all allow weak references.
-_locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+# By loop and by the id of a connection, which a lock's users keep alive.
+_locks: weakref.WeakValueDictionary[tuple[object, int], asyncio.Lock] = (
+    weakref.WeakValueDictionary()
+)
 
 
 class SyncAdapter(Transaction):
     """A blocking connection, which only the thread or greenlet that enqueues may touch."""
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[Self]:
+        # Waiting callers send one at a time, and may share a source that is per thread.
+        async with contextlib.nullcontext() if waiting_caller.get() else _lock_of(self.source):
+            yield self
 
     async def select(self, expression: str, argument: str) -> str:
         return await self.run(lambda: self._select(expression, argument))
@@ -39,26 +47,21 @@ class AsyncAdapter(Transaction):
         super().__init__(source)
         self._is_open: Callable[[], bool] | None = None
 
-    def pinned(self) -> Self:
-        pinned = type(self)(self.source)
-        pinned._is_open = self._watch_transaction()
-        return pinned
-
-    async def select(self, expression: str, argument: str) -> str:
-        async with self.turn():
-            return await self._select(expression, argument)
-
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Wait until no other enqueue uses the connection."""
+    async def turn(self) -> AsyncIterator[Self]:
         if waiting_caller.get() is not None:
             raise invalid(
                 f"is an async {type(self.source).__name__}, which a _sync method cannot use. "
                 "Await the method without _sync, as in `await task.options(...).enqueue()`"
             )
-        async with _locks.setdefault(id(self.source), asyncio.Lock()):
-            self._require_open()
-            yield
+        pinned = type(self)(self.source)
+        pinned._is_open = self._watch_transaction()
+        async with _lock_of(self.source):
+            yield pinned
+
+    async def select(self, expression: str, argument: str) -> str:
+        self._require_open()
+        return await self._select(expression, argument)
 
     def _require_open(self) -> None:
         if self._is_open is not None and not self._is_open():
@@ -73,6 +76,10 @@ class AsyncAdapter(Transaction):
 
     @abstractmethod
     async def _select(self, expression: str, argument: str) -> str: ...
+
+
+def _lock_of(source: object) -> asyncio.Lock:
+    return _locks.setdefault((asyncio.get_running_loop(), id(source)), asyncio.Lock())
 
 
 def statement(expression: str, placeholder: str) -> str:

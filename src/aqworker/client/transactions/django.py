@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def adapt(value: object) -> Transaction:
     if value is db.connection:
-        value = db.DEFAULT_DB_ALIAS
+        return DjangoAdapter(sys.intern(db.DEFAULT_DB_ALIAS))  # the settings may not be there yet
     if isinstance(value, str):
         if value not in db.connections:
             aliases = ", ".join(map(repr, db.connections))

@@ -67,9 +67,9 @@ class AsyncSqlalchemyAdapter(AsyncAdapter):
 
     async def apply(self, function: Callable[[Connection | Session], T]) -> T:
         """Call `function` with the blocking session or connection that the async one wraps."""
-        async with self.turn():
-            result: T = await self._target().run_sync(function)
-            return result
+        self._require_open()
+        result: T = await self._target().run_sync(function)
+        return result
 
     def _target(self) -> Any:
         if (registry := getattr(self.source, "registry", None)) is None:

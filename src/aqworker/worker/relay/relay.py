@@ -63,7 +63,7 @@ class Relay:
 
     async def run(self) -> NoReturn:
         while True:
-            if not await self._outages.retry_until_available(self._relay_page):
+            if not await self._outages.retry_until_available(self.relay_page):
                 await asyncio.sleep(_POLL)
 
     async def count(self) -> NoReturn:
@@ -83,7 +83,7 @@ class Relay:
         await self.outbox.connect()
         await self.backend.connect()
 
-    async def _relay_page(self) -> bool:
+    async def relay_page(self) -> bool:
         """Say whether there was anything to relay."""
         if self._stopping.is_set():
             return False

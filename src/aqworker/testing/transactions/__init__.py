@@ -1,0 +1,1 @@
+"""`options(transaction=...)` under a harness, on whatever database the test has."""

@@ -1,0 +1,161 @@
+"""An outbox in memory. The code that stages, finds and relays jobs is the same as in production."""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import operator
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from aqworker.drivers.broker import Outgoing
+from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved, Staged
+from aqworker.drivers.store import Entry, Space, Store
+from aqworker.drivers.transaction import Transaction
+from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.testing.transactions import server
+from aqworker.testing.transactions.marks import Fate, Mark
+
+
+@dataclass
+class _Send:
+    mark: Mark
+    entries: Sequence[Entry]
+    position: int
+    written: float
+    fate: Fate = Fate.OPEN
+
+
+@dataclass
+class _Row:
+    receipt: int
+    job: Staged
+    send: _Send
+    available: float = 0
+    is_postponed: bool = False
+
+    def has(self, name: Name) -> bool:
+        return name.id == (self.job.unique if name.space is Space.UNIQUE else self.job.id)
+
+    def taken(self) -> OutboxRow:
+        outgoing, send = self.job.outgoing, self.send
+        left = max(0, send.written + outgoing.delay - time.time())
+        name = str(id(send)) if send.entries else None
+        return OutboxRow(self.receipt, replace(outgoing, delay=left), name)
+
+
+class HarnessOutbox(Outbox):
+    """Writes nothing to the test's database, and only marks the place in its transaction.
+
+    Every loop and thread of the test shares it, so its collections are copied before a walk.
+    """
+
+    def __init__(self, position: Callable[[], int], undo: contextlib.ExitStack) -> None:
+        """`position` tells how many messages the broker has had. `undo` closes with the harness."""
+        self._position, self._undo = position, undo
+        self._receipts = itertools.count()
+        self._all: list[_Row] = []
+        self._waiting: dict[int, _Row] = {}
+
+    def committed(self) -> list[tuple[int, Outgoing]]:
+        """Return every job that has committed, relayed or not, with the position of its send."""
+        self._rows(Fate.COMMITTED)
+        rows = [row for row in self._all.copy() if row.send.fate is Fate.COMMITTED]
+        return [(row.send.position, row.job.outgoing) for row in rows]
+
+    def has_work(self, retry: bool) -> bool:
+        """Whether a relay has anything to do. To `retry` is to end every postponement first."""
+        rows = self._rows(Fate.COMMITTED)
+        for row in rows:
+            if retry and row.is_postponed:
+                row.available, row.is_postponed = 0, False
+        return not all(row.is_postponed for row in rows)
+
+    async def connect(self) -> None:
+        pass
+
+    async def check(self, transaction: Transaction) -> None:
+        pass
+
+    async def reserve(self, transaction: Transaction, names: Sequence[Name]) -> Reserved:
+        connection = (await self._mark(transaction)).connection
+        rows = [row for row in self._rows(Fate.OPEN) if any(map(row.has, names))]
+        own = [row for row in rows if row.send.mark.connection is connection]
+        return Reserved(len(own) == len(rows), _records(own))
+
+    async def insert(self, transaction: Transaction, insert: Insert) -> None:
+        send = _Send(await self._mark(transaction), insert.entries, self._position(), time.time())
+        rows = [_Row(next(self._receipts), job, send) for job in insert.jobs]
+        self._all += rows
+        self._waiting |= {row.receipt: row for row in rows}
+
+    async def find(self, name: Name) -> list[bytes]:
+        rows = self._rows(Fate.COMMITTED)
+        promised = [each.body for each in _entries(rows) if (each.space, each.id) == name]
+        return promised + _records([row for row in rows if row.has(name)])
+
+    async def take(self, seconds: float) -> list[OutboxRow]:
+        now = time.monotonic()
+        page = [row for row in self._rows(Fate.COMMITTED) if row.available <= now][:MAX_ITEMS]
+        for row in page:
+            row.available, row.is_postponed = now + seconds, False
+        return [row.taken() for row in page]
+
+    async def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
+        rows = self._rows(Fate.COMMITTED)
+        if page := [row.taken() for row in rows if row.job.outgoing.lane.queue == queue]:
+            yield page
+
+    async def move_entries(self, rows: Sequence[OutboxRow], store: Store) -> None:
+        own = self._own(rows)
+        await store.write_in_batches(_entries(own))
+        for row in own:
+            row.send.entries = ()
+
+    async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
+        for row in self._own(rows):
+            row.available, row.is_postponed = time.monotonic() + seconds, True
+
+    async def remove(self, rows: Sequence[OutboxRow]) -> None:
+        for row in rows:
+            self._waiting.pop(row.receipt, None)
+
+    async def backlog(self) -> dict[str, Backlog]:
+        written: dict[str, list[float]] = {}
+        for row in self._rows(Fate.COMMITTED):
+            written.setdefault(row.job.outgoing.lane.queue, []).append(row.send.written)
+        now = time.time()
+        return {queue: Backlog(len(times), now - min(times)) for queue, times in written.items()}
+
+    def _own(self, rows: Sequence[OutboxRow]) -> list[_Row]:
+        return list(filter(None, (self._waiting.get(row.receipt) for row in rows)))
+
+    def _rows(self, fate: Fate) -> list[_Row]:
+        """Learn what has become of the open transactions, and return the rows with one fate."""
+        rows, ask = list(self._waiting.values()), functools.cache(operator.call)
+        for row in rows:
+            if row.send.fate is Fate.OPEN and (known := ask(row.send.mark.fate)) is not Fate.OPEN:
+                row.send.fate = known
+            if row.send.fate is Fate.ROLLED_BACK:
+                self._waiting.pop(row.receipt, None)
+        return [row for row in rows if row.send.fate is fate]
+
+    async def _mark(self, transaction: Transaction) -> Mark:
+        library = type(transaction).__module__.rpartition(".")[2]
+        if library not in ("django", "sqlalchemy"):
+            return await server.mark(transaction, library)
+        orm = importlib.import_module(f"{__package__}.{library}")
+        mark: Mark = await orm.mark(transaction, self._undo)
+        return mark
+
+
+def _records(rows: Sequence[_Row]) -> list[bytes]:
+    return [row.job.record for row in rows if row.job.record is not None]
+
+
+def _entries(rows: Sequence[_Row]) -> list[Entry]:
+    sends = {id(row.send): row.send for row in rows}
+    return [entry for send in sends.values() for entry in send.entries]
