@@ -1,0 +1,199 @@
+"""The server's work for a message does not grow with the table, alive or dead.
+
+Work is counted in buffers, by pg_stat_statements, on the connections that the broker really uses.
+"""
+
+import asyncio
+
+import asyncpg
+import pytest
+
+from aqworker.drivers.broker import ACK, RELEASE, Lane
+from aqworker.drivers.postgres import floor
+from aqworker.drivers.postgres.broker import broker as broker_module
+from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
+from tests.support.postgres import PostgresServer
+from tests.support.servers import MissingProgram
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.on("postgres")
+
+MANY = 30_000
+FEW_BUFFERS = 60
+"""Enough for a few index lookups. MANY messages take up about 700 buffers, and their index 200."""
+INSERT = """
+    SELECT aqworker.publish(
+        $1, array_fill('jobs'::text, $2), array_fill('inline'::text, $2),
+        array_fill($3::float8, $2), array_fill(repeat('x', 100)::bytea, $2)
+    )
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    settings = {"shared_preload_libraries": "pg_stat_statements", "autovacuum": "off"}
+    try:
+        server = PostgresServer(tmp_path_factory.mktemp("postgres"), **settings)
+    except MissingProgram as missing:
+        pytest.skip(str(missing))
+    with server:
+        server.call("CREATE EXTENSION pg_stat_statements")
+        yield server
+
+
+@pytest.fixture
+def conf(server, kind):
+    return {"namespace": "counted", "broker_url": server.url_of(server.new_database())}
+
+
+@pytest.fixture
+async def db(conf, broker):
+    await broker.connect()
+    connection = await asyncpg.connect(conf["broker_url"])
+    yield connection
+    await connection.close()
+
+
+@pytest.fixture
+async def old_snapshot(conf, db):
+    connection = await asyncpg.connect(conf["broker_url"])
+    await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    yield
+    await connection.close()
+
+
+@pytest.fixture
+def rescans_every(monkeypatch):
+    """Have every scan that starts below the floor count as costly."""
+
+    def set_pause(seconds):
+        monkeypatch.setattr(floor, "_SHARE", 1e-12)
+        monkeypatch.setattr(floor, "_LONGEST_PAUSE", seconds)
+        monkeypatch.setattr(floor, "_RECENT_PAUSE", seconds)
+
+    return set_pause
+
+
+@pytest.fixture
+def buffers(server):
+    async def buffers(work, *functions):
+        """Return the buffers that each call of these functions reads, at most, during `work`."""
+        server.call("SELECT pg_stat_statements_reset()")
+        await work
+        query = """
+            SELECT max((shared_blks_hit + shared_blks_read) / calls) FROM pg_stat_statements
+            WHERE strpos(query, %s) > 0
+        """
+        return max(server.call(query, f"aqworker.{name}(")[0][0] for name in functions)
+
+    return buffers
+
+
+async def insert(db, count, delay=0):
+    await db.execute(INSERT, "counted", [count], delay)
+
+
+async def handle(consumer, count, at_a_time=1000):
+    for _ in range(count // at_a_time):
+        await consumer.settle([(each, ACK) for each in await take(consumer, at_a_time)])
+
+
+async def warm_up(broker, consumer):
+    """Have the server cache its plans, as it does after a few calls."""
+    await publish(broker, *numbered(10))
+    await handle(consumer, 10, 1)
+
+
+@pytest.mark.parametrize("flow", ["backlog", "steady"])
+async def test_dead_rows_cost_a_consumer_nothing(
+    broker, db, old_snapshot, rescans_every, buffers, flow
+):
+    rescans_every(3600)
+    async with consuming(broker) as consumer:
+        await warm_up(broker, consumer)
+        for count in [MANY] if flow == "backlog" else [1000] * (MANY // 1000):
+            await insert(db, count)
+            await handle(consumer, count)
+        await insert(db, 50)
+        work = handle(consumer, 50, 1)
+        assert await buffers(work, "claim_messages", "ack") < 2 * FEW_BUFFERS
+
+    async with consuming(broker) as newcomer:  # whose first scans start from the bottom
+        await insert(db, 1)
+        assert await buffers(handle(newcomer, 1, 1), "claim_messages") > 10 * FEW_BUFFERS
+
+
+async def test_an_idle_consumers_floor_follows_what_others_take(
+    broker, db, old_snapshot, rescans_every, buffers
+):
+    async def look(times):
+        for _ in range(times):
+            assert (await idle._claim(1, 1))[0] == []
+
+    rescans_every(3600)
+    async with consuming(broker) as busy, consuming(broker) as idle:
+        await look(3)
+        await insert(db, MANY)
+        await handle(busy, MANY)
+        await look(1)
+        assert await buffers(look(5), "claim_messages") < FEW_BUFFERS
+
+
+async def test_no_message_stays_behind_the_floor(broker, db, rescans_every):
+    rescans_every(0.1)
+    async with consuming(broker) as other, consuming(broker) as consumer:
+        await publish(broker, b"released")
+        (held,) = await take(other, 1)
+        await publish(broker, b"delayed", delay=86_400)
+        async with db.transaction():
+            await insert(db, 1)
+            await publish(broker, b"well after", delay=0.1)
+            await handle(consumer, 1, 1)
+            await warm_up(broker, consumer)
+        assert bodies(await take(consumer, 1)) == [b"x" * 100]
+        await other.settle([(held, RELEASE)])
+        assert bodies(await take(consumer, 1)) == [b"released"]
+        await publish(broker, b"due later", delay=0.1)
+        await publish(broker, b"due now")
+        assert set(bodies(await take(consumer, 2))) == {b"due now", b"due later"}
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+async def test_plans_made_for_an_empty_table_suit_a_full_one(broker, db, buffers, delayed):
+    async def use_everything():
+        await insert(db, 2)
+        first, second = await take(consumer, 1) + await take(consumer, 1)
+        await consumer.holds([first])
+        await consumer.mark_started(first)
+        await consumer.settle([(first, ACK), (second, RELEASE)])
+        await broker.delayed([LANE], 1)
+        await broker.known_queues([])
+        await broker.catch_up()
+        async with consuming(broker) as leaver:
+            leaver._unanswered_claim = 0
+            await take(leaver, 1)
+        assert not [page async for page in broker.purge(Lane("jobs", "pool"))]
+
+    broker.subscribe("news", ear := Ear())
+    await until(lambda: ear.listening)
+    await db.execute("VACUUM ANALYZE aqworker.messages, aqworker.broadcasts")
+    async with consuming(broker) as consumer:
+        for _ in range(7):
+            await use_everything()
+        await insert(db, MANY, 86_400 if delayed else 0)
+        await broker.broadcast([("other", bytes(1000))] * 1000)
+        await use_everything()
+        functions = """
+            claim_messages held_messages mark_started ack move_messages list_delayed read_broadcasts
+            known_queues abandon_claim end_leases purge last_message_id
+        """.split()  # noqa: SIM905
+        assert await buffers(use_everything(), *functions) < FEW_BUFFERS
+
+
+async def test_no_statement_counts_a_whole_backlog(broker, db, buffers, monkeypatch):
+    monkeypatch.setattr(broker_module, "COUNT_PAGE", 1000)
+    await broker.depth("jobs", ["inline"])
+    await insert(db, MANY)
+    counting = asyncio.create_task(broker.depth("jobs", ["inline"]))
+    assert await buffers(counting, "count_waiting") < 2 * FEW_BUFFERS
+    assert counting.result().ready == MANY
