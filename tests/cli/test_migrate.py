@@ -29,6 +29,6 @@ async def test_the_printed_sql_needs_no_server_and_runs_twice_through_psql(cli, 
     sql = (await cli("migrate", "--sql")).stdout
     url = postgres_server.url_of(database := postgres_server.new_database())
     psql = [postgres_server.psql, "-Xq1", "-v", "ON_ERROR_STOP=1", "-f", "-", url]
-    subprocess.run(psql, input=sql * 2, text=True, check=True)  # noqa: ASYNC221
+    subprocess.run(psql, input=sql * 2, text=True, check=True)
     found = postgres_server.call("SELECT max(version) FROM aqworker.migrations", database=database)
     assert found == [(VERSION,)]

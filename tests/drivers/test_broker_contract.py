@@ -12,6 +12,8 @@ from tests.support.census import census
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.waiting import until, until_counts
 
+pytestmark = pytest.mark.on("sqlite", "redis", "amqp", "postgres")
+
 TRACKS = ("inline", "pool")
 
 

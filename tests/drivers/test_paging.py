@@ -10,6 +10,8 @@ from tests.support.drivers import Ear, publish
 from tests.support.memory import MB, memory_under
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.on("sqlite", "redis", "amqp", "postgres")
+
 PAGE_BYTES = 4 * MB
 DEFAULT = Lane("default", "inline")
 

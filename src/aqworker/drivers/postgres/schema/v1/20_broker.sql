@@ -188,7 +188,8 @@ BEGIN
     PERFORM aqworker.lock_claims(owner);
     PERFORM aqworker.raise_serial(ns, aqworker.fence_key(owner), number, 86400);
     held := ARRAY(
-        SELECT m.id FROM aqworker.messages m WHERE m.owner = abandon_claim.owner AND m.claim = number
+        SELECT m.id FROM aqworker.messages m
+        WHERE m.owner = abandon_claim.owner AND m.claim = number
     );
     UPDATE aqworker.messages m SET owner = NULL
     WHERE m.id = ANY (held) AND m.owner IS NOT DISTINCT FROM abandon_claim.owner;
