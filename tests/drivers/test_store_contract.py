@@ -178,3 +178,21 @@ async def test_turns_under_a_rate_are_an_interval_apart(store):
     assert [turn.taken for turn in turns] == [True, False, False]
     assert [turn.delay for turn in turns] == pytest.approx([0, 100, 200], abs=20)
     assert not (await store.gates.take_turn("key", 100, True, 0.1)).taken
+
+
+async def test_an_id_or_a_queue_can_have_any_character(store):
+    name, gates, gate = "a'\0\\%: ü☃", store.gates, Gate("key", 1)
+    job, ticket = entry(b"body", id=name, token="a1"), Ticket(name, name)
+    assert await store.claim(job) is None
+    await store.list_claim(name, job)
+    await store.revoke({name: 60})
+    await store.join(name, name, b"result", JoinTerms(1, 100, 60, 60))
+    assert (await store.read(name), await store.claims(name)) == (b"body", [("a1", name)])
+    assert await store.revoked_among([name]) == {name}
+    assert await store.joined(name) == {name: b"result"}
+
+    await gates.take_lease(lambda: None)
+    await gates.park(gate, ticket, 0, b"payload")
+    assert await gates.wake(["key"], 60) == [Waiter("key", ticket, b"payload")]
+    assert await gates.acquire(gate, "holder", ticket)
+    assert await gates.count(name) == 0

@@ -120,11 +120,10 @@ async def test_large_entries_are_read_a_few_at_a_time(store, statements):
 
 
 async def test_a_value_that_the_server_refuses_fails_only_its_own_caller(store):
-    terms = JoinTerms(2, 0, 60, 60)
-    joins = (store.join("group", member, b"", terms) for member in ("a", "zero\0", "b"))
-    first, refused, last = await asyncio.gather(*joins, return_exceptions=True)
+    claims = (store.claim(entry("job", step=step)) for step in (1, 2**70, 2))
+    first, refused, last = await asyncio.gather(*claims, return_exceptions=True)
     assert isinstance(refused, PermanentRefusal)
-    assert (first.closed, last.closed) == (False, True)
+    assert (first, last) == (None, 1)
 
 
 async def test_keys_and_lifetimes_of_any_length_are_kept(store):

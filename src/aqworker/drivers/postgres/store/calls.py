@@ -1,4 +1,7 @@
-"""Calls to the store's SQL functions, which take the namespace and an array for each column."""
+"""Calls to the store's SQL functions, which take the namespace and an array for each column.
+
+Ids and the names of queues go as bytes, since they may have a zero byte and text may not.
+"""
 
 import asyncio
 from collections.abc import Sequence

@@ -27,20 +27,23 @@ class PostgresGates(Gates):
 
     async def acquire(self, gate: Gate, holder: str, ticket: Ticket | None) -> bool:
         waiter = _columns(ticket) if ticket else (None, None)
-        (granted,) = await self._calls.ask("acquire_permits", *gate, self._owner, holder, *waiter)
+        row = (*gate, self._owner, holder.encode(), *waiter)
+        (granted,) = await self._calls.ask("acquire_permits", *row)
         if granted is None:
             raise BrokerUnavailable(f"this worker has no lease on {self._postgres.url}")
         return bool(granted)
 
     async def held(self) -> list[tuple[str, str]]:
         query = "SELECT key, holder FROM aqworker.permits WHERE owner = $1"
-        return [(key, holder) for key, holder in await self._postgres.fetch(query, self._owner)]
+        rows = await self._postgres.fetch(query, self._owner)
+        return [(key, holder.decode()) for key, holder in rows]
 
     async def release(self, key: str, holder: str | Ticket) -> None:
         if isinstance(holder, Ticket):
-            await self._calls.tell("free_permits", key, "", holder.id, holder.queue.encode())
+            queue, id = _columns(holder)
+            await self._calls.tell("free_permits", key, "", id, queue)
         else:
-            await self._calls.tell("free_permits", key, self._owner, holder, None)
+            await self._calls.tell("free_permits", key, self._owner, holder.encode(), None)
 
     async def park(self, gate: Gate, ticket: Ticket, rank: float, payload: bytes) -> None:
         await self._calls.tell("park", *gate, *_columns(ticket), rank, payload, size=len(payload))
@@ -50,7 +53,10 @@ class PostgresGates(Gates):
             ((keys, reached),) = await self._calls.call("due_gates", self._due.start())
             self._due.advance(reached)
         woken = await self._calls.call_for("wake", [(key,) for key in keys or ()], lease)
-        return [Waiter(key, Ticket(queue.decode(), id), body) for key, queue, id, body in woken]
+        return [
+            Waiter(key, Ticket(queue.decode(), id.decode()), payload)
+            for key, queue, id, payload in woken
+        ]
 
     async def unpark(self, waiters: Sequence[Waiter]) -> None:
         await self._calls.call_for("unpark", [(w.key, *_columns(w.ticket)) for w in waiters])
@@ -69,5 +75,5 @@ class PostgresGates(Gates):
         await self._calls.call_for("forget_turns", [(key,) for key in keys])
 
 
-def _columns(ticket: Ticket) -> tuple[bytes, str]:
-    return ticket.queue.encode(), ticket.id
+def _columns(ticket: Ticket) -> tuple[bytes, bytes]:
+    return ticket.queue.encode(), ticket.id.encode()

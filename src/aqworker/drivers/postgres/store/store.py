@@ -62,15 +62,15 @@ class PostgresStore(Store):
         return float(seconds)
 
     async def list_claim(self, queue: str, entry: Entry) -> None:
-        await self._calls.tell("list_claims", queue.encode(), entry.name, entry.ttl)
+        await self._calls.tell("list_claims", queue.encode(), entry.name.encode(), entry.ttl)
 
     async def unlist_claim(self, queue: str, entry: Entry) -> None:
-        await self._calls.tell("list_claims", queue.encode(), entry.name, None)
+        await self._calls.tell("list_claims", queue.encode(), entry.name.encode(), None)
 
     async def claims(self, queue: str) -> list[tuple[str, str]]:
         query = "SELECT name FROM aqworker.listed_claims WHERE ns = $1 AND queue = $2"
         rows = await self._postgres.fetch(query, self._ns, queue.encode())
-        return [token_and_id(name) for (name,) in rows]
+        return [token_and_id(name.decode()) for (name,) in rows]
 
     def follow(self, id: str, listener: Listener) -> Unsubscribe:
         return self._followers.add(id, listener)
@@ -95,11 +95,12 @@ class PostgresStore(Store):
         return {key.decode() for (key,) in rows}
 
     async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> JoinCount:
-        row = (key, member, result, *terms)
+        row = (key.encode(), member.encode(), result, *terms)
         return JoinCount(*await self._calls.ask("join_results", *row, size=len(result)))
 
     async def joined(self, key: str) -> dict[str, bytes]:
-        return dict(await self._calls.call("joined", key))
+        rows = await self._calls.call("joined", key.encode())
+        return {member.decode(): result for member, result in rows}
 
     async def close(self) -> None:
         await self._followers.close()

@@ -182,20 +182,20 @@ CREATE TABLE aqworker.listed_claims (
     expires timestamptz NOT NULL,
     ns      text COLLATE "C" NOT NULL,
     queue   bytea NOT NULL,
-    name    text COLLATE "C" NOT NULL,  -- the token, a colon and the id
+    name    bytea NOT NULL,  -- the token, a colon and the id
     PRIMARY KEY (ns, queue, name)
 );
 CREATE INDEX listed_claims_expiry ON aqworker.listed_claims (expires);
 
 -- Lists claims, and unlists those whose lifetime is NULL.
-CREATE FUNCTION aqworker.list_claims(namespace text, queues bytea[], names text[], ttls float8[])
+CREATE FUNCTION aqworker.list_claims(namespace text, queues bytea[], names bytea[], ttls float8[])
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     c record;
 BEGIN
     FOR c IN
         SELECT * FROM unnest(queues, names, ttls) WITH ORDINALITY AS c (queue, name, ttl, place)
-        ORDER BY queue, name COLLATE "C", place
+        ORDER BY queue, name, place
     LOOP
         IF c.ttl IS NULL THEN
             DELETE FROM aqworker.listed_claims

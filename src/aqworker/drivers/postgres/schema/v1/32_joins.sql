@@ -5,9 +5,9 @@ CREATE TABLE aqworker.join_members (
     count   bigint NOT NULL,
     bytes   bigint NOT NULL,
     ns      text COLLATE "C" NOT NULL,
-    key     text COLLATE "C" NOT NULL,
-    member  text COLLATE "C" NOT NULL,
-    closer  text COLLATE "C",
+    key     bytea NOT NULL,
+    member  bytea NOT NULL,
+    closer  bytea,
     result  bytea NOT NULL,
     PRIMARY KEY (ns, key, member)
 );
@@ -17,7 +17,7 @@ CREATE INDEX join_members_expiry ON aqworker.join_members (expires);
 -- Adds members' results to joins. Returns for each whether it is the closer, and the totals.
 -- A member counts once, and only the one that completed the count is ever the closer.
 CREATE FUNCTION aqworker.join_results(
-    namespace text, keys text[], members text[], results bytea[],
+    namespace text, keys bytea[], members bytea[], results bytea[],
     expected bigint[], max_bytes bigint[], open_ttls float8[], closed_ttls float8[]
 ) RETURNS TABLE (closed boolean, total_count bigint, total_bytes bigint) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
@@ -26,7 +26,7 @@ DECLARE
     last aqworker.join_members;
     next aqworker.join_members;
 BEGIN
-    PERFORM aqworker.lock_keys('joins', namespace, keys);
+    PERFORM aqworker.lock_keys('joins', namespace, ARRAY(SELECT encode(unnest(keys), 'hex')));
     FOR m IN
         SELECT * FROM unnest(keys, members, results, expected, max_bytes, open_ttls, closed_ttls)
             AS m (key, member, result, expected, max_bytes, open_ttl, closed_ttl)
@@ -63,8 +63,8 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION aqworker.joined(namespace text, join_key text)
-RETURNS TABLE (name text, body bytea) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+CREATE FUNCTION aqworker.joined(namespace text, join_key bytea)
+RETURNS TABLE (name bytea, body bytea) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN QUERY
     SELECT member, result FROM aqworker.join_members WHERE ns = namespace AND key = join_key;

@@ -29,7 +29,7 @@ CREATE TABLE aqworker.permits (
     owner  text COLLATE "C" NOT NULL,
     ns     text COLLATE "C" NOT NULL,
     key    text COLLATE "C" NOT NULL,
-    holder text COLLATE "C" NOT NULL,
+    holder bytea NOT NULL,
     PRIMARY KEY (owner, ns, key, holder)
 );
 CREATE INDEX permits_reserved ON aqworker.permits (gate, lapses) WHERE lapses IS NOT NULL;
@@ -40,7 +40,7 @@ CREATE TABLE aqworker.waiters (
     place   bigint GENERATED ALWAYS AS IDENTITY,
     ns      text COLLATE "C" NOT NULL,
     queue   bytea NOT NULL,
-    ticket  text COLLATE "C" NOT NULL,
+    ticket  bytea NOT NULL,
     payload bytea NOT NULL,
     PRIMARY KEY (ns, queue, ticket)
 );
@@ -95,8 +95,9 @@ END $$;
 
 -- Deletes a permit, and returns 1 if it was there. A ticket comes with its queue and no owner, and
 -- its waiter goes too.
-CREATE FUNCTION aqworker.drop_permit(g aqworker.gates, owned_by text, held_by text, in_queue bytea)
-RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+CREATE FUNCTION aqworker.drop_permit(
+    g aqworker.gates, owned_by text, held_by bytea, in_queue bytea
+) RETURNS integer LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF in_queue IS NOT NULL THEN
         DELETE FROM aqworker.waiters WHERE ns = g.ns AND queue = in_queue AND ticket = held_by;
@@ -109,8 +110,8 @@ END $$;
 -- Takes permits. Returns for each whether it was granted, or NULL if its owner has no lease. A
 -- newcomer has no queue and no ticket. Held and reserved permits never exceed a gate's size.
 CREATE FUNCTION aqworker.acquire_permits(
-    namespace text, keys text[], sizes bigint[], owners text[], holders text[],
-    queues bytea[], tickets text[]
+    namespace text, keys text[], sizes bigint[], owners text[], holders bytea[],
+    queues bytea[], tickets bytea[]
 ) RETURNS SETOF boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     p record;
@@ -149,7 +150,7 @@ END $$;
 
 -- Frees permits, each named as for drop_permit.
 CREATE FUNCTION aqworker.free_permits(
-    namespace text, keys text[], owners text[], holders text[], queues bytea[]
+    namespace text, keys text[], owners text[], holders bytea[], queues bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     p record;
@@ -187,7 +188,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION aqworker.park(
-    namespace text, keys text[], sizes bigint[], queues bytea[], tickets text[], ranks float8[],
+    namespace text, keys text[], sizes bigint[], queues bytea[], tickets bytea[], ranks float8[],
     payloads bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -218,7 +219,8 @@ END $$;
 -- Reserves free permits for the next waiters, and returns up to 1,000 of them, or 4 MiB.
 -- A woken waiter stays parked, so it is not lost if the caller dies before publishing it.
 CREATE FUNCTION aqworker.wake(namespace text, keys text[], lifetime float8)
-RETURNS TABLE (gate_key text, its_queue bytea, its_ticket text, its_payload bytea) LANGUAGE plpgsql
+RETURNS TABLE (gate_key text, its_queue bytea, its_ticket bytea, its_payload bytea)
+LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE
     g aqworker.gates;
@@ -265,7 +267,7 @@ BEGIN
 END $$;
 
 -- Removes waiters. Their reserved permits stay.
-CREATE FUNCTION aqworker.unpark(namespace text, keys text[], queues bytea[], tickets text[])
+CREATE FUNCTION aqworker.unpark(namespace text, keys text[], queues bytea[], tickets bytea[])
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     w record;
