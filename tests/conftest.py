@@ -13,7 +13,7 @@ from hypothesis import settings as hypothesis_settings
 
 from aqworker import App, Settings
 from aqworker.drivers.backend import Backend
-from tests.support import processes
+from tests.support import leftovers, processes
 from tests.support.admin import Admin
 from tests.support.marks import ANY_BROKER, EVERY_BROKER
 from tests.support.postgres import PgBouncer, PostgresServer
@@ -51,6 +51,9 @@ def pytest_addoption(parser):
         "--postgres", action="store_true", help="run only the tests on PostgreSQL, `also` included"
     )
     parser.addoption("--pgbouncer", action="store_true", help="run those through PgBouncer")
+    parser.addoption(
+        "--postgres-store", action="store_true", help="run amqp+store with PostgreSQL as the store"
+    )
 
 
 def pytest_sessionstart(session):
@@ -96,6 +99,8 @@ def _is_wanted(item):
         )
     if config.getoption("--postgres") or config.getoption("--pgbouncer"):
         return _kind_of(item) == "postgres"
+    if config.getoption("--postgres-store"):
+        return _kind_of(item) == "amqp+store"
     group = "others" if item.get_closest_marker("other_broker") else "usual"
     return config.getoption("--brokers") in (group, "all") or item.nodeid in config.args
 
@@ -171,6 +176,19 @@ def own_postgres(tmp_path_factory):
 
 
 @pytest.fixture
+def breakable_postgres(conf, own_postgres, pytestconfig, tmp_path_factory):
+    """Point `conf` at a PostgreSQL that the test may break, behind a PgBouncer if that is asked."""
+    with contextlib.ExitStack() as stack:
+        front = server = own_postgres()
+        if pytestconfig.getoption("--pgbouncer"):
+            folder = tmp_path_factory.mktemp("pgbouncer")
+            # By default it waits for 15 s before it tries a server again.
+            front = stack.enter_context(_launch(PgBouncer, folder, server, server_login_retry=1))
+        conf["broker_url"] = front.url
+        yield server
+
+
+@pytest.fixture
 def own_redis(tmp_path_factory):
     """Start a Redis, with options, that the test may break."""
     with contextlib.ExitStack() as stack:
@@ -207,7 +225,13 @@ def conf(kind, request, tmp_path):
     if kind == "amqp+store":
         conf["store_url"] = request.getfixturevalue("redis_server").url
     client = request.getfixturevalue("raw_redis") if kind in ("redis", "amqp+store") else None
+    postgres = request.getfixturevalue("postgres_server") if kind == "postgres" else None
+    if kind == "amqp+store" and request.config.getoption("--postgres-store"):
+        postgres = request.getfixturevalue("postgres_server")
+        conf["store_url"] = postgres.url
     yield conf
+    if postgres is not None:
+        assert not leftovers.clear(postgres), "only queues may last for ever"
     if client is not None:
         queues = (b":queues", b":inline", b":pool", b":suspect", b":delayed", b"-1", b"-2")
         keys = client.keys(f"{conf['namespace']}:*")

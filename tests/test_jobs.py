@@ -139,7 +139,7 @@ async def test_thousands_of_waits_share_one_listener_and_cancelled_ones_leave_no
 
 
 @pytest.mark.slow
-@pytest.mark.on("sqlite", "amqp")
+@pytest.mark.on("sqlite", "amqp", also=["postgres"])
 async def test_thousands_of_waits_open_nothing_and_cancelled_ones_harm_no_other(app, double):
     jobs = await app.enqueue_many(map(double.call, range(5000)))
     tasks, sockets = len(asyncio.all_tasks()), psutil.Process().num_fds()

@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import SAMPLE, is_gone
 from tests.support.waiting import lines, until
 
-pytestmark = pytest.mark.on("redis")
+pytestmark = pytest.mark.on("redis", also=["postgres"])
 
 
 async def test_a_live_pid_file_refuses_a_second_start_and_a_stale_one_does_not(

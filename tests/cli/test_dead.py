@@ -37,7 +37,7 @@ async def test_dead_letters_are_listed_shown_replayed_and_discarded_as_text(cli,
     await until_stats(sample.app, ready=1, dead=0)
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_the_command_line_and_the_dashboard_take_a_letter_by_its_key(app, broker, cli):
     await bury(broker, *(letter("nightly", [number]) for number in range(3)))
     refused = await cli("dead", "discard", "nightly", status=2)

@@ -6,7 +6,7 @@ from aqworker import TaskFailed
 from tests.support import programs
 from tests.support.programs import PLACES, as_suspect, call, looks
 
-pytestmark = [pytest.mark.libraries, pytest.mark.slow, pytest.mark.on("redis")]
+pytestmark = [pytest.mark.libraries, pytest.mark.slow, pytest.mark.on("redis", also=["postgres"])]
 
 NESTS = """
 import asyncio, nest_asyncio

@@ -53,7 +53,7 @@ async def test_dump_prints_json_lines(app, double, start, tmp_path):
     assert json.loads(line)["uuid"] == "\x1b[2J\u202e"
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_camera_runs_from_the_command_line(app, double, start, tmp_path):
     (tmp_path / "cams.py").write_text(CAMERA)
     async with app.worker():

@@ -12,7 +12,7 @@ from tests.support import processes, programs
 from tests.support.programs import call
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.on("redis")]
+pytestmark = [pytest.mark.slow, pytest.mark.on("redis", also=["postgres"])]
 
 AS_SUBREAPER = (
     *(sys.executable, "-Ic"),

@@ -80,8 +80,11 @@ async def test_bad_usage_is_named(cli, words, cause):
     assert cause in line
 
 
-@pytest.mark.on("redis")
-async def test_a_credential_provider_in_the_working_directory_needs_no_app(cli, conf, tmp_path):
-    (tmp_path / "logins.py").write_text("def fetch():\n    return 'default', 'any'\n")
+@pytest.mark.on("redis", also=["postgres"])
+async def test_a_credential_provider_in_the_working_directory_needs_no_app(
+    cli, conf, kind, tmp_path
+):
+    user = "default" if kind == "redis" else "postgres"
+    (tmp_path / "logins.py").write_text(f"def fetch():\n    return {user!r}, 'any'\n")
     conf["broker_credentials"] = "logins:fetch"
     assert "default" in (await cli("queues")).stdout

@@ -10,7 +10,7 @@ from aqworker import InvalidArgument
 from tests.support.processes import SAMPLE
 from tests.support.waiting import lines, results
 
-pytestmark = pytest.mark.on("redis")
+pytestmark = pytest.mark.on("redis", also=["postgres"])
 
 PLUGINS = """
 import os, threading

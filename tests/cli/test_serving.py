@@ -28,7 +28,7 @@ if "SLOW" in os.environ:
 """
 
 
-@pytest.mark.on("redis", also=["sqlite"])
+@pytest.mark.on("redis", also=["sqlite", "postgres"])
 async def test_a_debug_log_shows_no_argument(sample, start_worker, app):
     worker = await start_worker("-c", 1, "-l", "debug", task_unknown_grace=0)
     for name in ("echo", "echo_in_pool", "square", "unheard_of"):
@@ -98,7 +98,7 @@ async def test_a_signal_stops_a_worker_that_is_still_starting(start_worker, tmp_
     assert "ready" not in worker.log
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_hup_restarts_warmly_unless_term_follows_and_usr1_logs_stacks(
     sample, start_worker, log, gate
 ):

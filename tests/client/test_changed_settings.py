@@ -37,7 +37,7 @@ async def test_calls_in_flight_finish_where_they_began(app, make_app, double, co
         assert await waiting == 2
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_new_expiry_applies_to_what_a_sender_writes(app, double):
     job = await double.enqueue(1)
     app.conf.result_expires = 0.05

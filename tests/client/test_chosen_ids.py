@@ -41,7 +41,7 @@ async def test_an_id_can_be_used_again_only_when_its_job_has_ended(app, echo):
         await first.result()
 
 
-@pytest.mark.on("amqp+store", "redis")
+@pytest.mark.on("amqp+store", "redis", also=["postgres"])
 async def test_a_failed_enqueue_leaves_its_id_free(proxy, app, echo):
     await echo.enqueue("connect")
     proxy.go_down()

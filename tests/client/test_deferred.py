@@ -38,7 +38,7 @@ async def test_all_kinds_of_enqueue_are_held_and_then_sent(app, double):
         assert await results(jobs) == [2, 4, 6, 8, [10], 12]
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_they_go_as_one_batch(proxy, app, double):
     await double.enqueue(0)
     before = proxy.requests
@@ -175,7 +175,7 @@ class TestBlocks:
         assert await ready(app) == 1
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_cancellation_after_the_block_does_not_stop_the_sending(proxy, app, double):
     committed = asyncio.Event()
 
@@ -192,7 +192,7 @@ async def test_a_cancellation_after_the_block_does_not_stop_the_sending(proxy, a
     await until(lambda: ready(app))
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_the_end_of_the_block_raises_if_the_broker_is_away(proxy, app, double):
     proxy.go_down()
     block = contextlib.AsyncExitStack()

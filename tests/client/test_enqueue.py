@@ -43,7 +43,7 @@ async def test_a_message_just_under_the_default_limit_arrives_and_one_over_is_re
         assert await (await echo.enqueue(large)).result(30) == large
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_concurrent_enqueues_share_a_round_trip(proxy, app, echo):
     await echo.enqueue("connect")
     before = proxy.requests
@@ -83,7 +83,7 @@ async def test_options_reach_the_task(app):
     assert ran_at >= eta.timestamp()
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 @pytest.mark.parametrize("skew", [-300, 300])
 async def test_a_countdown_does_not_depend_on_the_senders_clock(app, echo, monkeypatch, skew):
     real = time.time
@@ -178,7 +178,7 @@ async def test_an_unreachable_broker_gives_one_clear_error(scheme):
     await app.close()
 
 
-@pytest.mark.on("redis", "amqp", "amqp+store")
+@pytest.mark.on("redis", "amqp", "amqp+store", also=["postgres"])
 async def test_a_silent_broker_gives_an_unknown_outcome_and_the_next_call_works(proxy, make_app):
     app = make_app(broker_connection_timeout=1)
     await app.send("anything")
@@ -196,7 +196,7 @@ async def test_a_silent_broker_gives_an_unknown_outcome_and_the_next_call_works(
     await until(accepted)
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_a_connection_that_dropped_while_idle_costs_no_error(proxy, app, echo):
     await echo.enqueue(1)
     proxy.cut()

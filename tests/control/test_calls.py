@@ -169,7 +169,7 @@ def spin(log, gate):
 """
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_control_resumes_after_the_connections_drop(proxy, app, start_worker):
     await start_worker("-c", 1)
     for _ in range(2):
@@ -208,7 +208,7 @@ async def test_contradictory_or_impossible_control_queue_settings_are_refused():
         await App(broker="redis://127.0.0.1:1", control_queue_durable=True).control.ping()
 
 
-@pytest.mark.on("amqp", also=["sqlite", "redis"])
+@pytest.mark.on("amqp", also=["sqlite", "redis", "postgres"])
 async def test_the_example_admin_script(sample, start_worker, conf, tmp_path):
     await start_nodes(start_worker, "w1@x", "w2@x")
     await sample.app.control.cancel_consumer("default", destination="w2@x", **PATIENT)

@@ -114,7 +114,12 @@ async def test_what_a_worker_says_of_itself(admin, sample, start_worker, kind, c
     broker = stats["broker"]
     assert (broker["transport"], broker["ssl"], broker["connect_timeout"]) == (kind, False, 5)
     assert f"{broker['hostname']}:{broker['port'] or ''}".rstrip(":") in conf["broker_url"]
-    expected = {"amqp": ("guest", "/"), "redis": (None, "0"), "sqlite": (None, None)}[kind]
+    expected = {
+        "amqp": ("guest", "/"),
+        "redis": (None, "0"),
+        "postgres": ("postgres", "postgres"),
+        "sqlite": (None, None),
+    }[kind]
     assert (broker["userid"], broker["virtual_host"]) == expected
     assert (len(stats["rusage"]), stats["rusage"]["maxrss"] > 0) == (16, True)
     assert min(int(stats["clock"]), stats["uptime"], stats["loop_lag"]) >= 0

@@ -112,7 +112,7 @@ async def test_rabbitmq_keeps_a_bounded_number_of_revocations_and_drops_none_for
     assert await kept.revoked_among([*accepted, "new"]) == {"0", "new"}
 
 
-@pytest.mark.on("redis", "amqp", "amqp+store")
+@pytest.mark.on("redis", "amqp", "amqp+store", also=["postgres"])
 async def test_a_job_whose_worker_has_vanished_can_be_revoked(sample, start_worker, log, gate):
     worker = await start_worker("-c", 1, worker_lease=0.8, task_acks_late=False)
     job = await sample.hold.enqueue(log, gate)
@@ -122,7 +122,7 @@ async def test_a_job_whose_worker_has_vanished_can_be_revoked(sample, start_work
     await assert_revoked(job)
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
 async def test_a_revocation_lasts_as_long_as_its_jobs_record_and_delay_but_no_longer(
     app, note, make_backend
 ):

@@ -37,7 +37,7 @@ async def test_a_label_outlasts_the_namesakes_and_reaches_one_worker(app, make_a
         assert (gone, gone.missing) == ([], [before["b"]])
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_events_tell_namesakes_apart_even_if_they_start_together(app, double):
     state, workers = State(), [twin(app, queue) for queue in ("a", "b", "default")]
     async with app.events.subscribe(enable=True) as events:
@@ -59,7 +59,7 @@ async def test_events_tell_namesakes_apart_even_if_they_start_together(app, doub
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_shutting_a_silent_worker_down_spares_its_namesake(app, start_worker, monkeypatch):
     monkeypatch.setattr("aqworker.monitor.actions._PATIENCE", 0.3)
     monkeypatch.setattr("aqworker.monitor.monitor.POLL_INTERVAL", 0.5)
@@ -76,7 +76,7 @@ async def test_shutting_a_silent_worker_down_spares_its_namesake(app, start_work
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_worker_that_wakes_up_gets_its_name_back(app, start_worker):
     frozen = await start_worker("-c1", "-n", "w@h", "-Q", "a")
     frozen.signal(signal.SIGSTOP)

@@ -28,7 +28,7 @@ async def vanish(app, queue="default"):
                 pass
 
 
-@pytest.mark.on("redis", "amqp", "amqp+store")
+@pytest.mark.on("redis", "amqp", "amqp+store", also=["postgres"])
 async def test_purge_ends_delayed_tasks_and_no_later_one_whatever_the_senders_clocks(
     app, note, ran, monkeypatch
 ):

@@ -175,12 +175,12 @@ async def test_the_id_of_a_revoked_job_can_be_used_again(admin, sample, start_wo
     assert await (await named.enqueue(3, 3)).result(20) == 6
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_worker_that_missed_the_broadcast_still_honours_it(
-    proxy, make_app, sample, start_worker, redis_server, log, gate
+    proxy, make_app, sample, start_worker, log, gate
 ):
     await start_worker("-c", 1)
-    direct = make_app(broker_url=redis_server.url)
+    direct = make_app(broker_url=proxy.upstream_url)
     running, reserved = await sample.app.enqueue_many([sample.hold.call(log, gate)] * 2)
     await until_stats(direct, unacked=2)
     proxy.go_down()
@@ -238,7 +238,7 @@ async def test_a_revoke_that_is_refused_or_meant_for_nobody_has_no_effect(
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_a_revoke_holds_for_a_job_whose_worker_was_killed(
     sample, start_worker, make_backend, log, gate
 ):

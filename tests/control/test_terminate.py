@@ -21,7 +21,7 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_a_job_whose_worker_is_silent_is_not_reported_as_stopped(
     sample, start_worker, cli, log, gate, impatient
 ):
@@ -40,7 +40,7 @@ async def test_a_job_whose_worker_is_silent_is_not_reported_as_stopped(
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_silent_bystander_casts_no_doubt_on_a_job_that_was_stopped(
     sample, start_worker, log, gate, impatient
 ):
@@ -100,7 +100,7 @@ async def test_a_worker_that_was_cut_off_in_a_termination_stops_the_job_when_it_
             await until(stopped.is_set)
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_a_plain_revocation_that_a_worker_missed_lets_its_running_task_finish(make_app, conf):
     gate, steps = asyncio.Event(), []
 

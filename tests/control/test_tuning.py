@@ -34,7 +34,7 @@ async def test_throttled_tasks_hold_no_slot_and_spend_no_attempt(admin, sample, 
     assert (await overflow[0].result(20))[1] == 1
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_limit_holds_when_there_is_no_prefetch_to_wait_in(admin, sample, start_worker):
     await start_worker("-c", 1, "--prefetch-multiplier", 1)
     await admin.tell("rate_limit", "now", 20)

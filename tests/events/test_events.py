@@ -70,7 +70,7 @@ async def test_a_task_and_its_worker_tell_their_whole_lives(make_app):
     assert (succeeded["result"], succeeded["runtime"] > 0) == ("['hi']", True)
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_every_way_to_end_has_its_event(app):
     turns = iter([True, False])
 
@@ -112,7 +112,7 @@ async def test_a_pool_task_names_its_process_and_the_signal(sample, start_worker
         assert (await heard(events, "task-revoked"))[0]["signum"] == signal.SIGTERM
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_task_events_are_off_until_they_are_enabled(app, double, admin):
     async def run_one():
         await (await double.enqueue(1)).result(10)
@@ -146,7 +146,7 @@ async def test_task_events_are_on_for_as_long_as_a_monitor_watches(app, double):
                 pass
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_a_monitor_outlasts_an_outage(proxy, app, double):
     worker = app.worker(worker_heartbeat_interval=0.05)
     async with worker, app.events.subscribe("task-succeeded", enable=True) as events:
@@ -163,7 +163,7 @@ async def test_a_monitor_outlasts_an_outage(proxy, app, double):
         assert (await heard(events, "task-succeeded"))[0]["result"] == "42"
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_events_that_cannot_leave_are_dropped_rather_than_kept(proxy, make_backend):
     event_publisher = EventPublisher(make_backend().broker, "w", LogicalClock())
     for _ in range(20_000):

@@ -7,7 +7,7 @@ import pytest
 from aqworker import group
 from aqworker.monitor.monitor import Monitor
 
-pytestmark = pytest.mark.on("redis")
+pytestmark = pytest.mark.on("redis", also=["postgres"])
 
 
 @pytest.fixture

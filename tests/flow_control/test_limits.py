@@ -75,7 +75,7 @@ async def test_a_killed_workers_permits_come_back(app, start_workers, log, gate)
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_worker_whose_loop_is_blocked_keeps_its_permit(app, start_workers, log, gate):
     (blocked,) = await start_workers(1, worker_lease=0.8)
     first = await app.send("blocking", [log, gate])
@@ -171,7 +171,7 @@ async def test_waiting_tasks_get_their_permits_by_priority(make_app):
     assert runs == ["first", "level 1", "level 0"]
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
 async def test_a_purged_backlog_keeps_no_turns_under_a_rate(app):
     @app.task(limit=Limit(rate="1/s"))
     async def paced() -> None: ...

@@ -188,7 +188,7 @@ async def test_nothing_after_the_yield_changes_what_has_happened(app, hook, exec
         assert await (await task.enqueue()).result(20) == 2
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_it_cannot_hide_a_failed_enqueue(proxy, app, double):
     add(app, around_enqueue=swallows)
     proxy.go_down()

@@ -7,7 +7,7 @@ from tests.support.waiting import lines, until
 
 
 @pytest.mark.faults
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_killed_workers_task_does_not_seem_to_run_for_ever(sample, start_worker, log, gate):
     async def is_unknown():
         await monitor.refresh()

@@ -53,7 +53,7 @@ def sent_at(caplog):
     return times
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 @pytest.mark.parametrize(
     ("start", "cron", "expected"),
     [
@@ -163,7 +163,7 @@ async def test_workflows_and_unique_calls_can_be_scheduled(app):
         await until(lambda: len(slow_runs) > 1)
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_worker_can_embed_the_scheduler_and_schedules_are_listed(
     admin, cli, start_worker, monkeypatch
 ):

@@ -10,6 +10,7 @@ from tests.support.servers import free_port
 class Proxy:
     def __init__(self, url):
         self.upstream = int(re.search(r"127\.0\.0\.1:(\d+)", url)[1])
+        self.upstream_url = url
         self.port = free_port()
         self.url = url.replace(f":{self.upstream}", f":{self.port}")
         self.requests = 0

@@ -7,7 +7,7 @@ from tests.support.drivers import consuming, take
 from tests.support.waiting import until_stats
 
 
-@pytest.mark.on("sqlite", "redis", "amqp", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp", "amqp+store", also=["postgres"])
 async def test_a_wait_for_a_count_fails_while_the_count_is_another(app, double, make_backend):
     await double.enqueue(1)
     await double.options(countdown=3600).enqueue(2)

@@ -8,7 +8,7 @@ from tests.support.waiting import lines, until, until_stats
 pytestmark = pytest.mark.faults
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_worker_can_wait_for_its_broker_at_start_and_give_up_on_it_later(
     proxy, start_worker
 ):

@@ -15,7 +15,7 @@ def test_damaged_input_is_read_or_refused_and_never_crashes_its_reader(check):
     fuzzing.fuzz(check, SEEDS[check], random.Random(1), rounds=3000)
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_worker_outlives_damaged_messages_and_commands(make_app, make_backend, caplog):
     caplog.set_level("CRITICAL", "aqworker")
     app, broker, rng = make_app(task_unknown_grace=0), make_backend().broker, random.Random(1)

@@ -16,7 +16,7 @@ from tests.support.marks import EVERY_BROKER
 from tests.support.programs import PLACES, call, looks
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.libraries, pytest.mark.slow, pytest.mark.on("redis")]
+pytestmark = [pytest.mark.libraries, pytest.mark.slow, pytest.mark.on("redis", also=["postgres"])]
 
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
 

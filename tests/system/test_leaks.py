@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import gc
 import logging
+import time
 import weakref
 
 import psutil
 import pytest
 
 from aqworker import BrokerUnavailable, EnqueueFailed
+from tests.support.leftovers import tables_in_use
 from tests.support.marks import EVERY_BROKER
 from tests.support.waiting import until, until_stats
 
@@ -20,7 +22,7 @@ class Ballast:
     pass
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_failures_keep_none_of_their_locals(app, caplog):
     caplog.set_level(logging.CRITICAL, "aqworker")
     alive = weakref.WeakSet()
@@ -37,7 +39,7 @@ async def test_failures_keep_none_of_their_locals(app, caplog):
         assert len(alive) == 0
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_reconnections_leave_no_socket_or_task_behind(proxy, app, double, kind):
     async def works():
         with contextlib.suppress(EnqueueFailed, BrokerUnavailable):
@@ -55,11 +57,11 @@ async def test_reconnections_leave_no_socket_or_task_behind(proxy, app, double, 
         await until(lambda: usage()[0] <= tasks + 8 and usage()[1] <= sockets + 8)
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
     make_app, conf, kind, request
 ):
-    app = make_app(task_ignore_result=True)
+    app, began = make_app(task_ignore_result=True), time.time()
     task = app.task(asyncio.sleep, name="sleep")
     for _ in range(10):
         async with app, app.worker():
@@ -72,6 +74,13 @@ async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
         server = request.getfixturevalue("redis_server")
         await until(lambda: not server.call("PUBSUB", "CHANNELS", f"*{conf['namespace']}*"))
         assert set(server.call("KEYS", f"{conf['namespace']}:*")) <= {f"{conf['namespace']}:queues"}
+    elif kind == "postgres":
+        server = request.getfixturevalue("postgres_server")
+        assert tables_in_use(server) <= {"broadcasts"}  # which expire within a minute
+        ours = """SELECT FROM pg_stat_activity WHERE backend_start > to_timestamp(%s)
+            AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+        if not request.config.getoption("--pgbouncer"):  # which keeps its sessions
+            await until(lambda: not server.call(ours, began))
     else:
         ctl, ours = request.getfixturevalue("rabbit_server").ctl, conf["namespace"]
         await until(lambda: ours not in ctl("list_consumers", "queue_name"))

@@ -43,7 +43,7 @@ async def waiting_with_a_reason(job):
     return status if status.state == "PENDING" and status.failure else None
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_arguments_that_no_worker_knows_fail_after_the_grace(sample, app):
     async with sample.app.worker(task_unknown_grace=0.05, worker_concurrency=1):
         pooled = next(each for each in sample.app.tasks.values() if each.spec.track == "pool")
@@ -70,7 +70,7 @@ async def test_a_renamed_task_runs_under_its_new_name_and_answers_its_old_sender
         assert await (await new.send("bill")).result(20) == Receipt("charge")
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_a_job_that_a_new_worker_has_retried_survives_a_rollback(make_app):
     old, new = make_app(), make_app()
 

@@ -29,6 +29,16 @@ def start(start_worker, monkeypatch):
     )
 
 
+@pytest.fixture
+def server(kind, conf, request):
+    """A broker that the test may break. Name this fixture before those that use `conf`."""
+    if kind == "postgres":
+        return request.getfixturevalue("breakable_postgres")
+    server = request.getfixturevalue("own_redis")("--appendonly", "yes", "--appendfsync", "always")
+    conf["broker_url"] = server.url
+    return server
+
+
 def limited(app):
     """Declare a task with one permit. Return it, its gate, and a diary of how many run at once."""
     gate, running, diary = asyncio.Event(), set(), []
@@ -68,10 +78,12 @@ async def test_keeping_the_gil_for_several_leases_repeats_nothing_and_breaks_no_
 
 @pytest.mark.parametrize("how", ["kill", "kill_with_descendants"])
 async def test_a_killed_workers_tasks_and_permits_do_not_wait_for_its_lease(
-    app, start, log, gate, how
+    app, start, log, gate, how, pytestconfig
 ):
     """Its permits would last for 48 s, and its messages for 16."""
-    doomed = await start(worker_lease=16)
+    # A pooler hides the end of a session. If no process is left to tell, the lease must run out.
+    is_hidden = how == "kill_with_descendants" and pytestconfig.getoption("--pgbouncer")
+    doomed = await start(worker_lease=2 if is_hidden else 16)
     jobs = [await app.send(name, [log, gate]) for name in ("hold", "hold_alone")]
     await until(lambda: len(lines(log)) == 2)
     await start()
@@ -156,12 +168,11 @@ async def test_a_worker_that_cannot_renew_says_so_takes_nothing_and_keeps_its_ta
     await results([job, *others])
 
 
-@pytest.mark.on("redis")
-async def test_a_freeze_of_redis_past_a_lease_breaks_no_limit_and_repeats_nothing(
-    make_app, own_redis, caplog
+@pytest.mark.on("redis", also=["postgres"])
+async def test_a_freeze_of_the_server_past_a_lease_breaks_no_limit_and_repeats_nothing(
+    server, make_app, caplog
 ):
-    server = own_redis()
-    app = make_app(broker_url=server.url, worker_lease=3)
+    app = make_app(worker_lease=3)
     single, gate, diary, _ = limited(app)
     async with app.worker():
         jobs = await app.enqueue_many(map(single.call, range(2)))
@@ -177,10 +188,8 @@ async def test_a_freeze_of_redis_past_a_lease_breaks_no_limit_and_repeats_nothin
     assert sorted(diary) == [(0, 1), (1, 1), (2, 1)]
 
 
-@pytest.mark.on("redis")
-async def test_a_limited_task_runs_on_through_a_restart_of_redis(make_app, own_redis):
-    server = own_redis("--appendonly", "yes", "--appendfsync", "always")
-    app = make_app(broker_url=server.url)
+@pytest.mark.on("redis", also=["postgres"])
+async def test_a_limited_task_runs_on_through_a_restart_of_the_server(server, app):
     single, gate, diary, _ = limited(app)
     async with app.worker() as worker:
         jobs = await app.enqueue_many(map(single.call, range(2)))
@@ -194,13 +203,14 @@ async def test_a_limited_task_runs_on_through_a_restart_of_redis(make_app, own_r
     assert sorted(diary) == [(0, 1), (1, 1)]
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 @pytest.mark.parametrize("fault", ["go_down", "black_hole"])
 async def test_a_worker_that_is_cut_off_stops_a_limited_task_before_another_gets_its_permit(
-    make_app, conf, fault
+    make_app, conf, fault, pytestconfig
 ):
     async with Proxy(conf["broker_url"]) as proxy:
-        lease = 8 if fault == "go_down" else 1.5
+        is_seen = fault == "go_down" and not pytestconfig.getoption("--pgbouncer")
+        lease = 8 if is_seen else 1.5
         cut_off, other = make_app(broker_url=proxy.url), make_app()
         single, gate, diary, declare = limited(other)
         declare(cut_off)
@@ -220,7 +230,7 @@ async def test_a_worker_that_is_cut_off_stops_a_limited_task_before_another_gets
     assert diary == [(0, 1), (0, 1)]
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
 async def test_a_permit_that_no_run_knows_of_is_given_back(app):
     single, gate, _, _ = limited(app)
     gate.set()
@@ -274,7 +284,7 @@ async def test_a_fork_does_not_keep_a_killed_workers_tasks(app, start, log, gate
     await job.result(20)
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_a_liveness_process_that_is_suspended_is_replaced(app, start, log):
     worker = await start(worker_lease=2, broker_connection_timeout=1)
     suspended = worker.liveness_process()
@@ -283,7 +293,7 @@ async def test_a_liveness_process_that_is_suspended_is_replaced(app, start, log)
     await (await app.send("hold", [log, log])).result(20)
 
 
-@pytest.mark.on("sqlite", "redis", "amqp")
+@pytest.mark.on("sqlite", "redis", "amqp", also=["postgres"])
 async def test_a_reserved_task_that_is_revoked_while_the_gil_is_kept_does_not_start(
     app, start_worker, log, tmp_path
 ):
@@ -299,7 +309,7 @@ async def test_a_reserved_task_that_is_revoked_while_the_gil_is_kept_does_not_st
     assert not lines(log)
 
 
-@pytest.mark.on("redis", "amqp", "amqp+store")
+@pytest.mark.on("redis", "amqp", "amqp+store", also=["postgres"])
 async def test_a_reserved_task_that_is_revoked_behind_a_stalled_connection_does_not_start(
     make_app, conf
 ):

@@ -50,7 +50,7 @@ async def pause(worker, folder):
         await until(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED)
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
 async def test_a_paused_worker_cannot_overwrite_the_result_of_its_successor(
     sample, start_worker, log, gate, tmp_path
 ):
@@ -69,7 +69,7 @@ async def test_a_paused_worker_cannot_overwrite_the_result_of_its_successor(
     assert (await sample.app.job(job.id).result(0), len(lines(log))) == ("fresh", 2)
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
 async def test_a_paused_worker_cannot_retry_a_task_that_was_taken_over(
     sample, start_worker, log, gate, tmp_path
 ):
@@ -126,7 +126,7 @@ async def test_workers_that_outlive_an_outage_do_not_take_each_others_tasks(
     assert sorted(runs) == ["a", "b"]
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_dropped_connections_rerun_nothing_that_this_worker_has_in_hand(proxy, app):
     gate, runs = asyncio.Event(), []
 
@@ -150,12 +150,11 @@ async def test_dropped_connections_rerun_nothing_that_this_worker_has_in_hand(pr
     assert sorted(runs) == list(range(8))
 
 
-@pytest.mark.on("redis", "amqp+store")
-async def test_a_worker_reconnects_when_its_traffic_is_swallowed(proxy, make_app, conf, request):
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
+async def test_a_worker_reconnects_when_its_traffic_is_swallowed(proxy, make_app):
     app = make_app(broker_connection_timeout=0.5)
     task = app.task(asyncio.sleep, name="sleep")
-    server = request.getfixturevalue("rabbit_server" if "store_url" in conf else "redis_server")
-    direct = make_app(broker_url=server.url)
+    direct = make_app(broker_url=proxy.upstream_url)
     async with app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
         await (await task.enqueue(0)).result(20)
         proxy.swallow()
@@ -163,9 +162,9 @@ async def test_a_worker_reconnects_when_its_traffic_is_swallowed(proxy, make_app
         await until_resumed(app, events)
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_a_worker_with_the_name_and_pid_of_a_vanished_one_takes_over_its_tasks(
-    proxy, make_app, conf, request
+    proxy, make_app
 ):
     gate, runs = asyncio.Event(), []
 
@@ -173,8 +172,7 @@ async def test_a_worker_with_the_name_and_pid_of_a_vanished_one_takes_over_its_t
         runs.append(1)
         await gate.wait()
 
-    server = request.getfixturevalue("rabbit_server" if "store_url" in conf else "redis_server")
-    vanishing, returning = make_app(worker_lease=0.8), make_app(broker_url=server.url)
+    vanishing, returning = make_app(worker_lease=0.8), make_app(broker_url=proxy.upstream_url)
     vanishing.task(hold, name="hold")
     job = await returning.task(hold, name="hold").enqueue()
     async with vanishing.worker(hostname="same@host"):
@@ -188,9 +186,9 @@ async def test_a_worker_with_the_name_and_pid_of_a_vanished_one_takes_over_its_t
 
 
 async def test_nothing_is_acknowledged_while_the_store_is_down_and_fetching_slows(
-    make_app, redis_server, caplog
+    make_app, conf, kind, redis_server, caplog
 ):
-    async with Proxy(redis_server.url) as store:
+    async with Proxy(conf["broker_url"] if kind == "postgres" else redis_server.url) as store:
         app = make_app(store_url=store.url)
         gate, runs = asyncio.Event(), []
 
@@ -270,7 +268,7 @@ async def test_a_worker_that_was_cut_off_cannot_retry_or_overwrite_what_another_
     assert (await job.result(0), runs) == ("fresh", [1, 1])
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_four_workers_share_ten_thousand_due_tasks_and_double_none(make_app):
     app, runs = make_app(task_ignore_result=True), []
 
@@ -284,7 +282,7 @@ async def test_four_workers_share_ten_thousand_due_tasks_and_double_none(make_ap
     assert sorted(runs) == list(range(10_000))
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 @pytest.mark.parametrize("skew", [-300, 300])
 async def test_a_lease_does_not_depend_on_a_workers_clock(
     sample, start_worker, log, gate, monkeypatch, skew
@@ -303,7 +301,7 @@ async def test_a_lease_does_not_depend_on_a_workers_clock(
         assert await job.result(20) == 1
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
     proxy, make_app, kind
 ):
@@ -313,7 +311,7 @@ async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
     async def note(number: int) -> None:
         runs.append(number)
 
-    count = 10_000 if kind == "redis" else 3000
+    count = 3000 if kind == "amqp" else 10_000
     await app.enqueue_many(note.options(countdown=0.1).call(n) for n in range(count))
     async with app.worker(), app.worker(), app.worker(), app.worker():
         for share in (0.1, 0.3, 0.5, 0.7):
@@ -323,7 +321,7 @@ async def test_four_workers_promote_ten_thousand_tasks_while_connections_drop(
     assert kind == "amqp" or len(runs) == count
 
 
-@pytest.mark.on("sqlite", "redis", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp+store", also=["postgres"])
 async def test_term_to_the_whole_process_group_spends_nothing(
     sample, start_worker, log, gate, make_backend
 ):
@@ -346,7 +344,7 @@ async def test_term_to_the_whole_process_group_spends_nothing(
     assert len(lines(log)) == 4
 
 
-@pytest.mark.on("sqlite", "redis", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp+store", also=["postgres"])
 async def test_a_task_that_is_delayed_past_every_timeout_runs_once(make_app):
     app, seen = make_app(result_expires=2, worker_lease=2, broker_connection_timeout=2), []
 
@@ -379,7 +377,7 @@ async def test_a_retry_keeps_its_queue_priority_expiry_and_stamps(make_app):
     assert seen[0] == seen[1]
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages(proxy, app):
     gate = asyncio.Event()
 
@@ -400,7 +398,7 @@ async def test_tasks_control_events_and_waiters_resume_after_three_quick_outages
         await until_resumed(app, events)
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_a_worker_outlasts_an_outage_in_the_middle_of_its_start(proxy, app, double):
     openings = []
 
@@ -456,7 +454,7 @@ async def test_a_worker_that_cannot_hear_broadcasts_still_runs_what_is_not_revok
         await until_state(await sleep.enqueue(0), "SUCCESS")
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_throttled_tasks_do_not_start_together_after_a_stall(proxy, app):
     starts = []
 

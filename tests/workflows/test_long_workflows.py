@@ -7,7 +7,7 @@ import pytest
 from aqworker import StepFailure, TaskFailed, group
 from tests.support.waiting import until, until_letters, until_state
 
-pytestmark = pytest.mark.on("sqlite", "redis")
+pytestmark = pytest.mark.on("sqlite", "redis", also=["postgres"])
 
 
 @pytest.fixture

@@ -225,7 +225,7 @@ async def test_a_step_that_runs_at_most_once_fails_its_workflow_if_its_worker_is
     assert len(lines(log)) == 1
 
 
-@pytest.mark.on("sqlite", "redis")
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
 async def test_a_workflows_revocation_outlasts_its_first_member(make_app):
     app = make_app(worker_revoke_expires=0.1)
     steps = Steps(app)

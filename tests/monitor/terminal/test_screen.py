@@ -40,7 +40,7 @@ async def test_tasks_are_listed_found_and_shown_as_text(app, tasks):
     assert "\x1b" not in drawn
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_keys_limit_revoke_and_shut_down(app, tasks, admin):
     async def is_limited():
         return "hold [rate_limit=9/m]" in await admin.ask("registered")
@@ -65,7 +65,7 @@ async def test_keys_limit_revoke_and_shut_down(app, tasks, admin):
             await worker.wait()
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_notice_shows_while_the_broker_is_away(proxy, app):
     async with terminal(app) as pilot:
         assert "away" not in await shows(pilot, "default")

@@ -47,7 +47,7 @@ async def test_the_api_and_metrics_count_tasks_and_queues(app, tasks):
     assert 'aqworker_slots{kind="coroutines",worker="w@h"} 100.0' in metrics
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_an_earlier_job_is_found_in_the_store_and_hidden_arguments_stay_so(app, make_app):
     @app.task(name="login", hide_arguments=True)
     async def login(password: str) -> None:
@@ -68,7 +68,7 @@ async def test_an_earlier_job_is_found_in_the_store_and_hidden_arguments_stay_so
     assert await app.dead_letters.list() == []
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_an_action_reaches_one_of_two_namesakes_and_its_queue_stays_listed(app):
     async def queues():
         return [each["name"] for each in (await client.get("/api/status")).json()["queues"]]
@@ -83,7 +83,7 @@ async def test_an_action_reaches_one_of_two_namesakes_and_its_queue_stays_listed
         assert await queues() == ["default", "rare"]
 
 
-@pytest.mark.on("redis")
+@pytest.mark.on("redis", also=["postgres"])
 async def test_a_waiting_task_is_listed_with_no_worker_and_shown_as_revoked(app, tasks):
     app.conf.task_send_sent_event = True
     async with client_of(app) as client:

@@ -187,7 +187,7 @@ async def test_a_burst_that_rabbitmq_pushes_arrives_whole_and_in_order(make_back
             await consumer.settle([(delivery, ACK)])
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_large_tasks_that_wait_for_their_rate_keep_no_other_out(app, double):
     @app.task(rate_limit="1/m")
     async def slow(payload: str) -> None: ...

@@ -70,7 +70,7 @@ async def test_metrics_count_tasks_by_outcome(app, double, probe):
     assert ("loop_lag_seconds", "w@h") in samples
 
 
-@pytest.mark.on("redis", "amqp")
+@pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_an_outage_makes_a_worker_unready_but_not_unhealthy(proxy, app, admin, probe):
     async with app.worker(worker_http_port=probe.port):
         proxy.go_down()

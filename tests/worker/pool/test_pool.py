@@ -132,7 +132,7 @@ async def test_a_childs_log_records_reach_the_workers_handlers(sample, caplog):
     assert record.process != os.getpid()
 
 
-@pytest.mark.on("sqlite", also=["redis", "amqp"])
+@pytest.mark.on("sqlite", also=["redis", "amqp", "postgres"])
 async def test_a_child_enqueues_with_the_workers_settings(sample, log, gate):
     gate.touch()
     async with sample.app.worker(worker_concurrency=1):
@@ -140,7 +140,7 @@ async def test_a_child_enqueues_with_the_workers_settings(sample, log, gate):
         await until(lambda: lines(log) == [f"{inner_id} {os.getpid()}"])
 
 
-@pytest.mark.on("sqlite", also=["redis", "amqp"])
+@pytest.mark.on("sqlite", also=["redis", "amqp", "postgres"])
 async def test_a_task_sent_by_name_finds_the_pool_at_no_cost_in_attempts(sample, app, log, gate):
     gate.touch()
     async with sample.app.worker(worker_concurrency=1):

@@ -72,7 +72,7 @@ async def test_a_killer_becomes_a_dead_letter_and_takes_no_other_with_it(
     assert worker.alive
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_a_task_that_kills_its_worker_even_from_a_child_is_given_up_alone(
     app, start, suspect, log, gate, tmp_path
 ):
@@ -140,7 +140,7 @@ async def test_a_worker_inside_another_program_runs_suspects_itself(app, suspect
         await until(lambda: runs)
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_a_task_that_runs_at_most_once_and_never_started_is_no_suspect(
     start, suspect, log, gate
 ):
@@ -161,7 +161,7 @@ async def test_a_suspect_that_fills_its_container_is_killed_before_the_worker_is
     assert "memory is running out" in worker.log
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", also=["postgres"])
 async def test_a_job_that_waits_for_its_permit_after_a_death_reads_as_pending(
     app, start, log, gate
 ):

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.faults, EVERY_BROKER]
 QUICK = {"worker_lease": 1, "broker_connection_timeout": 1}
 
 
-@pytest.mark.on("sqlite", "redis", "amqp", "amqp+store")
+@pytest.mark.on("sqlite", "redis", "amqp", "amqp+store", also=["postgres"])
 async def test_a_killed_workers_started_jobs_fail_and_its_prefetched_ones_run(
     cluster, make_app, admin, start_worker, kind, log, gate
 ):
@@ -48,7 +48,7 @@ async def test_a_killed_workers_started_jobs_fail_and_its_prefetched_ones_run(
     assert len(lines(log)) == 4
 
 
-@pytest.mark.on("redis", "amqp+store")
+@pytest.mark.on("redis", "amqp+store", also=["postgres"])
 @pytest.mark.parametrize("fails_first", [False, True])
 async def test_a_lost_connection_does_not_end_a_started_job(proxy, make_app, fails_first):
     app, attempts, gate = make_app(), [], asyncio.Event()

@@ -22,11 +22,11 @@ from aqworker import (
 from aqworker.drivers.broker import Lane, Outgoing
 from aqworker.formats.message import Message, encode
 from aqworker.workflows.advance import Workflows
-from tests.support.marks import EVERY_BROKER
 from tests.support.servers import MissingProgram, RabbitServer
 from tests.support.waiting import results, until, until_letters
 
-pytestmark = [pytest.mark.faults, EVERY_BROKER]
+# PostgreSQL's only limit is 1 GB, and cannot be lowered.
+pytestmark = [pytest.mark.faults, pytest.mark.on("sqlite", "redis", "amqp")]
 
 LIMITS = {"amqp": 512 * 1024, "redis": 2**20, "sqlite": 512 * 1024}
 CAUSES = {"amqp": "max_message_size", "redis": "proto-max-bulk-len", "sqlite": "SQLITE_MAX_LENGTH"}

@@ -40,7 +40,7 @@ async def shut_down_until_requeued(worker, stranded, spared=()):
     assert {run.message.id for run in worker.parts.held_runs.running()} == {j.id for j in spared}
 
 
-@pytest.mark.on("redis", also=["sqlite", "amqp"])
+@pytest.mark.on("redis", also=["sqlite", "amqp", "postgres"])
 async def test_a_warm_shutdown_requeues_a_parent_only_if_no_worker_can_run_its_child(
     app, note, ran, caplog
 ):

@@ -58,7 +58,7 @@ async def test_a_backlog_of_parents_ahead_of_their_children_ends(app, descend, c
     assert not caplog.records
 
 
-@pytest.mark.on("redis", also=["sqlite", "amqp"])
+@pytest.mark.on("redis", also=["sqlite", "amqp", "postgres"])
 async def test_nested_parents_beyond_the_bound_take_turns_and_none_fails(app, descend, caplog):
     jobs = await app.enqueue_many(descend.call(3) for _ in range(30))
     settings = {"worker_coroutines": 2, "worker_max_waiting": 40, "worker_prefetch_multiplier": 1}
@@ -111,7 +111,7 @@ async def test_ever_deeper_parents_that_do_not_need_each_other_stay_within_the_b
             assert await results(jobs) == [2] * 10
 
 
-@pytest.mark.on("redis", also=["amqp"])
+@pytest.mark.on("redis", also=["amqp", "postgres"])
 async def test_waiting_parents_have_a_bound_in_bytes_apart_from_the_prefetch(app, double):
     waiting, sizes = set(), []
 
