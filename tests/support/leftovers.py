@@ -20,7 +20,7 @@ _ENDS_OR_IS_QUEUED = {
 
 def tables_in_use(server):
     tables = [table for (table,) in server.call(_TABLES)]
-    return {table for table in tables if server.call(f"SELECT FROM aqworker.{table} LIMIT 1")}
+    return {table for table in tables if server.call(f"SELECT 1 FROM aqworker.{table} LIMIT 1")}
 
 
 def clear(server):

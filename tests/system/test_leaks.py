@@ -77,7 +77,7 @@ async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
     elif kind == "postgres":
         server = request.getfixturevalue("postgres_server")
         assert tables_in_use(server) <= {"broadcasts"}  # which expire within a minute
-        ours = """SELECT FROM pg_stat_activity WHERE backend_start > to_timestamp(%s)
+        ours = """SELECT 1 FROM pg_stat_activity WHERE backend_start > to_timestamp(%s)
             AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
         if not request.config.getoption("--pgbouncer"):  # which keeps its sessions
             await until(lambda: not server.call(ours, began))

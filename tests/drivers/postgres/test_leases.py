@@ -84,8 +84,21 @@ async def test_an_old_snapshot_does_not_make_pulses_read_more(make_leases, postg
         old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         old.execute("SELECT")
         pages(judge)  # which reads the catalogs
-        arguments = [(ns, each.terms.process, steady) for each in (leases, other)]
-        for each in arguments * 3000:
-            session.execute(pulse, each)
+        for each in (leases, other):
+            session.execute(
+                f"{pulse} FROM generate_series(1, 3000)", (ns, each.terms.process, steady)
+            )
         assert session.execute("SELECT pg_relation_size('aqworker.pulses')").fetchone()[0] > 500_000
         assert max(pages(pulse), pages(judge)) < 25
+
+
+@pytest.mark.faults
+async def test_renewals_do_not_wait_for_a_standby(breakable_postgres, make_leases):
+    leases, server = make_leases(), breakable_postgres
+    await leases.acquire(LeaseRow(leases.new_owner()))
+    server.call("ALTER SYSTEM SET synchronous_standby_names = absent")
+    server.call("SELECT pg_reload_conf()")
+    [(first,)] = server.call("SELECT beat FROM aqworker.pulses")
+    await until(lambda: server.call("SELECT 1 FROM aqworker.pulses WHERE beat > %s + 8", first))
+    server.call("ALTER SYSTEM RESET synchronous_standby_names")
+    server.call("SELECT pg_reload_conf()")

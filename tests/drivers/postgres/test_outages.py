@@ -148,10 +148,10 @@ async def test_a_worker_that_cannot_find_a_restarted_server_keeps_its_permits_to
             proxy.go_down()
             server.kill()
             await asyncio.to_thread(server.start)
-            judged = "SELECT FROM aqworker.pulses WHERE renewed > %s + interval '3.5 s'"
+            judged = "SELECT 1 FROM aqworker.pulses WHERE renewed > %s + interval '3.5 s'"
             [(back,)] = server.call("SELECT now()")
             await until(lambda: server.call(judged, back))
-            assert server.call("SELECT FROM aqworker.leases WHERE duration = '24 s'")
+            assert server.call("SELECT 1 FROM aqworker.leases WHERE duration = '24 s'")
 
 
 @pytest.mark.parametrize("how", ["kill", "kill_with_descendants"])
@@ -165,7 +165,7 @@ async def test_a_killed_worker_leaves_no_lease(
     gate.touch()
     async with sample.app.worker(worker_concurrency=1, worker_lease=2):
         await job.result(20)
-        await until(lambda: len(postgres_server.call("SELECT FROM aqworker.pulses")) == 1)
+        await until(lambda: len(postgres_server.call("SELECT 1 FROM aqworker.pulses")) == 1)
     await sample.app.close()
     assert not {"leases", "pulses"} & tables_in_use(postgres_server)
 

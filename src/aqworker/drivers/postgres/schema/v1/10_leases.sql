@@ -66,7 +66,8 @@ BEGIN
     END IF;
     _is_same := _last.session IS NOT DISTINCT FROM _session
         AND _last.server_started = pg_postmaster_start_time();
-    IF _is_due OR NOT _is_same THEN
+    -- A renewal may have fallen due while this call waited in a pooler's queue.
+    IF _is_due OR NOT _is_same OR _now > _last.renewed + _steady / 2 THEN
         -- After a crash everyone has time to renew, so a renewal waits for no disk or standby.
         SET LOCAL synchronous_commit = off;
         UPDATE aqworker.pulses SET
