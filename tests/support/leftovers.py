@@ -9,6 +9,7 @@ _LEASED = "owner IN (SELECT owner FROM aqworker.leases)"
 _ENDS_OR_IS_QUEUED = {
     "messages": f"owner IS NULL OR {_LEASED}",
     "outbox": "true",
+    "outbox_entries": "true",
     "waiters": "true",
     "permits": f"isfinite(lapses) OR {_LEASED}",
     "gates": """isfinite(expires)

@@ -72,16 +72,19 @@ def busy_workers(make_app, caplog):
 async def test_the_first_worker_back_from_an_outage_waits_for_the_others(
     conf, postgres_server, busy_workers
 ):
-    async with Proxy(conf["broker_url"]) as early, Proxy(conf["broker_url"]) as late:
-        async with busy_workers(early.url, late.url, lease=4):
-            early.go_down()
-            late.go_down()
-            await until(lambda: every_pulse(postgres_server, "renewed + '4 s' < now()"))
-            early.come_up()
-            await until(lambda: not every_pulse(postgres_server, "renewed + '4 s' < now()"))
-            await asyncio.sleep(0.3)
-            late.come_up()
-            await until_all_have_judged(postgres_server, 2)
+    async with (
+        Proxy(conf["broker_url"]) as early,
+        Proxy(conf["broker_url"]) as late,
+        busy_workers(early.url, late.url, lease=4),
+    ):
+        early.go_down()
+        late.go_down()
+        await until(lambda: every_pulse(postgres_server, "renewed + '4 s' < now()"))
+        early.come_up()
+        await until(lambda: not every_pulse(postgres_server, "renewed + '4 s' < now()"))
+        await asyncio.sleep(0.3)
+        late.come_up()
+        await until_all_have_judged(postgres_server, 2)
 
 
 async def test_a_restart_that_outlasts_a_lease_reruns_nothing(
@@ -113,12 +116,14 @@ async def test_a_read_only_spell_that_outlasts_a_lease_reruns_nothing(
 async def test_connections_that_fail_and_are_replaced_rob_nobody(
     conf, postgres_server, busy_workers, fault
 ):
-    async with Proxy(conf["broker_url"]) as proxy:
-        async with busy_workers(conf["broker_url"], proxy.url, lease=4):
-            for _ in range(2):
-                getattr(proxy, fault)()
-                await until_all_have_judged(postgres_server, 1.5)
-            proxy.cut()  # or the worker's own connections would take long to time out
+    async with (
+        Proxy(conf["broker_url"]) as proxy,
+        busy_workers(conf["broker_url"], proxy.url, lease=4),
+    ):
+        for _ in range(2):
+            getattr(proxy, fault)()
+            await until_all_have_judged(postgres_server, 1.5)
+        proxy.cut()  # or the worker's own connections would take long to time out
 
 
 async def test_a_renewal_keeps_its_place_in_the_queue_of_a_busy_pooler(
