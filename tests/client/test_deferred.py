@@ -38,7 +38,7 @@ async def test_all_kinds_of_enqueue_are_held_and_then_sent(app, double):
         assert await results(jobs) == [2, 4, 6, 8, [10], 12]
 
 
-@pytest.mark.on("redis", also=["postgres"])
+@pytest.mark.on("redis")
 async def test_they_go_as_one_batch(proxy, app, double):
     await double.enqueue(0)
     before = proxy.requests

@@ -43,13 +43,24 @@ async def test_a_message_just_under_the_default_limit_arrives_and_one_over_is_re
         assert await (await echo.enqueue(large)).result(30) == large
 
 
-@pytest.mark.on("redis", also=["postgres"])
+@pytest.mark.on("redis")
 async def test_concurrent_enqueues_share_a_round_trip(proxy, app, echo):
     await echo.enqueue("connect")
     before = proxy.requests
     await asyncio.gather(*(echo.enqueue(number) for number in range(100)))
     assert proxy.requests - before <= 3
     await until_stats(app, ready=101)
+
+
+@pytest.mark.on("postgres")
+async def test_concurrent_and_deferred_enqueues_share_a_commit(app, echo, postgres_server):
+    await asyncio.gather(*(echo.enqueue(number) for number in range(100)))
+    async with app.deferred():
+        for number in range(10):
+            await echo.enqueue(number)
+    for table in ("messages", "entries"):
+        commits = f"SELECT count(*) FROM aqworker.{table} GROUP BY xmin::text ORDER BY 1"
+        assert postgres_server.call(commits) == [(10,), (100,)]
 
 
 @EVERY_BROKER
@@ -182,6 +193,7 @@ async def test_an_unreachable_broker_gives_one_clear_error(scheme):
 async def test_a_silent_broker_gives_an_unknown_outcome_and_the_next_call_works(proxy, make_app):
     app = make_app(broker_connection_timeout=1)
     await app.send("anything")
+    await until_stats(app, ready=1)  # PostgreSQL's doorbell may be using the only connection
     proxy.swallow(requests=False)
     with pytest.raises(EnqueueFailed, match="outcome is unknown") as caught:
         await app.send("anything")
