@@ -122,6 +122,17 @@ async def test_a_sweep_waits_for_no_lock_and_leaves_a_table_to_another_sweeper(s
     assert await counts(db, "entries", "revocations") == [0, 0]
 
 
+async def test_a_table_that_cannot_be_swept_is_reported_once_and_holds_up_no_other(
+    store, db, sweep, caplog
+):
+    await store.revoke({"brief": 0})
+    await db.execute("DROP TABLE aqworker.dead")
+    await sweep()
+    await sweep()
+    assert caplog.text.count("expired rows could not be deleted") == 1
+    assert await counts(db, "revocations") == [0]
+
+
 @pytest.mark.parametrize("server", ["redis_server", "rabbit_server"])
 async def test_beside_another_broker_it_keeps_results_limits_and_joins_and_is_swept(
     server, request, conf, store, url, db

@@ -1,16 +1,19 @@
 """Deleting expired rows, whichever namespace they are in. 39_sweep.sql has the logic."""
 
 import asyncio
-import contextlib
+import logging
 import random
 from collections import defaultdict
 from datetime import UTC, datetime
 from typing import NoReturn
 
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.connection.refusals import Refused
 from aqworker.drivers.postgres.floor import Floor
-from aqworker.errors import AqworkerError
+from aqworker.errors import AqworkerError, ImproperlyConfigured
 from aqworker.runtime.timing import spawn, stop
+
+logger = logging.getLogger("aqworker")
 
 TABLES = (
     *("broadcasts", "dead", "serials"),
@@ -30,6 +33,7 @@ class Sweeper:
         self._postgres = connection
         self._floors: dict[str, Floor[datetime]]
         self._floors = defaultdict(lambda: Floor(datetime.fromtimestamp(0, UTC)))
+        self._has_warned = False
         self._task: asyncio.Task[NoReturn] | None = None
 
     def start(self) -> None:
@@ -54,9 +58,15 @@ class Sweeper:
 
     async def _step(self, chore: str) -> bool:
         floor = self._floors[chore]
-        with contextlib.suppress(AqworkerError):  # the worker's other parts report an outage
+        try:
             query = f"SELECT * FROM aqworker.{chore}"
             ((reached, more),) = await self._postgres.fetch(query, floor.start())
+        except AqworkerError as error:
+            # The worker's other parts report an outage.
+            if isinstance(error, Refused | ImproperlyConfigured) and not self._has_warned:
+                logger.warning("expired rows could not be deleted, and may pile up: %s", error)
+                self._has_warned = True
+            return False
+        if reached is not None:
             floor.advance(reached)
-            return bool(more)
-        return False
+        return bool(more)

@@ -1,6 +1,6 @@
 -- Deletes a table's rows that have expired since a time, in every namespace, for about 50 ms.
 -- Returns the time up to which none is left, and whether there are more. It passes over locked
--- rows, and does nothing while another process sweeps the table.
+-- rows, and returns no time if another process is sweeping the table.
 CREATE FUNCTION aqworker.sweep(
     swept text, since timestamptz, OUT reached timestamptz, OUT more boolean
 ) LANGUAGE plpgsql
@@ -10,11 +10,11 @@ DECLARE
     chunk CONSTANT integer := 250;
     picked tid[];
 BEGIN
-    reached := since;
     more := false;
     IF NOT pg_try_advisory_xact_lock(hashtext('aqworker.sweep'), hashtext(swept)) THEN
         RETURN;
     END IF;
+    reached := since;
     LOOP
         EXECUTE format(
             'SELECT array_agg(ctid), max(%2$I) FROM ('
@@ -24,7 +24,8 @@ BEGIN
             swept, CASE swept WHEN 'entries' THEN 'sweep_at' ELSE 'expires' END
         ) INTO picked, reached USING reached, moment, chunk;
         EXIT WHEN picked IS NULL;
-        IF swept = 'entries' THEN  -- An update changes a row's ctid, so these are not deleted.
+        IF swept = 'entries' THEN
+            -- Those that have yet to expire get a new ctid, and so are not deleted.
             UPDATE aqworker.entries SET sweep_at = expires
             WHERE ctid = ANY (picked) AND expires > moment;
         END IF;
