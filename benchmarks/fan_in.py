@@ -2,7 +2,7 @@
 
     python -m benchmarks.fan_in
 
-The bytes are what the server holds just before the last member ends, less what it held at the start.
+The bytes are what the server holds just before the last member ends, less what it began with.
 """
 
 import asyncio

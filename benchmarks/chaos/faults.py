@@ -12,6 +12,10 @@ from random import Random
 from benchmarks.chaos import tasks
 from benchmarks.chaos.fleet import Fleet
 from benchmarks.chaos.ledger import Ledger
+from benchmarks.chaos.tripwire import Tripwire
+from tests.support.postgres import PostgresServer
+
+_STEPS_OF_A_RELAY = 10
 
 
 @dataclass
@@ -23,6 +27,9 @@ class Stage:
     servers: list
     proxies: list
     file: Path | None
+    postgres: PostgresServer | None
+    senders: Tripwire | None = None
+    relays: Tripwire | None = None
 
     def a_while(self):
         """Sometimes shorter than a lease, and sometimes longer."""
@@ -84,6 +91,48 @@ async def half_close(stage):
     stage.rng.choice(stage.proxies).half_close(client=stage.rng.random() < 0.5)
 
 
+async def freeze_postgres(stage):
+    stage.postgres.signal(signal.SIGSTOP)
+    try:
+        await stage.a_while()
+    finally:
+        stage.postgres.signal(signal.SIGCONT)
+
+
+async def restart_postgres(stage):
+    """As for an upgrade: it tells each client that it is shutting down."""
+    stage.postgres.process.send_signal(signal.SIGINT)
+    await asyncio.to_thread(stage.postgres.process.wait)
+    await asyncio.to_thread(stage.postgres.restart)
+
+
+async def end_sessions(stage):
+    others = "backend_type = 'client backend' AND pid <> pg_backend_pid()"
+    statement = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}"
+    await asyncio.to_thread(stage.postgres.call, statement)
+
+
+async def turn_read_only(stage):
+    """As a demoted primary does, with its connections left open."""
+
+    def switch(value):
+        stage.postgres.call(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+        stage.postgres.call("SELECT pg_reload_conf()")
+
+    await asyncio.to_thread(switch, "on")
+    await stage.a_while()
+    await asyncio.to_thread(switch, "off")
+
+
+async def kill_senders(stage):
+    await stage.senders.kill_after(b"COMMIT", stage.rng.randrange(3))
+
+
+async def kill_relay(stage):
+    """Somewhere between taking rows from the outbox and deleting them."""
+    await stage.relays.kill_after(tasks.ship.name.encode(), stage.rng.randrange(_STEPS_OF_A_RELAY))
+
+
 async def lock_file(stage):
     with stage.file.with_name(f"{stage.file.name}-lock").open("ab") as lock:
         await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
@@ -106,4 +155,12 @@ OF_NETWORKS = {
     "swallow replies": swallow_replies,
     "half-close": half_close,
 }
+OF_POSTGRES = {
+    "freeze postgres": freeze_postgres,
+    "restart postgres": restart_postgres,
+    "end sessions": end_sessions,
+    "turn read-only": turn_read_only,
+}
+OF_TRANSACTIONS = {"kill senders": kill_senders, "kill relay": kill_relay}
+"""These interrupt no task, so none may run twice because of them."""
 OF_FILES = {"lock file": lock_file}

@@ -31,6 +31,7 @@ class Start(NamedTuple):
     attempt: int
     pid: int
     at: float
+    order: int
 
 
 @dataclass
@@ -71,7 +72,7 @@ def _work(number, rng):
 class Ledger:
     def __init__(self, journal, rng):
         self.accepted = self.refused = 0
-        self._journal = journal
+        self.journal = journal
         self._rng = rng
         self._promises = []
         self._numbers = iter(range(10**9))
@@ -84,9 +85,15 @@ class Ledger:
         except EnqueueFailed:
             self.refused += size
             return None
-        self.accepted += size
-        self._promises.append(Promise(job.id, expected))
+        self.expect(job.id, expected, size)
         return job
+
+    def expect(self, id, expected, size=1):
+        self.accepted += size
+        self._promises.append(Promise(id, expected))
+
+    def starts(self):
+        return map(_start, self.journal.read_text().splitlines())
 
     async def produce_until(self, count, at_once=50):
         """Keep enqueueing, through any outage, until this many tasks have been accepted."""
@@ -97,7 +104,7 @@ class Ledger:
 
     async def until_started(self, call, timeout=120):
         """Get a task going, and return its start."""
-        with self._journal.open() as journal:
+        with self.journal.open() as journal:
             journal.seek(0, 2)
             async with asyncio.timeout(timeout):
                 while (job := await self.enqueue(call, None)) is None:
@@ -122,7 +129,7 @@ class Ledger:
         while (undrained := await _undrained(app)) and time.monotonic() < last_news + patience:
             await asyncio.sleep(0.2)
         starts = defaultdict(list)
-        for start in map(_start, self._journal.read_text().splitlines()):
+        for start in self.starts():
             starts[start.id, start.attempt].append(start.at)
         wrong = [*undrained, *map(repr, await app.dead_letters.list())]
         for id, expected in self._promises:
@@ -147,5 +154,5 @@ async def _look(app, promise, outcomes):
 
 
 def _start(line):
-    id, attempt, pid, at = line.split()
-    return Start(id, int(attempt), int(pid), float(at))
+    id, attempt, pid, at, order = line.split()
+    return Start(id, int(attempt), int(pid), float(at), int(order))

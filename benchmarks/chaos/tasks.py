@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import time
+from pathlib import Path
 
 from aqworker import App, Retry, current_job
 
@@ -18,9 +19,19 @@ def _journal():
     return os.open(os.environ["CHAOS_JOURNAL"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
-def sign_in():
+def sign_in(order=0):
     job = current_job()
-    os.write(_journal(), f"{job.id} {job.attempt} {os.getpid()} {time.time()}\n".encode())
+    os.write(_journal(), f"{job.id} {job.attempt} {os.getpid()} {time.time()} {order}\n".encode())
+
+
+def offers_beside(journal):
+    """The file of the orders whose task was enqueued, whether or not they then committed."""
+    return Path(journal).with_name("offers")
+
+
+def note_offer(order):
+    with offers_beside(os.environ["CHAOS_JOURNAL"]).open("a") as offers:
+        offers.write(f"{order}\n")
 
 
 def digest(number):
@@ -52,6 +63,12 @@ async def third_time_lucky(number: int) -> int:
 async def total(numbers: list[int]) -> int:
     sign_in()
     return sum(place * number for place, number in enumerate(numbers, start=1))
+
+
+@app.task(queue="orders")
+async def ship(order: int) -> int:
+    sign_in(order)
+    return order
 
 
 @app.task(queue="beacons")

@@ -76,9 +76,11 @@ class Turn(contextlib.ExitStack):
 
     def drain(self, workers=1, first=0):
         """Time the tasks from number `first` on. On PostgreSQL, wait for the last ack too."""
+        observer = self.connect() if self.contender.unsettled else None
+        if observer and workers:
+            observer.execute("ANALYZE")  # as autovacuum soon would. procrastinate depends on it.
         for _ in range(workers):
             self.start_worker()
-        observer = self.connect() if self.contender.unsettled else None
         self.wait(first + 1)
         cpu_before, since = self.cpu(), time.monotonic()
         self.wait(self.tasks)

@@ -44,11 +44,11 @@ def is_gone(pid):
 
 
 class WorkerProcess:
-    def __init__(self, arguments, log, env):
+    def __init__(self, arguments, log, env, program=COMMAND):
         self._log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [COMMAND, *map(str, arguments)],
+                [program, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

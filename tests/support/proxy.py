@@ -18,6 +18,8 @@ class Proxy:
         self.addresses = set()
         """Those from which the server has seen this proxy connect."""
         self.refusing = False
+        self.observe = lambda data: None
+        """Is called with what either end has written, before that is passed on."""
         self._links = set()
         self._flowing = asyncio.Event()
         self._flowing.set()
@@ -95,6 +97,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := await reader.read(2**20):
                 self.requests += direction == 0
+                self.observe(data)
                 await self._flowing.wait()
                 if not link.drops[direction] and not writer.is_closing():
                     writer.write(data)
