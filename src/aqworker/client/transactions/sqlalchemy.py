@@ -100,7 +100,8 @@ def connection_of(target: Connection | Session) -> Connection:
     try:
         bind = target.get_bind(mapper=None, clause=_A_WRITE)
     except UnboundExecutionError:
-        binds = set(getattr(target, "binds", {}).values())
+        known = vars(target)
+        binds = set(known.get("binds", known.get("_Session__binds", {})).values())  # 2.1, or 2.0
         if len(binds) != 1:
             raise invalid(
                 "is a session with no default bind. Pass the connection that writes your data: "

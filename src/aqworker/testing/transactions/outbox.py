@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved, Staged
-from aqworker.drivers.store import Entry, Space, Store
+from aqworker.drivers.store import Entry, Space
 from aqworker.drivers.transaction import Transaction
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.testing.transactions import server
 from aqworker.testing.transactions.marks import Fate, Mark
 
 
-@dataclass
+@dataclass(eq=False)
 class _Send:
     mark: Mark
     entries: Sequence[Entry]
@@ -37,8 +37,9 @@ class _Row:
     available: float = 0
     is_postponed: bool = False
 
-    def has(self, name: Name) -> bool:
-        return name.id == (self.job.unique if name.space is Space.UNIQUE else self.job.id)
+    @property
+    def names(self) -> list[tuple[Space, str | None]]:
+        return [(Space.JOB, self.job.id), (Space.UNIQUE, self.job.unique)]
 
     def taken(self) -> OutboxRow:
         outgoing, send = self.job.outgoing, self.send
@@ -82,7 +83,8 @@ class HarnessOutbox(Outbox):
 
     async def reserve(self, transaction: Transaction, names: Sequence[Name]) -> Reserved:
         connection = (await self._mark(transaction)).connection
-        rows = [row for row in self._rows(Fate.OPEN) if any(map(row.has, names))]
+        wanted = set(names)
+        rows = [row for row in self._rows(Fate.OPEN) if not wanted.isdisjoint(row.names)]
         own = [row for row in rows if row.send.mark.connection is connection]
         return Reserved(len(own) == len(rows), _records(own))
 
@@ -95,7 +97,7 @@ class HarnessOutbox(Outbox):
     async def find(self, name: Name) -> list[bytes]:
         rows = self._rows(Fate.COMMITTED)
         promised = [each.body for each in _entries(rows) if (each.space, each.id) == name]
-        return promised + _records([row for row in rows if row.has(name)])
+        return promised + _records([row for row in rows if name in row.names])
 
     async def take(self, seconds: float) -> list[OutboxRow]:
         now = time.monotonic()
@@ -109,11 +111,13 @@ class HarnessOutbox(Outbox):
         if page := [row.taken() for row in rows if row.job.outgoing.lane.queue == queue]:
             yield page
 
-    async def move_entries(self, rows: Sequence[OutboxRow], store: Store) -> None:
-        own = self._own(rows)
-        await store.write_in_batches(_entries(own))
-        for row in own:
-            row.send.entries = ()
+    async def entries_of(self, rows: Sequence[OutboxRow]) -> list[Entry]:
+        return _entries(self._own(rows))[:MAX_ITEMS]
+
+    async def remove_entries(self, entries: Sequence[Entry]) -> None:
+        moved = set(map(id, entries))
+        for send in {row.send for row in list(self._waiting.values())}:
+            send.entries = [entry for entry in send.entries if id(entry) not in moved]
 
     async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
         for row in self._own(rows):
@@ -157,5 +161,4 @@ def _records(rows: Sequence[_Row]) -> list[bytes]:
 
 
 def _entries(rows: Sequence[_Row]) -> list[Entry]:
-    sends = {id(row.send): row.send for row in rows}
-    return [entry for send in sends.values() for entry in send.entries]
+    return [entry for send in dict.fromkeys(row.send for row in rows) for entry in send.entries]
