@@ -76,6 +76,7 @@ async def test_a_sender_that_closes_at_once_still_rings(connect, postgres_server
     await until(rung.is_set, timeout=5)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("fault", ["cut", "swallow"])
 async def test_watchers_poll_through_a_gap_and_are_woken_after_it(
     connect, postgres_server, monkeypatch, fault

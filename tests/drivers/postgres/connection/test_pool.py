@@ -84,9 +84,9 @@ async def test_a_blocked_loop_holds_no_lock_and_is_not_the_servers_fault(
 
 
 async def test_a_cancelled_caller_leaves_others_unaffected_and_its_statement_ends(
-    connect, postgres_server, database, url
+    connect, postgres_server, database
 ):
-    postgres = connect(url)
+    postgres = connect(postgres_server.url_of(database))
     await postgres.connect()
     sleepers = [asyncio.create_task(postgres.fetch("SELECT pg_sleep(60)")) for _ in range(6)]
     others = [asyncio.create_task(postgres.value("SELECT $1::int", n)) for n in range(20)]
@@ -95,6 +95,15 @@ async def test_a_cancelled_caller_leaves_others_unaffected_and_its_statement_end
         sleeper.cancel()
     assert await asyncio.gather(*others) == list(range(20))
     await until(lambda: not sessions(postgres_server, database, "state <> 'idle'"), timeout=5)
+
+
+async def test_a_pooler_is_sent_no_cancel_request(connect, postgres_server, database, pgbouncer):
+    postgres = connect(pgbouncer.url_of(database))
+    await postgres.fetch("CREATE TABLE public.t ()")
+    call = asyncio.create_task(postgres.fetch("INSERT INTO public.t SELECT FROM pg_sleep(0.3)"))
+    await until(lambda: call.done() or sessions(postgres_server, database, "wait_event = 'PgSleep'"))
+    call.cancel()
+    await until(lambda: postgres.fetch("TABLE public.t"), timeout=5)
 
 
 async def test_a_caller_can_be_cancelled_at_any_moment(connect, route):
@@ -112,9 +121,11 @@ async def test_a_caller_can_be_cancelled_at_any_moment(connect, route):
 
 
 async def test_a_statement_that_takes_too_long_is_given_up_on_the_server_too(
-    connect, postgres_server, database, url, other
+    connect, postgres_server, database, route, url, other
 ):
     postgres = connect(url)
+    if route is not postgres_server:
+        postgres.dialer.statement_timeout = 1
     await postgres.connect()
     postgres.dialer.timeout = 0.3
     with other.transaction():
@@ -170,6 +181,7 @@ async def test_idle_connections_are_given_back(connect, postgres_server, databas
     await until(lambda: not sessions(postgres_server, database))
 
 
+@pytest.mark.faults
 async def test_a_connection_that_goes_silent_fails_one_call_only(connect, postgres_server):
     async with Proxy(postgres_server.url) as proxy:
         postgres = connect(proxy.url)

@@ -141,6 +141,7 @@ async def test_a_database_that_turns_read_only_is_down_until_it_takes_writes(
     await postgres.fetch(write)
 
 
+@pytest.mark.faults
 async def test_a_host_that_is_down_or_silent_is_passed_over(connect, postgres_server):
     await connect(postgres_server.url).connect()
     async with Proxy(postgres_server.url) as proxy:
@@ -161,7 +162,6 @@ async def test_a_worker_warns_of_a_server_that_can_lose_tasks(own_postgres, conn
     assert [risk.split()[1] for risk in await risks(postgres)] == ["fsync", "autovacuum"]
 
 
-@pytest.mark.slow
 def test_a_missing_asyncpg_names_the_extra():
     program = """if True:
         import asyncio, sys

@@ -108,10 +108,12 @@ async def test_a_migration_that_fails_changes_nothing(url, as_admin, next_releas
 
 
 def test_the_sql_can_be_pasted_into_a_python_file():
+    assert not sqlalchemy.text(script.script()).compile().params, "it takes :word for a parameter"
     assert not any(each in script.script() for each in ("\\", '"""'))
     assert script.script().isascii()
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("library", ["asyncpg", "psycopg", "psycopg2"])
 async def test_the_sql_runs_as_alembic_runs_it(postgres_server, database, as_admin, library):
     url = postgres_server.url_of(database).replace("://", f"+{library}://")

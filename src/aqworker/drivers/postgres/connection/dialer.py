@@ -15,7 +15,7 @@ from aqworker.runtime.timing import Deadline
 
 _FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
 _GRACE = 1.0
-"""How much longer than we wait the server lets a statement run, should our cancellation be lost."""
+"""How much longer than we wait the server lets a statement run, where we cannot cancel it."""
 
 
 class Dialer:

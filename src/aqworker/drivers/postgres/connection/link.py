@@ -1,5 +1,6 @@
 """One connection to the server. Only this module uses asyncpg's insides."""
 
+import asyncio
 import struct
 from typing import Any
 
@@ -86,6 +87,16 @@ class Link(asyncpg.Connection):
             await self.execute("SELECT")
         self._transport.write(self._preamble)
         return statement
+
+    def _cancel_current_command(self, sent: asyncio.Future[None], *more: object) -> None:
+        """A cancel request can crash PgBouncer, or reach the next client of the server's session.
+
+        So behind a pooler the statement runs to its end, or to its time limit.
+        """
+        if self.is_pooled:
+            sent.set_result(None)
+        else:
+            super()._cancel_current_command(sent, *more)  # type: ignore[misc]
 
 
 def _applying(settings: dict[str, str], is_local: bool) -> str:

@@ -52,8 +52,11 @@ class Pool:
                     try:
                         rows: list[Any] = await link.fetch(statement, *values)
                     except refusals.FAILURES as error:
-                        has_reconnected |= self._recover(link, error, has_reconnected)
-                        link = None
+                        is_outdated = self._release_failed(link, error)
+                        may_retry = is_outdated and not has_reconnected
+                        if not (may_retry or refusals.was_interrupted(error)):
+                            raise refusals.explain(self.url, error, values) from None
+                        link, has_reconnected = None, has_reconnected or is_outdated
                     except (Exception, asyncio.CancelledError):
                         self._abandon(link)
                         raise
@@ -155,20 +158,14 @@ class Pool:
             left = self._idle[0].used_at + _IDLE_FOR - now
             self._trimming = asyncio.get_running_loop().call_later(left, self._trim)
 
-    def _recover(self, link: Link, error: BaseException, has_reconnected: bool) -> bool:
-        """Raise unless a failed statement can be sent again. Say if that takes a new connection."""
-        code, is_answer = refusals.code_of(error), refusals.is_answer(error)
-        # A new connection finds the server that now takes writes, or makes the schema again.
-        reconnects = code == refusals.READ_ONLY or code in refusals.NO_SCHEMA
-        reconnects |= refusals.was_closed_before(error)
-        if reconnects:
+    def _release_failed(self, link: Link, error: BaseException) -> bool:
+        """Say whether the statement has had no effect, and a new connection may fare better."""
+        if is_outdated := refusals.needs_new_connection(error):
             self.drop()
-        elif not is_answer:
+        elif not refusals.is_answer(error):
             self._close(link)
         self._release(link)
-        if (reconnects and not has_reconnected) or (is_answer and code in refusals.ROLLED_BACK):
-            return reconnects
-        raise refusals.explain(self.url, error) from None
+        return is_outdated
 
     def _abandon(self, link: Link) -> None:
         """Keep a link from other callers until the statement of one that has gone has ended."""
@@ -176,7 +173,7 @@ class Pool:
         async def wait_for_cancellation() -> None:
             with contextlib.suppress(*refusals.FAILURES):
                 async with Deadline(_CANCEL_WITHIN):
-                    await link.execute("SELECT")  # which waits for asyncpg's cancel request
+                    await link.execute("SELECT")  # which asyncpg sends only after that
                 return
             link.terminate()
 

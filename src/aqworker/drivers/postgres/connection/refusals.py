@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from collections.abc import Sequence
 
 import asyncpg
 
@@ -27,12 +28,13 @@ FAILURES = (
 )
 """What asyncpg raises."""
 
-READ_ONLY = "25006"
-NO_RIGHT = "42501"
-ROLLED_BACK = ("40001", "40P01", "57014")
-"""A serialization failure, a deadlock or a cancellation, after which another try may succeed."""
+_READ_ONLY = "25006"
+_NO_RIGHT = "42501"
+_OVER_A_LIMIT = "54000"
 NO_SCHEMA = ("3F000", "42P01", "42883", "42704")
 """A missing schema, table, function or type."""
+
+_LONGEST_REQUEST = 2**30
 
 # PgBouncer has one code for all its errors.
 _BAD_LOGIN = re.compile(r"authentication failed|no such user|login rejected", re.IGNORECASE)
@@ -78,23 +80,30 @@ def is_answer(error: BaseException) -> bool:
     return getattr(error, "severity_en", None) == "ERROR" and not is_fatal
 
 
-def was_closed_before(error: BaseException) -> bool:
-    """Whether the server had ended an idle session, and so has not run the statement."""
-    # asyncpg takes the server's farewell for a protocol error, and then sends nothing more.
+def was_interrupted(error: BaseException) -> bool:
+    """Whether a deadlock, a serialization failure or a cancellation has rolled a statement back."""
+    return is_answer(error) and code_of(error) in ("40P01", "40001", "57014")
+
+
+def needs_new_connection(error: BaseException) -> bool:
+    """Connecting again finds the server that now takes writes, or makes a dropped schema anew."""
+    # asyncpg takes the end of an idle session for a protocol error, and then sends nothing more.
     is_unsent = isinstance(error, asyncpg.InternalClientError) and "cannot switch" in str(error)
-    return is_unsent or "57P05" in (code_of(error), code_of(error.__cause__ or error))
+    return is_unsent or code_of(error) in (_READ_ONLY, *NO_SCHEMA)
 
 
-def explain(url: Url, error: BaseException) -> AqworkerError:
-    """Say why a statement has failed."""
+def explain(url: Url, error: BaseException, values: Sequence[object] = ()) -> AqworkerError:
+    """Say why a statement with these parameters has failed."""
     code, text = code_of(error), text_of(error)
+    if (size := _bytes_in(values)) >= _LONGEST_REQUEST:  # at which the server just hangs up
+        return TooLargeForServer(f"{size:,} bytes are too large for {url}, whose limit is 1 GiB")
     if isinstance(error, asyncpg.DataError):  # from the server, or from asyncpg before it sends
         return _Unfit(url, error)
     if not (isinstance(error, asyncpg.PostgresError) and is_answer(error)):
         return BrokerUnavailable(f"cannot reach {url}: {text}", outcome_unknown=True)
-    if code == READ_ONLY:
+    if code == _READ_ONLY:
         return ReadOnly(url)
-    if code == NO_RIGHT:
+    if code == _NO_RIGHT:
         return ImproperlyConfigured(
             f"cannot use {url}: {text}. As the owner of the schema, "
             "run SELECT aqworker.grant_to('<this role>')"
@@ -104,7 +113,7 @@ def explain(url: Url, error: BaseException) -> AqworkerError:
             f"the schema aqworker in {url} is incomplete: {text}. "
             "Restore it, or drop it and run `aqworker migrate`"
         )
-    if code == "54000":
+    if code == _OVER_A_LIMIT or text.startswith("invalid memory alloc"):
         return TooLargeForServer(f"a value is too large for {url}: {text}")
     return Refused(url, error)
 
@@ -115,12 +124,14 @@ def explain_login(url: Url, error: BaseException) -> AqworkerError:
         error = error.__cause__ or error  # what the server said before it hung up
     code, text = code_of(error), text_of(error)
     is_bad_login = code.startswith("28") or _BAD_LOGIN.search(text)
-    if code == "53300" or _TOO_MANY.search(text):
+    if isinstance(error, asyncpg.TooManyConnectionsError) or _TOO_MANY.search(text):
         return TooManyConnections(f"cannot reach {url}: {text}")
     if is_bad_login and url.credentials:
         # An outage, since the provider and the server do not change a password at one instant.
         return BrokerUnavailable(f"{url} refused the login from {url.credentials}: {text}")
-    if code == "57P03" or isinstance(error, ConnectionRefusedError | FileNotFoundError):
+    if isinstance(
+        error, asyncpg.CannotConnectNowError | ConnectionRefusedError | FileNotFoundError
+    ):
         return ServerDown(f"cannot reach {url}: {text}")
     if isinstance(error, ssl.SSLCertVerificationError):
         return ImproperlyConfigured(
@@ -136,3 +147,9 @@ def explain_login(url: Url, error: BaseException) -> AqworkerError:
     ):
         return ImproperlyConfigured(f"cannot use {url}: {text}")
     return BrokerUnavailable(f"cannot reach {url}: {text}")
+
+
+def _bytes_in(value: object) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_bytes_in, value))
+    return len(value) if isinstance(value, bytes) else 0
