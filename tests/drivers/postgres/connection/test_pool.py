@@ -101,7 +101,9 @@ async def test_a_pooler_is_sent_no_cancel_request(connect, postgres_server, data
     postgres = connect(pgbouncer.url_of(database))
     await postgres.fetch("CREATE TABLE public.t ()")
     call = asyncio.create_task(postgres.fetch("INSERT INTO public.t SELECT FROM pg_sleep(0.3)"))
-    await until(lambda: call.done() or sessions(postgres_server, database, "wait_event = 'PgSleep'"))
+    await until(
+        lambda: call.done() or sessions(postgres_server, database, "wait_event = 'PgSleep'")
+    )
     call.cancel()
     await until(lambda: postgres.fetch("TABLE public.t"), timeout=5)
 
