@@ -12,7 +12,7 @@ from random import Random
 
 import asyncpg
 
-from aqworker import BrokerUnavailable, EnqueueFailed, group
+from aqworker import AqworkerError, BrokerUnavailable, group
 from benchmarks.chaos import tasks
 from benchmarks.chaos.orders import SENDER, Mistake
 
@@ -83,6 +83,11 @@ async def _transact(connection, mistake):
             await asyncio.sleep(rng.uniform(0.1, 1))
 
 
+def _is_outage(error):
+    """Any other error of aqworker's ends this process, and so fails the run."""
+    return isinstance(error.__cause__, BrokerUnavailable) or "read-only" in str(error)
+
+
 async def _keep_ordering(url, mistake):
     patience = 2 + 2 * tasks.app.conf.broker_connection_timeout
     while True:
@@ -95,8 +100,8 @@ async def _keep_ordering(url, mistake):
                 watchdog = asyncio.get_running_loop().call_later(patience, connection.terminate)
                 try:
                     await _transact(connection, mistake)
-                except EnqueueFailed as error:
-                    if not isinstance(error.__cause__, BrokerUnavailable):
+                except AqworkerError as error:
+                    if not _is_outage(error):
                         raise
                 finally:
                     watchdog.cancel()
