@@ -119,3 +119,8 @@ def test_an_integer_or_a_uuid_stands_for_its_text(option, key):
 def test_another_queues_name_for_an_option_points_to_ours():
     with pytest.raises(InvalidArgument, match="Did you mean 'countdown'"):
         NO_OPTIONS.merged({"delay": 1})
+
+
+def test_an_id_cannot_name_one_of_the_stores_own_entries(echo):
+    with pytest.raises(InvalidArgument, match="'id' must not begin with a zero byte"):
+        echo.options(id="\0unique:key")

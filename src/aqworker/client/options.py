@@ -103,6 +103,12 @@ def _key(value: object) -> str:
     return names.name(str(value) if isinstance(value, UUID) else value)
 
 
+def _id(value: object) -> str:
+    if (id := _key(value)).startswith("\0"):
+        raise ValueError("must not begin with a zero byte, which marks the store's own entries")
+    return id
+
+
 def read_transaction(value: object) -> Transaction | None:
     return None if value is None else read("the option 'transaction'", adapt, value)
 
@@ -120,7 +126,7 @@ class CheckedOptions:
     eta: Annotated[datetime | None, _eta] = None
     expires: Annotated[datetime | float | None, _expiry] = None
     queue: Annotated[str | None, names.name] = None
-    id: Annotated[str | None, _key] = None
+    id: Annotated[str | None, _id] = None
     stamps: Annotated[dict[str, Stamp | list[Stamp]] | None, _stamps] = None
     priority: Annotated[int | None, routes.priority] = None
     unique: Annotated[str | None, _key] = None

@@ -17,7 +17,8 @@ from aqworker.runtime.timing import spawn, together
 class Space(StrEnum):
     """What kind of thing an entry's id names. Equal ids in two spaces have nothing in common.
 
-    A store keeps an entry under the space's value followed by the id. No job's id has a zero byte.
+    A store keeps an entry under the space's value followed by the id. No job's id begins with a
+    zero byte.
     """
 
     JOB = ""
