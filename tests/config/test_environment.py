@@ -20,6 +20,7 @@ def read(monkeypatch):
 
 def test_every_setting_reads_the_same_in_quotes_and_before_a_comment(read, monkeypatch):
     samples = ["redis://:pw@cache/1", "os:getcwd", "a=b", "2048", "yes", "json", "asyncio"]
+    samples += ["postgresql://u:pw@db/shop"]
     layouts = ['"{}"', "'{}'", " {} \r", "{} # it's a note", '"{}"\t#note\r', "\u201c{}\u201d"]
     for field in fields(Settings):
         for sample in samples:

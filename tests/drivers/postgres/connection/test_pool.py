@@ -40,7 +40,7 @@ async def test_the_defaults_of_a_database_neither_apply_nor_change(
     defaults = {
         "default_transaction_isolation": "serializable",
         "synchronous_commit": "off",
-        "statement_timeout": "100ms",
+        "statement_timeout": "400ms",
         "lock_timeout": "10ms",
         "search_path": "elsewhere",
         "DateStyle": "German, DMY",
@@ -59,7 +59,7 @@ async def test_the_defaults_of_a_database_neither_apply_nor_change(
     with other.transaction():
         other.execute("UPDATE t SET n = 5")
         adding = asyncio.create_task(postgres.value(ADD, 1))
-        waited = f"{BLOCKED} AND query_start < clock_timestamp() - interval '0.15 s'"
+        waited = f"{BLOCKED} AND query_start < clock_timestamp() - interval '0.5 s'"
         await until(lambda: sessions(postgres_server, database, waited))
     assert await adding == 6
     del defaults["DateStyle"]  # which PgBouncer itself sets for each client
