@@ -12,10 +12,11 @@ async def test_queues_and_purge(cli, sample, kind):
         [sample.add.call(1, 2), sample.square.call(3), sample.mail.call()]
     )
     blank = [] if kind == "amqp" else ["0", "0"]
+    heading, empty = (["outbox", "outbox", "age"], ["0"]) if kind == "postgres" else ([], [])
     assert [line.split() for line in (await cli("queues", "-A", SAMPLE)).stdout.splitlines()] == [
-        ["queue", "ready", "unacked", "delayed", "dead"],
-        ["default", "2", *blank, "0"],
-        ["mail", "1", *blank, "0"],
+        ["queue", "ready", "unacked", "delayed", "dead", *heading],
+        ["default", "2", *blank, "0", *empty],
+        ["mail", "1", *blank, "0", *empty],
     ]
     await cli("purge", stdin="n\n", status=1)
     assert (

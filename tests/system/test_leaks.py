@@ -76,7 +76,7 @@ async def test_restarts_and_abandoned_inspects_leave_nothing_on_the_server(
         assert set(server.call("KEYS", f"{conf['namespace']}:*")) <= {f"{conf['namespace']}:queues"}
     elif kind == "postgres":
         server = request.getfixturevalue("postgres_server")
-        assert tables_in_use(server) <= {"broadcasts"}  # which expire within a minute
+        assert tables_in_use(server) <= {"broadcasts", "serials"}  # whose rows expire
         ours = """SELECT 1 FROM pg_stat_activity WHERE backend_start > to_timestamp(%s)
             AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
         if not request.config.getoption("--pgbouncer"):  # which keeps its sessions
