@@ -12,7 +12,7 @@ from random import Random
 
 import asyncpg
 
-from aqworker import AqworkerError, BrokerUnavailable, group
+from aqworker import AqworkerError, EnqueueFailed, group
 from benchmarks.chaos import tasks
 from benchmarks.chaos.orders import SENDER, Mistake
 
@@ -65,7 +65,7 @@ async def _place(connection, name, mistake):
         if len(work) > 1:
             jobs = await tasks.app.enqueue_many(work, **joined)
         else:
-            jobs = [await work[0].options(**joined).enqueue()]
+            jobs = [await (work[0].options(**joined) if joined else work[0]).enqueue()]
     tasks.note_offer(order)
     rows = [(order, job.id, value) for job, value in zip(jobs, expected, strict=True)]
     await connection.executemany("INSERT INTO orders VALUES ($1, $2, $3)", rows)
@@ -84,8 +84,8 @@ async def _transact(connection, mistake):
 
 
 def _is_outage(error):
-    """Any other error of aqworker's ends this process, and so fails the run."""
-    return isinstance(error.__cause__, BrokerUnavailable) or "read-only" in str(error)
+    """Any other error of aqworker's, such as JobExists, ends this process and fails the run."""
+    return type(error) is EnqueueFailed or "read-only" in str(error)
 
 
 async def _keep_ordering(url, mistake):

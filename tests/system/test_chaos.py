@@ -66,7 +66,8 @@ async def test_the_checker_fails_when_a_killed_workers_tasks_do_not_run_again(ch
 async def test_the_checker_fails_when_the_task_of_a_rolled_back_order_runs(chaos):
     mistake = Mistake.NO_TRANSACTION
     report = await chaos(tasks=50, faults=3, kinds=["kill senders"], mistake=mistake, lease=8)
-    assert (bool(report.orders.ghosts), report.findings.sound, report.sound) == (True, True, False)
+    assert report.orders.ghosts
+    assert (report.findings.sound, report.casualties, report.sound) == (True, [], False)
 
 
 @pytest.mark.on("redis+outbox")
