@@ -1,6 +1,7 @@
 """Under a harness, a task counts and runs if and only if its transaction has committed."""
 
 import contextlib
+import importlib
 import sys
 
 import psycopg
@@ -179,6 +180,13 @@ def test_it_leaves_a_connection_as_it_found_it(aqworker_app, sqlite_url):
         with Harness(aqworker_app):
             Scenarios(aqworker_app).note.options(transaction="default").enqueue_sync("")
         assert not {"savepoint", "_commit"} & set(vars(db.connections["default"])) - before
+
+
+def test_django_need_not_be_configured_just_because_its_test_tools_are_imported(harness, scenarios):
+    importlib.import_module("django.test")
+    scenarios.note.enqueue_sync("plain")
+    harness.drain_sync()
+    assert scenarios.ran == ["plain"]
 
 
 TEST_CASE = """

@@ -1,12 +1,14 @@
 """A task runs if and only if its transaction commits, in every library."""
 
 import asyncio
+import sys
 
 import pytest
 from django.core.handlers.base import BaseHandler
 from django.db import connection, transaction
 
 from aqworker import EnqueueFailed, InvalidArgument
+from tests.support import processes
 from tests.support.commits import Scenarios
 from tests.support.libraries import ASYNC, ON_POSTGRES
 
@@ -25,6 +27,7 @@ async def play_and_run(scenarios, connect):
         await scenarios.check_results()
 
 
+@pytest.mark.on("postgres", also=["redis"])
 @pytest.mark.parametrize("library", ON_POSTGRES)
 async def test_only_what_commits_runs(scenarios, database, library):
     await play_and_run(scenarios, ON_POSTGRES[library](database))
@@ -96,3 +99,40 @@ async def test_djangos_atomic_requests_set_rollback_and_autocommit(scenarios, da
         await connected.in_thread(serve)
     known = [label for label, job in jobs.items() if (await job.status()).state != "UNKNOWN"]
     assert known == ["returns", "autocommit"]
+
+
+GREENLETS = """
+from gevent import monkey; monkey.patch_all()
+import sys, django, gevent, psycopg
+from django.conf import settings
+from django.db import connection, transaction
+from aqworker import App
+
+place = psycopg.conninfo.conninfo_to_dict(sys.argv[1])
+settings.configure(DATABASES={"default": {
+    "ENGINE": "django.db.backends.postgresql", "NAME": place.pop("dbname"), "OPTIONS": place,
+}})
+django.setup()
+
+@App("site").task(name="note")
+def note() -> None: ...
+
+sender = note.options(transaction=connection)
+
+def request(number):
+    with transaction.atomic():
+        job = sender.enqueue_sync()
+        transaction.set_rollback(bool(number % 2))
+    return job.status_sync().state
+
+requests = [gevent.spawn(request, number) for number in range(6)]
+assert [each.get() for each in requests] == ["PENDING", "UNKNOWN"] * 3
+"""
+
+
+@pytest.mark.libraries
+@pytest.mark.on("postgres")
+async def test_under_gevent_each_greenlet_sends_in_its_own_transaction(database, conf, tmp_path):
+    command = (sys.executable, "-c", GREENLETS, database)
+    done = await processes.run(*command, cwd=tmp_path, env=processes.environment(**conf))
+    assert done.returncode == 0, done.stderr

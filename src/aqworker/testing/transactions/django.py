@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 from django import db  # type: ignore[import-untyped]
+from django.conf import settings  # type: ignore[import-untyped]
 from django.db.transaction import Atomic  # type: ignore[import-untyped]
 
 from aqworker.client.transactions.django import DjangoAdapter
@@ -63,7 +64,8 @@ def lending_connections() -> Iterator[None]:
 
     The threads take turns, for a statement or for a whole `atomic` block.
     """
-    if not any(map(_blocks_of_the_test, db.connections.all(initialized_only=True))):
+    used = db.connections.all(initialized_only=True) if settings.configured else []
+    if not any(map(_blocks_of_the_test, used)):
         yield
         return
     lent = {each.alias: each for each in db.connections.all()}
