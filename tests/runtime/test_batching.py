@@ -53,3 +53,23 @@ async def test_a_batch_is_bounded_in_items_and_in_bytes():
     await asyncio.gather(*(batcher.submit(0) for _ in range(MAX_ITEMS + 1)))
     await asyncio.gather(*(batcher.submit(0, MAX_BYTES // 2) for _ in range(3)))
     assert sizes == [MAX_ITEMS, 1, 2, 1]
+
+
+async def test_a_pipelined_server_has_a_second_batch_while_the_first_ones_callers_go_on():
+    server = Server()
+    batcher = Batcher(server.send, pipelined=True)
+    futures = list(map(batcher.submit, range(100)))
+    assert await server.batches.get() == list(range(50))
+    assert await server.batches.get() == list(range(50, 100))
+    third = batcher.submit("third")
+    server.answers.put_nowait(None)
+    assert await server.batches.get() == ["third"]
+    assert [future.done() for future in futures] == [True] * 50 + [False] * 50
+
+    server.answers.put_nowait(None)
+    await futures[-1]
+    flushing = asyncio.create_task(batcher.flush())
+    assert not (await asyncio.wait([flushing], timeout=0.01))[0]
+    await batcher.close()
+    await flushing
+    assert third.exception().outcome_unknown

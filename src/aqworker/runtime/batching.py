@@ -13,7 +13,7 @@ Reply = TypeVar("Reply")
 
 MAX_ITEMS = 1000
 MAX_BYTES = 4 * 2**20
-_SMALLEST_HALF = 30
+SMALLEST_HALF = 30
 
 
 class BatchQueue(Generic[Item]):
@@ -77,7 +77,8 @@ class Batcher(Generic[Item, Reply]):
 
     `send` returns a reply or an exception for each item, or raises for all of them. If it is
     `pipelined`, which means that calls made together keep their order and overlap, a large batch
-    goes in two halves. The first half's callers then go on while the server works on the second.
+    goes in two halves, and from then on two batches are in flight. The callers of one then go on
+    while the server works on the other.
     """
 
     def __init__(
@@ -87,9 +88,10 @@ class Batcher(Generic[Item, Reply]):
     ) -> None:
         self._send = send
         self._closed = False
+        self._in_flight: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._requests: BatchQueue[tuple[Item, asyncio.Future[Reply]]] = BatchQueue(
-            self._answer_in_halves if pipelined else self._answer
+            self._answer_two_at_a_time if pipelined else self._answer
         )
 
     def submit(self, item: Item, size: int = 0) -> asyncio.Future[Reply]:
@@ -103,17 +105,27 @@ class Batcher(Generic[Item, Reply]):
 
     async def flush(self) -> None:
         await self._requests.flush()
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
 
     async def close(self) -> None:
         self._closed = True
         await self._requests.close()
+        await stop(*self._in_flight)
         self._refuse_waiting("the connection was closed")
 
-    async def _answer_in_halves(self, batch: list[tuple[Item, asyncio.Future[Reply]]]) -> None:
-        if (half := len(batch) // 2) < _SMALLEST_HALF:
-            await self._answer(batch)
+    async def _answer_two_at_a_time(self, batch: list[tuple[Item, asyncio.Future[Reply]]]) -> None:
+        if self._in_flight:
+            parts = [batch]
+        elif (half := len(batch) // 2) >= SMALLEST_HALF:
+            parts = [batch[:half], batch[half:]]
         else:
-            await asyncio.gather(self._answer(batch[:half]), self._answer(batch[half:]))
+            return await self._answer(batch)
+        for part in parts:
+            self._in_flight.add(task := spawn(self._answer(part)))
+            task.add_done_callback(self._in_flight.discard)
+        await asyncio.wait(self._in_flight, return_when=asyncio.FIRST_COMPLETED)
+        return None
 
     async def _answer(self, batch: list[tuple[Item, asyncio.Future[Reply]]]) -> None:
         batch = [request for request in batch if not request[1].done()]

@@ -46,6 +46,7 @@ _COUNT_ALL = """
 
 class PostgresBroker(Broker):
     max_delay = units.LONGEST
+    pipelines = True
     _broadcasts: PostgresBroadcasts
 
     def __init__(

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
-from aqworker.runtime.batching import Batcher
+from aqworker.runtime.batching import MAX_BYTES, SMALLEST_HALF, Batcher
 
 Columns = Sequence[Sequence[object]]
 """Rows, as one list for each of a function's array parameters."""
+
+_PUBLISH = "publish"
 
 
 class _Call(NamedTuple):
@@ -33,6 +35,9 @@ class Writes:
 
         The future gives the function's value, which may cover other callers' rows too.
         """
+        if function == _PUBLISH and len(columns[0]) >= SMALLEST_HALF:
+            # It fills the statement, so that its callers can go on while the next one runs.
+            size = MAX_BYTES
         return self._batcher.submit(_Call(function, columns), size)
 
     async def close(self) -> None:
@@ -41,7 +46,7 @@ class Writes:
     async def _send(self, calls: list[_Call]) -> list[Any]:
         parts: dict[str, list[Columns]] = {}
         # Messages go last, because a record may have to wait for a lock.
-        for function, columns in sorted(calls, key=lambda call: call.function == "publish"):
+        for function, columns in sorted(calls, key=lambda call: call.function == _PUBLISH):
             parts.setdefault(function, []).append(columns)
         statement = _statement(*[(function, len(each[0])) for function, each in parts.items()])
         arrays = [
