@@ -60,7 +60,7 @@ async def test_concurrent_and_deferred_enqueues_share_a_commit(app, echo, postgr
             await echo.enqueue(number)
     for table in ("messages", "entries"):
         commits = f"SELECT count(*) FROM aqworker.{table} GROUP BY xmin::text ORDER BY 1"
-        assert postgres_server.call(commits) == [(10,), (100,)]
+        assert postgres_server.call(commits) == [(10,), (50,), (50,)]  # a large batch is halved
 
 
 @EVERY_BROKER

@@ -14,7 +14,6 @@ from aqworker.drivers.postgres.broker import broker as broker_module
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.postgres import PostgresServer
 from tests.support.servers import MissingProgram
-from tests.support.waiting import until
 
 pytestmark = pytest.mark.on("postgres")
 
@@ -168,20 +167,22 @@ async def test_plans_made_for_an_empty_table_suit_a_full_one(broker, db, buffers
         await consumer.settle([(first, ACK), (second, RELEASE)])
         await broker.delayed([LANE], 1)
         await broker.known_queues([])
+        leave = broker.subscribe("news", Ear())
+        await broker.catch_up()
+        await broker.catch_up()
+        leave()
         await broker.catch_up()
         async with consuming(broker) as leaver:
             leaver._unanswered_claim = 0
             await take(leaver, 1)
         assert not [page async for page in broker.purge(Lane("jobs", "pool"))]
 
-    broker.subscribe("news", ear := Ear())
-    await until(lambda: ear.listening)
     await db.execute("VACUUM ANALYZE aqworker.messages, aqworker.broadcasts")
     async with consuming(broker) as consumer:
         for _ in range(7):
             await use_everything()
         await insert(db, MANY, 86_400 if delayed else 0)
-        await broker.broadcast([("other", bytes(1000))] * 1000)
+        await broker.broadcast([("other", bytes(1000))] * 3000)
         await use_everything()
         functions = """
             claim_messages held_messages mark_started ack move_messages list_delayed read_broadcasts

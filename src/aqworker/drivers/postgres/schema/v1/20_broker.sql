@@ -392,7 +392,7 @@ $$;
 -- Returns a page of the broadcasts that committed between two snapshots, from just after the row
 -- (`after_xid`, `after_id`). Ids commit out of order, but each transaction falls in exactly one
 -- such interval: at `since` it was running or had not begun, and at `upto` it had ended.
--- With no `upto`, the interval ends now.
+-- With no `upto`, the interval ends now. With no `since`, it is empty.
 CREATE FUNCTION aqworker.read_broadcasts(
     ns text, wanted text[], most integer, max_bytes bigint,
     since text, INOUT upto text, INOUT after_xid text, INOUT after_id bigint,
@@ -400,12 +400,11 @@ CREATE FUNCTION aqworker.read_broadcasts(
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     ending pg_snapshot := coalesce(upto::pg_snapshot, pg_current_snapshot());
+    beginning pg_snapshot := coalesce(since::pg_snapshot, ending);
     first_xid xid8 := coalesce(after_xid, '0');
     first_id bigint := coalesce(after_id + 1, 0);
-    running xid8[] := ARRAY(
-        SELECT x FROM pg_snapshot_xip(since::pg_snapshot) AS x WHERE x >= first_xid
-    );
-    not_begun xid8 := greatest(pg_snapshot_xmax(since::pg_snapshot), first_xid);
+    running xid8[] := ARRAY(SELECT x FROM pg_snapshot_xip(beginning) AS x WHERE x >= first_xid);
+    not_begun xid8 := greatest(pg_snapshot_xmax(beginning), first_xid);
     found_row record;
 BEGIN
     upto := ending;
