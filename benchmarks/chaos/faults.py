@@ -129,8 +129,13 @@ async def kill_senders(stage):
 
 
 async def kill_relay(stage):
-    """Somewhere between taking rows from the outbox and deleting them."""
+    """Once it has taken rows from the outbox, and mostly before it publishes them."""
     await stage.relays.kill_after(tasks.ship.name.encode(), stage.rng.randrange(_STEPS_OF_A_RELAY))
+
+
+async def kill_publishing_relay(stage):
+    """The broker gets its messages, which alone have this field, and their rows stay behind."""
+    await stage.relays.kill_after(b'"copy":', stage.rng.randrange(2))
 
 
 async def lock_file(stage):
@@ -161,6 +166,10 @@ OF_POSTGRES = {
     "end sessions": end_sessions,
     "turn read-only": turn_read_only,
 }
-OF_TRANSACTIONS = {"kill senders": kill_senders, "kill relay": kill_relay}
+OF_TRANSACTIONS = {
+    "kill senders": kill_senders,
+    "kill relay": kill_relay,
+    "kill publishing relay": kill_publishing_relay,
+}
 """These interrupt no task, so none may run twice because of them."""
 OF_FILES = {"lock file": lock_file}

@@ -67,7 +67,9 @@ async def total(numbers: list[int]) -> int:
 
 @app.task(queue="orders")
 async def ship(order: int) -> int:
+    """When a dead relay's rows are published again, some of these still run, and some do not."""
     sign_in(order)
+    await asyncio.sleep(0 if order % 4 else 4)
     return order
 
 

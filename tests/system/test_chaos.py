@@ -34,7 +34,7 @@ def assert_orders_kept(orders):
 
 
 async def test_no_accepted_task_is_lost_under_every_kind_of_fault(chaos, kind):
-    report = await chaos(faults=8 if kind == "sqlite" else 18 if kind in TRANSACTIONAL else 12)
+    report = await chaos(faults=8 if kind == "sqlite" else 19 if kind in TRANSACTIONAL else 12)
     assert report.findings.accepted >= 1000
     assert (report.findings.lost, report.findings.wrong, report.casualties) == ([], [], [])
     if kind in TRANSACTIONAL:
@@ -43,7 +43,7 @@ async def test_no_accepted_task_is_lost_under_every_kind_of_fault(chaos, kind):
 
 @pytest.mark.on(*TRANSACTIONAL, "amqp+outbox")
 async def test_killed_senders_and_relays_lose_nothing_and_repeat_nothing(chaos):
-    report = await chaos(tasks=100, faults=10, kinds=OF_TRANSACTIONS, lease=8)
+    report = await chaos(tasks=100, faults=9, kinds=OF_TRANSACTIONS, lease=8)
     assert_orders_kept(report.orders)
     assert (report.findings.lost, report.findings.duplicated, report.sound) == ([], 0, True)
 
