@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import time
 
 import psycopg
@@ -199,3 +200,23 @@ async def test_the_liveness_process_gets_new_passwords_even_while_the_worker_kee
     await rotate("third")
     (tmp_path / "fifo").write_text("")
     await job.result(30)
+
+
+async def test_a_worker_whose_liveness_process_is_refused_says_so_and_keeps_its_task(
+    postgres_server, sample, start_worker, log, gate
+):
+    server, role = postgres_server, postgres_server.new_role("IN ROLE postgres")
+    await sample.app.queues.stats()  # which creates the schema
+    worker = await start_worker("-c", 1, broker_url=server.url_of("postgres", role), worker_lease=2)
+    job = await sample.hold.enqueue(log, gate)
+    await until(lambda: lines(log))
+    async with sample.app.worker(worker_concurrency=1, worker_lease=2):
+        server.call(f"ALTER ROLE {role} CONNECTION LIMIT 1")
+        os.kill(worker.liveness_process(), signal.SIGKILL)  # its successor is refused
+        await worker.logs("cannot renew its lease")
+        await until_all_have_judged(server, 2.5)
+        server.call(f"ALTER ROLE {role} CONNECTION LIMIT -1")
+        await worker.logs("renewing its lease again")
+        gate.touch()
+        await job.result(20)
+    assert len(lines(log)) == 1

@@ -48,6 +48,7 @@ class RenewedLeases(ABC, Generic[L]):
         self._own = own
         self._access = access
         self._asking_provider: asyncio.Task[None] | None = None
+        self._asked_at = 0.0
         self.lease_health = LeaseHealth()
         self._held: dict[L, Dependent | None] = {}
         self._latest: Report[L] = Report(0)
@@ -149,13 +150,15 @@ class RenewedLeases(ABC, Generic[L]):
             is_kept = any(self._held.values()) and self._review()
             if not is_kept and is_idle(self._standing_in):
                 self._standing_in = spawn(self._own.tick())
-            is_old = time.monotonic() - self._access.asked_at > 1.5 * LOGIN_INTERVAL
+            login_age = time.monotonic() - max(self._access.asked_at, self._asked_at)
+            is_old = login_age > 1.5 * LOGIN_INTERVAL
             may_need_login = is_old or self._latest.error or not self._latest.connected
             if self.terms.provider and may_need_login and is_idle(self._asking_provider):
                 self._asking_provider = spawn(self._ask_provider())
 
     async def _ask_provider(self) -> None:
         """Get a newer login for the liveness process. Our own connections report any failure."""
+        self._asked_at = time.monotonic()
         with contextlib.suppress(AqworkerError, TimeoutError):
             await asyncio.wait_for(self._refresh_login(), self.terms.lease)
         self._tell()
