@@ -1,5 +1,5 @@
 site_name: aqworker
-site_description: An asyncio-native task queue for Redis Streams, RabbitMQ and SQLite
+site_description: An asyncio-native task queue for Redis Streams, RabbitMQ, PostgreSQL and SQLite
 
 nav:
   - Getting started:
@@ -16,6 +16,7 @@ nav:
       - limits.md
       - revoking.md
       - applications.md
+      - transactions.md
       - django.md
       - testing.md
       - recipes.md
@@ -25,6 +26,7 @@ nav:
       - failures.md
       - dead-letters.md
       - brokers.md
+      - postgres.md
       - deployment.md
       - control.md
       - monitoring.md

@@ -33,7 +33,7 @@ INTERNAL = {
     "needs_opening opened opened_async origin",
     "Schedule": "has_unique_call plan ticks_after",
     "ScheduleStatus": "as_row",
-    "Settings": "broker load masked priorities store",
+    "Settings": "broker load masked outbox priorities store",
     "State": "add",
     "Subscription": "is_listening on_listening on_lost on_message until_listening",
     "Task": "codec hides_arguments modules spec",

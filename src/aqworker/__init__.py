@@ -1,4 +1,4 @@
-"""An asyncio-native task queue for Redis Streams, RabbitMQ and SQLite."""
+"""An asyncio-native task queue for Redis Streams, RabbitMQ, PostgreSQL and SQLite."""
 
 import typing
 

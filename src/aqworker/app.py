@@ -109,7 +109,10 @@ class App(Registry):
         self.middleware.add(middleware)
 
     def deferred(self) -> Deferred:
-        """Hold the enqueues of a block. Send them together if it succeeds, or else drop them."""
+        """Hold the enqueues of a block. Send them together if it succeeds, or else drop them.
+
+        To make a task depend on a database's commit, use `options(transaction=...)` instead.
+        """
         return self._client.deferred()
 
     def schedule(

@@ -5,11 +5,13 @@ up the script, which may await at the top level. Each `$` line of a console bloc
 """
 
 import contextlib
+import json
 import re
 import shlex
 import sys
 
 from tests.support import processes
+from tests.support.waiting import until
 
 RUN_WITH_AWAIT = (
     "import ast, asyncio, sys; "
@@ -20,6 +22,7 @@ PROGRAMS = {
     "python": [sys.executable],
     "pytest": [sys.executable, "-m", "pytest"],
     "gunicorn": [sys.executable, "-m", "gunicorn"],
+    "uvicorn": [sys.executable, "-m", "uvicorn"],
 }
 
 
@@ -28,11 +31,11 @@ def blocks(text, language):
 
 
 class Examples:
-    def __init__(self, text, folder, **variables):
+    def __init__(self, text, folder, language="python", **variables):
         self.folder = folder
         self.env = processes.environment() | variables
         self.script = ""
-        for block in blocks(text, "python"):
+        for block in blocks(text, language):
             if name := re.match(r"# ([\w/]+\.py)\n", block):
                 (folder / name[1]).parent.mkdir(parents=True, exist_ok=True)
                 with (folder / name[1]).open("a") as file:
@@ -64,6 +67,18 @@ class Examples:
         done = await processes.run(*command, cwd=self.folder / subfolder, env=self.env, stdin=stdin)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
         return done.stdout
+
+    async def dead_letters_when_idle(self):
+        """Wait until the worker's app has no job left anywhere, and count its dead letters."""
+        counts = {}
+
+        async def is_idle():
+            output = await self.run("aqworker", *self.start[1:3], "queues", "--json")
+            counts.update(json.loads(output)["default"])
+            return not any(counts[state] for state in ("outbox", "ready", "unacked"))
+
+        await until(is_idle, timeout=40)
+        return counts["dead"]
 
     async def run_all(self):
         """Run the script, and then each command but the worker's."""

@@ -1,7 +1,7 @@
 """The examples in the README and the docs work as written.
 
 tests/support/examples.py says how a page is read. Its script and commands run beside a worker, or
-if it has a test file, pytest runs. Recipes are in test_recipes.py.
+if it has a test file, pytest runs. Recipes and the page on transactions are in test_recipes.py.
 """
 
 import ast
@@ -30,7 +30,7 @@ WITH_EXAMPLES = {page for page, text in PAGES.items() if blocks(text, "python")}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(WITH_EXAMPLES - {"recipes.md"}))
+@pytest.mark.parametrize("page", sorted(WITH_EXAMPLES - {"recipes.md", "transactions.md"}))
 async def test_a_pages_examples_run(page, tmp_path):
     examples = Examples(PAGES[page], tmp_path, OPS_TOKEN="sesame")
     if any(tmp_path.glob("test_*.py")):

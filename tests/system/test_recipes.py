@@ -1,5 +1,7 @@
 """Each recipe works as written, and does what its text says."""
 
+import contextlib
+import functools
 import json
 import re
 import socket
@@ -76,19 +78,69 @@ async def test_rolling_deploys_lose_no_job_of_either_version(tmp_path):
         await in_version("new", "assert charge.job('early').result_sync(30) == '1 in USD'")
 
 
+@contextlib.asynccontextmanager
+async def browser_for(recipe, command, *own_options):
+    """Run a web server's command on a private socket, for which `{fd}` stands in the options."""
+    program, *arguments = command
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd, url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
+        command = [*PROGRAMS[program], *(each.format(fd=fd) for each in own_options), *arguments]
+        with subprocess.Popen(command, cwd=recipe.folder, env=recipe.env, pass_fds=[fd]) as server:
+            try:
+                options = {"headers": {"Connection": "close"}, "timeout": 40, "trust_env": False}
+                async with httpx.AsyncClient(base_url=url, **options) as browser:
+                    yield browser
+            finally:
+                server.terminate()
+
+
 async def test_gunicorn_with_gevent_serves_a_jobs_result(tmp_path):
     recipe = Examples(RECIPES["gunicorn with gevent"], tmp_path)
-    ((program, *arguments),) = recipe.commands
-    async with recipe.worker():
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            own = [f"--bind=fd://{listener.fileno()}", "--no-control-socket"]
-            command = [*PROGRAMS[program], *own, *arguments]
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/ada"
-            with subprocess.Popen(
-                command, cwd=tmp_path, env=recipe.env, pass_fds=[listener.fileno()]
-            ) as server:
-                try:
-                    async with httpx.AsyncClient(timeout=40, trust_env=False) as browser:
-                        assert (await browser.get(url)).text == "Hello, ada"
-                finally:
-                    server.terminate()
+    (command,) = recipe.commands
+    server = browser_for(recipe, command, "--bind=fd://{fd}", "--no-control-socket")
+    async with recipe.worker(), server as browser:
+        assert (await browser.get("/ada")).text == "Hello, ada"
+
+
+TRANSACTIONS = (ROOT / "docs/transactions.md").read_text()
+# An order for a lamp fails only at its commit.
+ORDERS = """
+    CREATE TABLE orders (
+        id serial, item text UNIQUE DEFERRABLE INITIALLY DEFERRED, confirmed boolean
+    );
+    INSERT INTO orders (item, confirmed) VALUES ('lamp', false)
+"""
+
+
+@pytest.fixture
+def shop_database(postgres_server):
+    name = postgres_server.new_database()
+    postgres_server.call(ORDERS, database=name)
+    url = postgres_server.url_of(name).replace("postgresql:", "postgresql+asyncpg:")
+    return url, functools.partial(postgres_server.call, database=name)
+
+
+@pytest.mark.parametrize("broker", ["postgres", "outbox"])
+async def test_fastapi_runs_a_task_only_if_its_order_commits(
+    broker, shop_database, own_redis, tmp_path
+):
+    url, query = shop_database
+    page = TRANSACTIONS if broker == "outbox" else TRANSACTIONS.partition("## The outbox")[0]
+    recipe = Examples(page, tmp_path, DATABASE_URL=url, REDIS_URL=own_redis().url)
+    server = browser_for(recipe, recipe.commands.pop(), "--fd={fd}")
+    async with recipe.worker(), server as browser:
+        assert (await browser.post("/orders?item=unicorn")).status_code == 409
+        assert (await browser.post("/orders?item=lamp")).status_code == 500
+        job = (await browser.post("/orders?item=desk")).json()["job"]
+        assert await recipe.run("aqworker", "-A", "shop.tasks", "result", job) == '"desk"\n'
+        assert dict(query("SELECT item, confirmed FROM orders")) == {"lamp": False, "desk": True}
+        await recipe.run_all()
+        assert await recipe.dead_letters_when_idle() == 0  # a task with no order would be one
+    [(results,)] = query("SELECT count(*) FROM aqworker.entries")
+    assert bool(results) == (broker == "postgres")
+
+
+async def test_the_harness_follows_a_commit_and_a_rollback(shop_database, tmp_path):
+    url, _ = shop_database
+    page = re.sub(r"## The outbox.*(?=## Testing)", "", TRANSACTIONS, flags=re.DOTALL)
+    await Examples(page, tmp_path, DATABASE_URL=url).run("pytest")

@@ -88,6 +88,21 @@ async def flows() -> None:
     fetch.call("a").on_error(total)  # wrong
     page: Job[bytes] = await chain.enqueue()  # wrong
 
+async def transactions(session: object) -> None:
+    page: Job[bytes] = await fetch.options(transaction=session).enqueue("a")
+    once = crunch.call(1).options(transaction=session, unique=1, unique_for="7d")
+    jobs: list[Job[float]] = await app.enqueue_many([once], transaction=session)
+    chain = fetch.call("a").then(scale).options(transaction=session)
+    number: Job[float] = await chain.then(crunch).enqueue()
+    parts = group([crunch.call(1)]).options(transaction=session)
+    text: Job[str] = parts.then(total).enqueue_sync()
+    app.send_sync("elsewhere", transaction=session)
+    await fetch.options(transaction=session).enqueue(1)  # wrong
+    fetch.options(transactoin=session)  # wrong
+    chain.options(countdown=1)  # wrong
+    chain.then(total)  # wrong
+    page = await parts.enqueue()  # wrong
+
 async def main() -> None:
     page: bytes = await (await fetch.options(countdown=1).enqueue("a")).result()
     direct: float = crunch(1)

@@ -133,7 +133,7 @@ class BrokerInfo(TypedDict):
     """The broker that a worker uses. If its URL lists several servers, this is the first."""
 
     transport: str
-    """`redis`, `amqp` or `sqlite`."""
+    """`redis`, `amqp`, `postgres` or `sqlite`."""
     hostname: str
     """The server's host, or the path of the SQLite file or Unix socket."""
     port: int | None
@@ -141,7 +141,7 @@ class BrokerInfo(TypedDict):
     userid: str | None
     """The user name in the URL, if there is one."""
     virtual_host: str | None
-    """The URL's path: RabbitMQ's virtual host, or Redis's database number."""
+    """The URL's path: RabbitMQ's virtual host, Redis's database number or PostgreSQL's database."""
     ssl: bool
     """Whether the connection uses TLS."""
     connect_timeout: float
