@@ -1,7 +1,6 @@
 """Records and messages that are written together, in one statement and so in one commit."""
 
 import asyncio
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ Columns = Sequence[Sequence[object]]
 """Rows, as one list for each of a function's array parameters."""
 
 _PUBLISH = "publish"
+_WORTH_FILLING = 20
+_SQL_TYPES = {bool: "boolean", bytes: "bytea", float: "float8", int: "bigint", str: "text"}
 
 
 class _Call(NamedTuple):
@@ -48,20 +49,30 @@ class Writes:
         # Messages go last, because a record may have to wait for a lock.
         for function, columns in sorted(calls, key=lambda call: call.function == _PUBLISH):
             parts.setdefault(function, []).append(columns)
-        statement = _statement(*[(function, len(each[0])) for function, each in parts.items()])
-        arrays = [
-            list(itertools.chain(*column))
-            for each in parts.values()
-            for column in zip(*each, strict=True)
-        ]
-        (row,) = await self._postgres.fetch(statement, self._postgres.namespace, *arrays)
+        values: list[object] = [self._postgres.namespace]
+        selected = []
+        for function, each in parts.items():
+            arrays = ", ".join([_bind(column, values) for column in _joined(each)])
+            selected.append(f"aqworker.{function}($1, {arrays})")
+        (row,) = await self._postgres.fetch(f"SELECT {', '.join(selected)}", *values)
         return [row[call.function] for call in calls]
 
 
-@functools.cache
-def _statement(*signatures: tuple[str, int]) -> str:
-    places = (f"${number}" for number in itertools.count(2))
-    return "SELECT " + ", ".join(
-        f"aqworker.{function}($1, {', '.join(itertools.islice(places, arrays))})"
-        for function, arrays in signatures
-    )
+def _joined(parts: list[Columns]) -> Columns:
+    if len(parts) == 1:
+        return parts[0]
+    return [list(itertools.chain(*column)) for column in zip(*parts, strict=True)]
+
+
+def _bind(column: Sequence[object], values: list[object]) -> str:
+    """Add an array to a statement's values, and return the SQL that stands for it.
+
+    asyncpg is slow to encode arrays, and most columns of a batch repeat one value.
+    """
+    place, size = len(values) + 1, len(column)
+    kind = size >= _WORTH_FILLING and _SQL_TYPES.get(type(column[0]))
+    if kind and column.count(column[0]) == size:
+        values += column[0], size
+        return f"array_fill(${place}::{kind}, ARRAY[${place + 1}::integer])"
+    values.append(column)
+    return f"${place}"
