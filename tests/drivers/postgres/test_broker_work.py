@@ -47,6 +47,8 @@ def conf(server, kind):
 
 @pytest.fixture
 async def db(conf, broker):
+    # One connection, since a function's first call on another would read the catalogs too.
+    broker._postgres._room = asyncio.Semaphore(1)
     await broker.connect()
     connection = await asyncpg.connect(conf["broker_url"])
     yield connection
@@ -83,7 +85,9 @@ def buffers(server):
             SELECT max((shared_blks_hit + shared_blks_read) / calls) FROM pg_stat_statements
             WHERE strpos(query, %s) > 0
         """
-        return max(server.call(query, f"aqworker.{name}(")[0][0] for name in functions)
+        counts = {name: server.call(query, f"aqworker.{name}(")[0][0] for name in functions}
+        print(counts)  # shown if the test fails
+        return max(counts.values())
 
     return buffers
 
