@@ -7,7 +7,7 @@ SLOT_TESTS := tests/drivers/test_*_contract.py tests/client/test_unique.py tests
 VALKEY_TESTS := tests/drivers/test_*_contract.py tests/drivers/redis tests/formats/test_version_1.py \
 	-k 'not amqp and not sqlite and not rabbitmq'
 
-.PHONY: demo docs photos lint bench bench-growth chaos soak
+.PHONY: demo docs photos lint bench bench-postgres bench-growth chaos soak
 .PHONY: test-fast test test-libraries test-brokers test-faults test-clusters test-valkey test-newest
 
 demo: .venv/runtime.stamp
@@ -56,12 +56,17 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks.race
 
+bench-postgres: .venv/dev.stamp
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m benchmarks.race --brokers postgres
+
 bench-growth: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.fan_in
 	$(BIN)/python -m benchmarks.events
 	$(BIN)/python -m benchmarks.ping
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.postgres
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.chaos
