@@ -46,8 +46,8 @@ async def measure(server, size):
         return numbers == list(range(size))
 
     server.clear()
+    empty, stored = server.size(), []
     async with app, app.worker():
-        empty, stored = server.size(), []
         started = time.perf_counter()
         job = await group(map(member.call, range(size))).then(check).enqueue()
         if not await job.result(300):
