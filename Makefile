@@ -4,11 +4,14 @@ NEWEST := 3.14
 EXTRAS := dev,docs,examples,monitor,otel,postgres,testing
 SLOT_TESTS := tests/drivers/test_*_contract.py tests/client/test_unique.py tests/client/test_routing.py \
 	tests/workflows/test_workflows.py tests/flow_control tests/scheduler tests/events
+POOLER_TESTS := $(SLOT_TESTS) tests/client/test_staging.py tests/control
+STORE_TESTS := tests/client/test_unique.py tests/workflows/test_workflows.py tests/flow_control \
+	tests/test_jobs.py
 VALKEY_TESTS := tests/drivers/test_*_contract.py tests/drivers/redis tests/formats/test_version_1.py \
-	-k 'not amqp and not sqlite and not rabbitmq'
+	-k 'not amqp and not sqlite and not rabbitmq and not postgres'
 
 .PHONY: demo docs photos lint bench bench-postgres bench-growth chaos soak
-.PHONY: test-fast test test-libraries test-brokers test-faults test-clusters test-valkey test-newest
+.PHONY: test-fast test test-libraries test-brokers test-faults test-clusters test-postgres test-valkey test-newest
 
 demo: .venv/runtime.stamp
 	$(BIN)/python examples/demo.py
@@ -38,6 +41,11 @@ test-clusters: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2 tests/drivers/topologies
 	$(BIN)/pytest --numprocesses 4 --redis-cluster $(SLOT_TESTS)
 	$(BIN)/pytest --numprocesses 4 --redis-slotted $(SLOT_TESTS)
+
+# The other targets run PostgreSQL directly, and as both the broker and the store.
+test-postgres: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 4 -m 'not faults' --pgbouncer $(POOLER_TESTS)
+	$(BIN)/pytest --numprocesses 4 -m 'not faults' --postgres-store $(STORE_TESTS)
 
 test-valkey: .venv/dev.stamp
 	valkey=$$(.ci/find-valkey) && if [ -z "$$valkey" ]; then echo "this system has no build of Valkey"; else \
