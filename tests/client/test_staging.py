@@ -3,10 +3,12 @@
 import asyncio
 import secrets
 
+import asyncpg
 import pytest
 
 from aqworker import (
     App,
+    EnqueueFailed,
     ImproperlyConfigured,
     InvalidArgument,
     JobExists,
@@ -247,12 +249,27 @@ async def test_a_connection_that_cannot_enqueue_is_told_why_and_stays_usable(
     for connection, begin, problem in (
         (await connect(database=name), "BEGIN", f"another database \\('{name}'\\).*outbox_url"),
         (await connect(), "BEGIN READ ONLY", "read-only transaction"),
-        (await connect(), f"BEGIN; SET LOCAL ROLE {name}", f"'{name}', which may not.*USAGE"),
+        (await connect(), f"BEGIN; SET LOCAL ROLE {name}", f"'{name}', which may not.*grant_to"),
     ):
         await connection.execute(begin)
         with pytest.raises(InvalidArgument, match=problem):
             await note.options(transaction=connection).enqueue("x")
         assert await connection.execute("COMMIT") == "COMMIT"
+
+
+@pytest.mark.on("postgres")
+async def test_a_server_that_turns_read_only_is_an_outage(make_app, own_postgres):
+    server = own_postgres()
+    app, db = make_app(broker_url=server.url), await asyncpg.connect(server.url)
+    try:
+        await app.send("note", transaction=db)
+        server.call("ALTER SYSTEM SET default_transaction_read_only = on")
+        server.call("SELECT pg_reload_conf()")
+        await until(lambda: db.fetchval("SELECT current_setting('transaction_read_only') = 'on'"))
+        with pytest.raises(EnqueueFailed, match=r"cannot write to .* Nothing was enqueued"):
+            await app.send("note", transaction=db)
+    finally:
+        await db.close()
 
 
 @pytest.mark.on("postgres")

@@ -10,10 +10,12 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.risks import risks
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import PostgresLeases
+from aqworker.drivers.postgres.old_snapshots import report_old_snapshots
 from aqworker.drivers.postgres.outbox.outbox import PostgresOutbox
 from aqworker.drivers.postgres.store.store import PostgresStore
 from aqworker.drivers.postgres.sweeper import Sweeper
 from aqworker.drivers.store import Store
+from aqworker.runtime.timing import spawn, stop
 
 logger = logging.getLogger("aqworker")
 
@@ -41,7 +43,9 @@ class Driver(BaseDriver):
     async def check_server(self) -> None:
         for risk in await risks(self._postgres):
             logger.warning("%s %s", self.url, risk)
-        self._sweeper.start()  # every worker comes here, whatever it uses the database for
+        # Every worker comes here, whatever it uses the database for.
+        self._sweeper.start()
+        self.cleanup.push_async_callback(stop, spawn(report_old_snapshots(self._postgres)))
 
     def outbox(self, direct: bool) -> PostgresOutbox:
         outbox = PostgresOutbox(self._postgres, direct)

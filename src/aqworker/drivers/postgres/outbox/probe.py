@@ -7,13 +7,15 @@ objects, which another database may lack. It asks about them by their object ids
 from typing import NamedTuple
 
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.connection.refusals import ReadOnly
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import InvalidArgument
 
 # Hosts have many names, and a copy of a database has the same contents, so neither would do.
 _IDENTITY = "concat(extract(epoch FROM pg_postmaster_start_time()), ' ', md5(current_database()))"
 _OBJECTS = f"""
-    SELECT {_IDENTITY}, n.oid, 'aqworker.enqueue'::regproc::oid, 'aqworker.outbox'::regclass::oid,
+    SELECT current_setting('transaction_read_only') = 'on', {_IDENTITY},
+           n.oid, 'aqworker.enqueue'::regproc::oid, 'aqworker.outbox'::regclass::oid,
            ARRAY(SELECT oid FROM pg_class WHERE relnamespace = n.oid AND relname = ANY ($1))
     FROM pg_namespace n WHERE nspname = 'aqworker'
 """
@@ -22,8 +24,8 @@ _PROBLEMS = {
     "that database, or set outbox_url to the URL of this one",
     "replica": "leads to a read-only replica. Give a connection to the primary, {url}",
     "read-only": "is a read-only transaction, so it cannot hold a task",
-    "denied": "belongs to the role {name!r}, which may not enqueue. Grant that role USAGE on the "
-    "schema aqworker, SELECT and INSERT on its tables, and EXECUTE on its functions",
+    "denied": "belongs to the role {name!r}, which may not enqueue. As the owner of aqworker's "
+    "tables, run SELECT aqworker.grant_to({name!r})",
 }
 
 
@@ -50,7 +52,10 @@ class Probe:
 
     async def _ask_own_connection(self) -> _Question:
         (found,) = await self._postgres.fetch(_OBJECTS, self._tables)
-        identity, schema, function, outbox, tables = found
+        is_read_only, identity, schema, function, outbox, tables = found
+        if is_read_only:  # then it is an outage, and no mistake of the caller's
+            self._postgres.drop()
+            raise ReadOnly(self._postgres.url)
         rights = [("schema", schema, "USAGE"), ("function", function, "EXECUTE")]
         rights += [("table", outbox, "SELECT"), *(("table", each, "INSERT") for each in tables)]
         has_rights = " AND ".join(
