@@ -70,8 +70,11 @@ def _bind(column: Sequence[object], values: list[object]) -> str:
     asyncpg is slow to encode arrays, and most columns of a batch repeat one value.
     """
     place, size = len(values) + 1, len(column)
-    kind = size >= _WORTH_FILLING and _SQL_TYPES.get(type(column[0]))
-    if kind and column.count(column[0]) == size:
+    kind = size and _SQL_TYPES.get(type(column[0]))
+    if kind and size == 1:
+        values.append(column[0])
+        return f"ARRAY[${place}::{kind}]"
+    if kind and size >= _WORTH_FILLING and column.count(column[0]) == size:
         values += column[0], size
         return f"array_fill(${place}::{kind}, ARRAY[${place + 1}::integer])"
     values.append(column)
