@@ -152,6 +152,7 @@ async def test_a_worker_that_cannot_find_a_restarted_server_keeps_its_permits_to
         await gates.take_lease(lambda: None)
         async with make_app(broker_url=server.url).worker():
             proxy.go_down()
+            server.call("CHECKPOINT")  # or the crash would lose the record of its session
             server.kill()
             await asyncio.to_thread(server.start)
             judged = "SELECT 1 FROM aqworker.pulses WHERE renewed > %s + interval '3.5 s'"
