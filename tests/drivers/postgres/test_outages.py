@@ -158,7 +158,7 @@ async def test_a_worker_that_cannot_find_a_restarted_server_keeps_its_permits_to
             judged = "SELECT 1 FROM aqworker.pulses WHERE renewed > %s + interval '3.5 s'"
             [(back,)] = server.call("SELECT now()")
             await until(lambda: server.call(judged, back))
-            assert server.call("SELECT 1 FROM aqworker.leases WHERE duration = '24 s'")
+            assert server.call("SELECT 1 FROM aqworker.leases WHERE owner = %s", gates._owner)
 
 
 @pytest.mark.parametrize("how", ["kill", "kill_with_descendants"])
