@@ -5,6 +5,7 @@ EXTRAS := dev,docs,examples,monitor,otel,postgres,testing
 SLOT_TESTS := tests/drivers/test_*_contract.py tests/client/test_unique.py tests/client/test_routing.py \
 	tests/workflows/test_workflows.py tests/flow_control tests/scheduler tests/events
 POOLER_TESTS := $(SLOT_TESTS) tests/client/test_staging.py tests/control
+LEASE_TESTS := tests/worker/test_liveness.py tests/drivers/postgres/test_outages.py
 STORE_TESTS := tests/client/test_unique.py tests/workflows/test_workflows.py tests/flow_control \
 	tests/test_jobs.py
 VALKEY_TESTS := tests/drivers/test_*_contract.py tests/drivers/redis tests/formats/test_version_1.py \
@@ -45,6 +46,7 @@ test-clusters: .venv/dev.stamp
 # The other targets run PostgreSQL directly, and as both the broker and the store.
 test-postgres: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 4 -m 'not faults' --pgbouncer $(POOLER_TESTS)
+	$(BIN)/pytest --numprocesses 4 --pgbouncer $(LEASE_TESTS)
 	$(BIN)/pytest --numprocesses 4 -m 'not faults' --postgres-store $(STORE_TESTS)
 
 test-valkey: .venv/dev.stamp
