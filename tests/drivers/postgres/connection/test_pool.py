@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import time
 
@@ -7,6 +8,7 @@ import pytest
 
 from aqworker.drivers.postgres.connection import pool
 from aqworker.errors import BrokerUnavailable
+from aqworker.runtime.timing import stop
 from tests.support.postgres import PgBouncer
 from tests.support.postgres_connections import end_sessions, sessions
 from tests.support.proxy import Proxy
@@ -228,3 +230,15 @@ async def test_a_pooler_with_one_session_serves_everyone(connect, postgres_serve
             await first.fetch("SELECT $1::int", "not a number")
         assert await second.value("SELECT 2") == 2
         assert await first.value("SELECT 1") == 1
+
+
+async def test_a_connection_that_is_given_up_half_open_logs_nothing(connect, url, caplog):
+    for turns in range(20):
+        postgres = connect(url)
+        call = asyncio.create_task(postgres.connect())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await stop(call)
+        await postgres.close()
+    gc.collect()
+    assert not caplog.text

@@ -5,9 +5,11 @@ import struct
 from typing import Any
 
 import asyncpg
+from asyncpg import connect_utils
 
 from aqworker.runtime.forks import keep_from_forks
 from aqworker.runtime.green import native
+from aqworker.runtime.timing import mark_retrieved
 
 _ARRAYS = {1000: 16, 1001: 17, 1005: 21, 1007: 23, 1016: 20, 1022: 701, 1185: 1184}
 """The fixed ids of the arrays of boolean, bytea, the integers, float8 and timestamptz, and of their
@@ -28,6 +30,17 @@ _SESSION_SETTINGS = {
 }
 _TIMEOUTS_SINCE = {"idle_session_timeout": 14, "transaction_timeout": 17}
 _LONGEST_TIMEOUT = 2**31 - 1
+
+
+class _QuietHandshake(connect_utils.TLSUpgradeProto):
+    """If `connect` is cancelled as the socket opens, asyncpg leaves an error for asyncio to log."""
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        mark_retrieved(self.on_data)
+
+
+connect_utils.TLSUpgradeProto = _QuietHandshake  # type: ignore[misc]
 
 
 class Link(asyncpg.Connection):
