@@ -27,6 +27,7 @@ from aqworker.drivers.postgres.broker.consumer import PostgresConsumer
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import LeaseRow, PostgresLeases
+from aqworker.drivers.postgres.names import escaped, unescaped
 from aqworker.errors import AqworkerError
 from aqworker.formats import previews
 
@@ -89,18 +90,18 @@ class PostgresBroker(Broker):
         return PostgresConsumer(self._postgres, self._leases, expires, on_lost)
 
     async def bury(self, queue: str, letter: bytes) -> None:
-        values = (self._ns, rows.escaped(queue), letter, self._settings.dead_letter_expires)
+        values = (self._ns, escaped(queue), letter, self._settings.dead_letter_expires)
         await self._postgres.fetch("SELECT aqworker.bury($1, $2, $3, $4)", *values)
 
     async def broadcast(self, messages: Sequence[tuple[str, bytes]]) -> None:
         await self._broadcasts.send([(self._channel(topic), body) for topic, body in messages])
 
     async def join(self, topic: str, member: Member) -> None:
-        await self._leases.acquire(LeaseRow(member.id, self._channel(topic), member.name))
+        await self._leases.acquire(LeaseRow(member.id, self._channel(topic), escaped(member.name)))
 
     async def roster(self, topic: str) -> Roster:
         names = await self._leases.members(self._channel(topic))
-        return Roster(len(names), names)
+        return Roster(len(names), {id: unescaped(name) for id, name in names.items()})
 
     async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
         query = "SELECT * FROM aqworker.list_delayed($1, $2, $3, $4) ORDER BY due, id LIMIT $4"
@@ -118,10 +119,10 @@ class PostgresBroker(Broker):
 
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         found = await self._postgres.fetch("SELECT aqworker.known_queues($1)", self._ns)
-        return {rows.unescaped(queue) for (queue,) in found}
+        return {unescaped(queue) for (queue,) in found}
 
     async def depth(self, queue: str, tracks: Sequence[str]) -> Depth:
-        here = (self._ns, rows.escaped(queue))
+        here = (self._ns, escaped(queue))
         counts = page = await self._postgres.fetch(_COUNT_ALL, *here, tracks, COUNT_PAGE)
         while floors := {row["track"]: row["floor"] for row in page if row["floor"]}:
             rest = (list(floors), list(floors.values()), COUNT_PAGE)
@@ -131,7 +132,7 @@ class PostgresBroker(Broker):
 
     async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
         statement = "SELECT * FROM aqworker.purge($1, $2, $3, $4, $5, $6, $7)"
-        here = (self._ns, rows.escaped(lane.queue), lane.track)
+        here = (self._ns, escaped(lane.queue), lane.track)
         last = await self._postgres.value("SELECT aqworker.last_message_id()")
         floor: datetime | None = None
         while page := await self._postgres.fetch(statement, *here, floor, last, PAGE, PAGE_BYTES):
@@ -149,13 +150,13 @@ class PostgresBroker(Broker):
         return sum([await self._remove_dead(queue, page) async for page in pages])
 
     def _channel(self, topic: str) -> str:
-        return rows.escaped(topic)
+        return escaped(topic)
 
     async def _dead_pages(
         self, queue: str, first: int, whole: float, head: int
     ) -> AsyncIterator[list[Buried]]:
         """After `whole` bytes, each letter is cut to its first `head`."""
-        here = (self._ns, rows.escaped(queue))
+        here = (self._ns, escaped(queue))
         last = await self._postgres.value("SELECT aqworker.last_dead_id($1, $2)", *here)
         query = "SELECT * FROM aqworker.read_dead($1, $2, $3, $4, $5, $6, $7)"
         while found := await self._postgres.fetch(
@@ -165,5 +166,5 @@ class PostgresBroker(Broker):
             yield [Buried(*row) for row in found]
 
     async def _remove_dead(self, queue: str, letters: Sequence[Buried]) -> int:
-        values = (self._ns, rows.escaped(queue), [letter.receipt for letter in letters])
+        values = (self._ns, escaped(queue), [letter.receipt for letter in letters])
         return len(await self._postgres.fetch("SELECT aqworker.remove_dead($1, $2, $3)", *values))

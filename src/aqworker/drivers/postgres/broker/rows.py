@@ -1,24 +1,13 @@
-"""Messages and names as the broker's SQL functions take them."""
+"""Messages as the broker's SQL functions take them."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from aqworker.drivers.broker import PAGE, PAGE_BYTES, Lane, Outgoing
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
+from aqworker.drivers.postgres.names import escaped
 
 T = TypeVar("T")
-
-_ESCAPE = re.compile(r"\\(.)")
-
-
-def escaped(name: str) -> str:
-    """A name may have a zero byte, and PostgreSQL's text may not."""
-    return name.replace("\\", "\\\\").replace("\0", "\\0")
-
-
-def unescaped(text: str) -> str:
-    return _ESCAPE.sub(lambda match: "\0" if match[1] == "0" else match[1], text)
 
 
 def lane_columns(lanes: Sequence[Lane]) -> tuple[list[str], list[str]]:

@@ -9,9 +9,9 @@ import msgspec
 
 from aqworker.drivers.broker import PAGE, PAGE_BYTES, Lane, Outgoing
 from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved
-from aqworker.drivers.postgres.broker.rows import escaped, unescaped
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.floor import Floor
+from aqworker.drivers.postgres.names import escaped, unescaped
 from aqworker.drivers.postgres.outbox import requests
 from aqworker.drivers.postgres.outbox.probe import Probe
 from aqworker.drivers.store import Entry, Space

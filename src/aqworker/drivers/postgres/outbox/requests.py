@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from aqworker.config.names import digest
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.outbox import Insert, Name, Staged
-from aqworker.drivers.postgres.broker.rows import escaped
+from aqworker.drivers.postgres.names import escaped
 from aqworker.drivers.store import Entry, Space
 from aqworker.errors import PayloadTooLarge
 from aqworker.formats.message import new_id
