@@ -145,6 +145,18 @@ async def test_a_broadcast_that_commits_after_later_ones_is_heard_once(broker, e
     assert (ear.heard, ear.losses) == ([b"overtook", *numbered(1200), b"last"], 0)
 
 
+async def test_a_broadcast_from_a_restored_dump_is_not_heard(broker, ear, db, ns):
+    restore = """
+        INSERT INTO aqworker.broadcasts (xid, ns, expires, topic, body)
+        VALUES ($1::text::xid8, $2, now() + '1 minute', 'news', 'old')
+    """
+    async with db.transaction():  # which is given the id that the row had on its first server
+        await broker._postgres.fetch(restore, await db.fetchval("SELECT txid_current()::text"), ns)
+    await broker.broadcast([("news", b"new")])
+    await broker.catch_up()
+    assert ear.heard == [b"new"]
+
+
 async def test_concurrent_senders_are_each_heard_in_order(broker, ear, make_backend):
     async def send(name):
         sender = make_backend().broker

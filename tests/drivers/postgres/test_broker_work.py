@@ -190,7 +190,7 @@ async def test_plans_made_for_an_empty_table_suit_a_full_one(broker, db, buffers
         await use_everything()
         functions = """
             claim_messages held_messages mark_started ack move_messages list_delayed read_broadcasts
-            known_queues abandon_claim end_leases purge last_message_id
+            known_queues abandon_claim end_leases read_waiting last_message_id
         """.split()  # noqa: SIM905
         assert await buffers(use_everything(), *functions) < FEW_BUFFERS
 

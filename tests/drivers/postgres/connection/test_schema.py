@@ -88,6 +88,17 @@ async def test_a_newer_schema_is_refused_with_both_versions(connect, url, as_adm
             await use()
 
 
+async def test_a_newer_schema_is_noticed_on_a_connection_that_is_in_use(
+    connect, url, as_admin, monkeypatch
+):
+    await (postgres := connect(url)).connect()
+    as_admin("INSERT INTO aqworker.migrations VALUES (%s)", NEXT)
+    monkeypatch.setattr("aqworker.drivers.postgres.connection.pool._SCHEMA_TRUSTED_FOR", 0)
+    for _ in range(2):
+        with pytest.raises(ImproperlyConfigured, match=f"version {NEXT}, .* version {NOW}\\."):
+            await postgres.fetch("DELETE FROM aqworker.migrations")
+
+
 async def test_an_older_schema_is_refused_until_it_is_migrated(
     connect, postgres_server, database, url, as_admin, next_release
 ):

@@ -131,13 +131,15 @@ class PostgresBroker(Broker):
         return Depth(ready, counts[0]["unacked"], delayed, counts[0]["dead"])
 
     async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
-        statement = "SELECT * FROM aqworker.purge($1, $2, $3, $4, $5, $6, $7)"
+        query = "SELECT * FROM aqworker.read_waiting($1, $2, $3, $4, $5, $6, $7)"
         here = (self._ns, escaped(lane.queue), lane.track)
         last = await self._postgres.value("SELECT aqworker.last_message_id()")
         floor: datetime | None = None
-        while page := await self._postgres.fetch(statement, *here, floor, last, PAGE, PAGE_BYTES):
-            floor = page[-1]["due"]
-            yield [row["body"] for row in page]
+        while page := await self._postgres.fetch(query, *here, floor, last, PAGE, PAGE_BYTES):
+            floor, bodies = page[-1]["due"], {row["id"]: row["body"] for row in page}
+            purged = await self._postgres.fetch("SELECT aqworker.purge($1)", list(bodies))
+            if gone := {id for (id,) in purged}:
+                yield [body for id, body in bodies.items() if id in gone]
 
     async def dead(
         self, queue: str, start: Hashable = None, whole: float = math.inf

@@ -110,19 +110,33 @@ class PostgresConsumer(Consumer):
         self._unanswered_claim = number = next(self._claim_numbers)
         request = (self._ns, self._owner, number, limit, max_bytes, *rows.lane_columns(lanes))
         (reply,) = await self._postgres.fetch(_CLAIM, *request, floors)
+        deliveries = (
+            self._deliveries(lanes, reply, await self._bodies(reply)) if reply["ids"] else []
+        )
         self._unanswered_claim = None
         self._floor.advance(dict(zip(lanes, reply["floors"], strict=True)), reply["seek_time"])
-        return self._deliveries(lanes, reply) if reply["ids"] else [], reply["next_due"]
+        return deliveries, reply["next_due"]
 
-    def _deliveries(self, lanes: list[Lane], reply: Any) -> list[Delivery]:
+    async def _bodies(self, reply: Any) -> list[bytes | None]:
+        """Add those that did not fit in a claim's reply. None if a former holder has acked it."""
+        bodies: list[bytes | None] = reply["bodies"]
+        if rest := reply["ids"][len(bodies) :]:
+            found = await self._postgres.fetch("SELECT * FROM aqworker.read_messages($1)", rest)
+            bodies += map(dict(found).get, rest)
+        return bodies
+
+    def _deliveries(
+        self, lanes: list[Lane], reply: Any, bodies: list[bytes | None]
+    ) -> list[Delivery]:
         sources: list[Lane] = []
         for lane, count in zip(lanes, reply["counts"], strict=False):
             self._lanes.served(lane)
             sources += [lane] * count
-        taken = zip(sources, reply["bodies"], reply["ids"], reply["crashes"], strict=True)
+        taken = zip(sources, bodies, reply["ids"], reply["crashes"], strict=True)
         return [
             Delivery(lane, body, id, *read_count(count)) if count else Delivery(lane, body, id)
             for lane, body, id, count in taken
+            if body is not None
         ]
 
     async def _abandon_unanswered_claim(self) -> None:

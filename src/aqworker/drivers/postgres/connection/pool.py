@@ -8,13 +8,15 @@ from typing import Any
 from aqworker.drivers.postgres.connection import refusals
 from aqworker.drivers.postgres.connection.dialer import Dialer
 from aqworker.drivers.postgres.connection.link import Link
-from aqworker.drivers.postgres.schema.migrations import ensure_schema
+from aqworker.drivers.postgres.schema.migrations import check_version, ensure_schema, read_version
 from aqworker.errors import BrokerUnavailable, TooManyConnections
 from aqworker.runtime.timing import Deadline, spawn, stop
 
 _IDLE_FOR = 60.0
 """How long an unused connection is kept. Firewalls silently forget one after a few minutes."""
 _CANCEL_WITHIN = 1.0
+_SCHEMA_TRUSTED_FOR = 5.0
+"""How soon a process that is in use notices that the schema has been upgraded."""
 _FULL_FOR = 5.0
 """How long the pool makes do with fewer connections after the server has refused it one."""
 
@@ -32,6 +34,7 @@ class Pool:
         """Those that were busy when the pool was dropped."""
         self._cancelling: set[asyncio.Task[None]] = set()
         self._trimming: asyncio.TimerHandle | None = None
+        self._schema_checked_at = 0.0
         self._closed = False
 
     @property
@@ -50,6 +53,9 @@ class Pool:
                 while True:
                     link = await self._acquire()
                     try:
+                        if time.monotonic() - self._schema_checked_at > _SCHEMA_TRUSTED_FOR:
+                            check_version(await read_version(link), self.url)
+                            self._schema_checked_at = time.monotonic()
                         rows: list[Any] = await link.fetch(statement, *values)
                     except refusals.FAILURES as error:
                         is_outdated = self._release_failed(link, error)
@@ -129,6 +135,7 @@ class Pool:
         except BaseException:
             self._close(link)
             raise
+        self._schema_checked_at = time.monotonic()
         return link
 
     def _check_open(self) -> None:

@@ -18,11 +18,22 @@ async def ensure_schema(link: Link, url: Url) -> None:
     """Create a missing schema. An upgrade would stop older workers, so it is left to `migrate`."""
     with _explained(url):
         version = await _installed(link, url) or await _install(link, url)
+    check_version(version, url)
+
+
+def check_version(version: int, url: Url) -> None:
+    """Raise ImproperlyConfigured unless this release works with that version of the schema."""
+    found = f"the schema aqworker in {url} has version {version}, and this release of aqworker"
     if version < script.VERSION:
         raise ImproperlyConfigured(
-            f"the schema aqworker in {url} has version {version}, and this release of aqworker "
-            f"needs version {script.VERSION}. Run `aqworker migrate`"
+            f"{found} needs version {script.VERSION}. Run `aqworker migrate`"
         )
+    if version > script.VERSION:
+        raise ImproperlyConfigured(f"{found} knows only version {script.VERSION}. Upgrade aqworker")
+
+
+async def read_version(link: Link) -> int:
+    return await link.fetchval("SELECT max(version) FROM aqworker.migrations") or 0
 
 
 async def migrate(url: Url, timeout: float) -> int:
@@ -38,6 +49,8 @@ async def migrate(url: Url, timeout: float) -> int:
         with _explained(url):
             if (version := await _installed(link, url)) < script.VERSION:
                 await _install(link, url)
+            else:
+                check_version(version, url)
             return version
     finally:
         link.terminate()
@@ -49,17 +62,11 @@ async def _installed(link: Link, url: Url) -> int:
             f"{url} runs PostgreSQL {server}. Use PostgreSQL {_OLDEST_SERVER} or later"
         )
     try:
-        version: int = await link.fetchval("SELECT max(version) FROM aqworker.migrations") or 0
+        return await read_version(link)
     except refusals.FAILURES as error:
         if refusals.code_of(error) in refusals.NO_SCHEMA:
             return 0
         raise
-    if version > script.VERSION:
-        raise ImproperlyConfigured(
-            f"the schema aqworker in {url} has version {version}, and this release of aqworker "
-            f"knows only version {script.VERSION}. Upgrade aqworker"
-        )
-    return version
 
 
 async def _install(link: Link, url: Url) -> int:

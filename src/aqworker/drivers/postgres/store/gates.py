@@ -1,5 +1,6 @@
 """Gates in PostgreSQL. 33_gates.sql and 34_paces.sql have their logic."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
@@ -9,6 +10,7 @@ from aqworker.drivers.postgres.floor import Floor
 from aqworker.drivers.postgres.leases import LeaseRow, PostgresLeases
 from aqworker.drivers.postgres.store.calls import Calls
 from aqworker.errors import BrokerUnavailable
+from aqworker.runtime.batching import MAX_BYTES, MAX_ITEMS
 
 
 class PostgresGates(Gates):
@@ -52,11 +54,18 @@ class PostgresGates(Gates):
         if keys is None:
             ((keys, reached),) = await self._calls.call("due_gates", self._due.start())
             self._due.advance(reached)
-        woken = await self._calls.call_for("wake", [(key,) for key in keys or ()], lease)
-        return [
-            Waiter(key, Ticket(queue.decode(), id.decode()), payload)
-            for key, queue, id, payload in woken
-        ]
+        waiters: list[Waiter] = []
+        rows, has_more = [(key,) for key in keys or ()], True
+        while has_more and _has_room(waiters):
+            has_more = False
+            for key, queue, id, payload in await self._calls.call_for("wake", rows, lease):
+                ticket = Ticket(queue.decode(), id.decode())
+                if payload is not None:
+                    waiters.append(Waiter(key, ticket, payload))
+                else:  # the reply was full
+                    has_more, found = True, await self._calls.call("read_waiter", queue, id)
+                    waiters += [Waiter(key, ticket, *row) for row in found]
+        return waiters
 
     async def unpark(self, waiters: Sequence[Waiter]) -> None:
         await self._calls.call_for("unpark", [(w.key, *_columns(w.ticket)) for w in waiters])
@@ -66,13 +75,21 @@ class PostgresGates(Gates):
         return int(await self._postgres.value(query, self._postgres.namespace, queue.encode()))
 
     async def purge(self, queue: str) -> list[bytes]:
-        return [payload for (payload,) in await self._calls.call("purge_waiters", queue.encode())]
+        while page := dict(await self._calls.call("some_waiters", queue.encode())):
+            removed = await self._calls.call("purge_waiters", queue.encode(), list(page))
+            if payloads := list(itertools.compress(page.values(), (row[0] for row in removed))):
+                return payloads
+        return []
 
     async def take_turn(self, key: str, interval: float, waited: bool, soon: float) -> Turn:
         return Turn(*await self._calls.ask("take_turns", key, interval, waited, soon))
 
     async def forget_turns(self, keys: Sequence[str]) -> None:
         await self._calls.call_for("forget_turns", [(key,) for key in keys])
+
+
+def _has_room(waiters: Sequence[Waiter]) -> bool:
+    return len(waiters) < MAX_ITEMS and sum(len(each.payload) for each in waiters) < MAX_BYTES
 
 
 def _columns(ticket: Ticket) -> tuple[bytes, bytes]:

@@ -26,3 +26,9 @@ BEGIN
         EXECUTE 'ALTER DEFAULT PRIVILEGES IN SCHEMA aqworker GRANT ' || rights || ' ON ' || objects || recipient;
     END LOOP;
 END $$;
+
+-- How many bytes of payloads a function that writes may return. The server sends a reply before it
+-- commits. If that overflowed the socket's buffer, a client that froze would keep its locks.
+CREATE FUNCTION aqworker.reply_limit() RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT 32768
+$$;

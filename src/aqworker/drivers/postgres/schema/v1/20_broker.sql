@@ -109,7 +109,8 @@ CREATE FUNCTION aqworker.claim_messages(
     OUT seek_time float8,        -- the seconds that it took to find the lanes' first messages
     OUT next_due float8,         -- the seconds until a delayed message is ready, if that is soon
     OUT counts integer[],        -- how many came from each lane that had its turn
-    OUT ids bigint[], OUT crashes integer[], OUT bodies bytea[]
+    OUT ids bigint[], OUT crashes integer[],
+    OUT bodies bytea[]           -- of the first messages, as many as fit in a reply
 ) LANGUAGE plpgsql AS $$
 DECLARE
     began timestamptz := clock_timestamp();
@@ -118,6 +119,8 @@ DECLARE
     heads timestamptz[];
     may_take boolean;
     taken tid[] := '{}';
+    room bigint := aqworker.reply_limit();
+    fitting integer := 0;
     place tid;
     size integer;
     reached timestamptz;
@@ -160,6 +163,8 @@ BEGIN
             FOR UPDATE SKIP LOCKED
         LOOP
             taken := taken || place;
+            room := room - size;
+            fitting := fitting + (room >= 0)::integer;
             max_bytes := max_bytes - size;
             EXIT WHEN max_bytes <= 0;
         END LOOP;
@@ -170,11 +175,12 @@ BEGIN
     IF cardinality(taken) > 0 THEN
         WITH claimed AS (
             UPDATE aqworker.messages m SET owner = claim_messages.owner, claim = number
-            FROM unnest(taken) AS chosen (ctid) WHERE m.ctid = chosen.ctid
-            RETURNING m.id, m.crashes, m.body
+            FROM unnest(taken) WITH ORDINALITY AS chosen (ctid, turn) WHERE m.ctid = chosen.ctid
+            RETURNING chosen.turn, m.id, m.crashes, m.body
         )
-        SELECT array_agg(c.id), array_agg(c.crashes), array_agg(c.body)
-        INTO ids, crashes, bodies FROM claimed c;
+        SELECT array_agg(c.id), array_agg(c.crashes),
+               coalesce(array_agg(c.body) FILTER (WHERE c.turn <= fitting), '{}')
+        INTO ids, crashes, bodies FROM (SELECT * FROM claimed ORDER BY turn) AS c;
     END IF;
 END $$;
 
@@ -270,26 +276,28 @@ CREATE FUNCTION aqworker.last_message_id() RETURNS bigint LANGUAGE sql AS $$
     SELECT id FROM aqworker.messages ORDER BY id DESC LIMIT 1
 $$;
 
--- Removes and returns a page of a lane's waiting messages: those from `floor` on, up to `last_id`.
-CREATE FUNCTION aqworker.purge(
+-- Returns a page of a lane's waiting messages: those from `floor` on, up to `last_id`.
+CREATE FUNCTION aqworker.read_waiting(
     ns text, queue text, track text, floor timestamptz, last_id bigint,
     most integer, max_bytes bigint
-) RETURNS TABLE (due timestamptz, body bytea) LANGUAGE plpgsql AS $$
-DECLARE
-    id bigint;
+) RETURNS TABLE (id bigint, due timestamptz, body bytea) LANGUAGE plpgsql AS $$
 BEGIN
     FOR id, due, body IN
         SELECT m.id, m.due, m.body FROM aqworker.messages m
-        WHERE m.ns = purge.ns AND m.queue = purge.queue AND m.track = purge.track
+        WHERE m.ns = read_waiting.ns AND m.queue = read_waiting.queue AND m.track = read_waiting.track
           AND m.owner IS NULL AND m.due >= coalesce(floor, '-infinity') AND m.id + 0 <= last_id
-        ORDER BY m.due, m.id LIMIT most FOR UPDATE
+        ORDER BY m.due, m.id LIMIT most
     LOOP
-        PERFORM aqworker.ack(ARRAY[id]);
         RETURN NEXT;
         max_bytes := max_bytes - octet_length(body);
         EXIT WHEN max_bytes <= 0;
     END LOOP;
 END $$;
+
+-- Removes those of these messages that are still waiting, and returns their ids.
+CREATE FUNCTION aqworker.purge(ids bigint[]) RETURNS SETOF bigint LANGUAGE sql AS $$
+    DELETE FROM aqworker.messages WHERE id = ANY (ids) AND num_nulls(owner) = 1 RETURNING id
+$$;
 
 -- Returns the first `most` delayed messages of each lane. `lane` counts from 1.
 CREATE FUNCTION aqworker.list_delayed(ns text, queues text[], tracks text[], most bigint)
@@ -414,12 +422,13 @@ BEGIN
     bodies := '{}';
     FOR found_row IN
         SELECT b.xid, b.id, b.topic, b.body FROM (
-            (SELECT * FROM aqworker.broadcasts WHERE xid = ANY (running) ORDER BY xid, id)
+            (SELECT xmin, * FROM aqworker.broadcasts WHERE xid = ANY (running) ORDER BY xid, id)
             UNION ALL
-            (SELECT * FROM aqworker.broadcasts WHERE xid >= not_begun ORDER BY xid, id)
+            (SELECT xmin, * FROM aqworker.broadcasts WHERE xid >= not_begun ORDER BY xid, id)
         ) AS b
         WHERE b.ns = read_broadcasts.ns AND b.topic = ANY (wanted)
           AND (b.xid > first_xid OR b.id >= first_id) AND pg_visible_in_snapshot(b.xid, ending)
+          AND b.xmin = b.xid::xid  -- a row from a restored dump has another server's xid
     LOOP
         has_more := cardinality(topics) >= most OR max_bytes <= 0;
         EXIT WHEN has_more;
@@ -439,7 +448,7 @@ DECLARE
 BEGIN
     FOREACH name IN ARRAY ARRAY[
         'read_serial', 'claim_messages', 'abandon_claim', 'release_messages', 'held_messages',
-        'mark_started', 'ack', 'move_messages', 'last_message_id', 'purge', 'list_delayed',
+        'mark_started', 'ack', 'move_messages', 'last_message_id', 'purge', 'read_waiting', 'list_delayed',
         'read_messages', 'count_waiting', 'held_queues', 'count_dead', 'known_queues',
         'last_dead_id', 'read_dead', 'remove_dead', 'read_broadcasts'
     ] LOOP

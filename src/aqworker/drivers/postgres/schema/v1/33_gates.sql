@@ -216,7 +216,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- Reserves free permits for the next waiters, and returns up to 1,000 of them, or 4 MiB.
+-- Reserves free permits for the next waiters, and returns them. If a payload does not fit in the
+-- reply, it is NULL, and that waiter is the last.
 -- A woken waiter stays parked, so it is not lost if the caller dies before publishing it.
 CREATE FUNCTION aqworker.wake(namespace text, keys text[], lifetime float8)
 RETURNS TABLE (gate_key text, its_queue bytea, its_ticket bytea, its_payload bytea)
@@ -225,8 +226,8 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET j
 DECLARE
     g aqworker.gates;
     lapse timestamptz;
-    woken integer := 0;
-    bytes bigint := 0;
+    room bigint := aqworker.reply_limit();
+    framing CONSTANT integer := 23;
 BEGIN
     PERFORM aqworker.lock_keys('gates', namespace, keys);
     FOREACH gate_key IN ARRAY keys LOOP
@@ -237,17 +238,19 @@ BEGIN
             WHERE g.used < g.size AND gate = g.id AND (rank, place) >= (g.first_rank, g.first_place)
             ORDER BY rank, place
         LOOP
-            EXIT WHEN g.used >= g.size OR woken >= 1000 OR bytes >= 4194304;
+            EXIT WHEN g.used >= g.size OR room < 0;
             INSERT INTO aqworker.permits (gate, lapses, owner, ns, key, holder)
             VALUES (g.id, lapse, '', namespace, gate_key, its_ticket) ON CONFLICT DO NOTHING;
             CONTINUE WHEN NOT FOUND;  -- it has been woken already
             g.used := g.used + 1;
             g.first_lapse := least(g.first_lapse, lapse);
-            woken := woken + 1;
-            bytes := bytes + length(its_payload);
+            room := room - framing - length(gate_key) - length(its_queue) - length(its_ticket)
+                - length(its_payload);
+            its_payload := CASE WHEN room >= 0 THEN its_payload END;
             RETURN NEXT;
         END LOOP;
         PERFORM aqworker.save_gate(g);
+        EXIT WHEN room < 0;
     END LOOP;
 END $$;
 
@@ -278,13 +281,27 @@ BEGIN
     END LOOP;
 END $$;
 
--- Removes up to 100 of a queue's waiters, and returns their payloads.
-CREATE FUNCTION aqworker.purge_waiters(namespace text, of_queue bytea)
-RETURNS SETOF bytea LANGUAGE plpgsql
+CREATE FUNCTION aqworker.read_waiter(namespace text, in_queue bytea, its_ticket bytea)
+RETURNS SETOF bytea LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    SELECT payload FROM aqworker.waiters
+    WHERE ns = namespace AND queue = in_queue AND ticket = its_ticket
+$$;
+
+CREATE FUNCTION aqworker.some_waiters(namespace text, in_queue bytea)
+RETURNS TABLE (ticket bytea, payload bytea) LANGUAGE sql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    SELECT ticket, payload FROM aqworker.waiters WHERE ns = namespace AND queue = in_queue LIMIT 100
+$$;
+
+-- Removes waiters. Returns for each whether it was still there.
+CREATE FUNCTION aqworker.purge_waiters(namespace text, in_queue bytea, tickets bytea[])
+RETURNS SETOF boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    its_ticket bytea;
 BEGIN
     PERFORM aqworker.lock_keys('gates', NULL, NULL);
-    RETURN QUERY DELETE FROM aqworker.waiters WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM aqworker.waiters WHERE ns = namespace AND queue = of_queue LIMIT 100
-    )) RETURNING payload;
+    FOREACH its_ticket IN ARRAY tickets LOOP
+        DELETE FROM aqworker.waiters WHERE ns = namespace AND queue = in_queue AND ticket = its_ticket;
+        RETURN NEXT FOUND;
+    END LOOP;
 END $$;
