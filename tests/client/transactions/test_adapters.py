@@ -104,6 +104,18 @@ async def test_a_send_does_not_outlive_its_transaction(url, library):
 
 
 @pytest.mark.parametrize(
+    ("connect", "private"),
+    [(asyncpg.connect, "_top_xact"), (psycopg.AsyncConnection.connect, "_num_transactions")],
+)
+async def test_a_library_may_rename_its_private_attributes(url, connect, private, monkeypatch):
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((connection := await connect(url)).close)
+        await stack.enter_async_context(connection.transaction())
+        stack.enter_context(monkeypatch.context()).delattr(connection, private)
+        assert await send(adapt(connection), ECHO, "a") == "a"
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"row_factory": dict_row, "cursor_factory": psycopg.RawCursor},
@@ -135,7 +147,6 @@ def test_a_session_of_any_class_is_not_flushed_and_picks_the_bind_for_writes(url
 
     for session in (
         Routing(),
-        Session(binds={Base: primary}),
         Session(primary, binds={Order: replica}),
     ):
         with session:

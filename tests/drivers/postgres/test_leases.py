@@ -52,6 +52,26 @@ async def test_a_lease_that_was_taken_away_is_reported_once_and_then_taken_again
     assert losses == [set()]
 
 
+async def test_a_worker_at_its_connection_limit_makes_room_for_its_liveness_process(
+    make_leases, postgres_server
+):
+    role, database = postgres_server.new_role("CONNECTION LIMIT 4"), postgres_server.new_database()
+    postgres_server.call(f"ALTER DATABASE {database} OWNER TO {role}")
+    leases = make_leases(postgres_server.url_of(database, role))
+
+    async def use_the_whole_pool():
+        await asyncio.gather(*(leases._postgres.fetch("SELECT pg_sleep(0.02)") for _ in range(4)))
+
+    async def has_a_session():
+        await use_the_whole_pool()
+        return await leases._postgres.value("SELECT session FROM aqworker.pulses")
+
+    await leases._postgres.connect()
+    await use_the_whole_pool()
+    await leases.acquire(LeaseRow(leases.new_owner()), lambda: None)
+    await until(has_a_session)
+
+
 async def test_a_release_that_fails_is_made_up_for(proxy, make_leases, postgres_server, conf):
     leases = make_leases()
     kept, released = LeaseRow(leases.new_owner()), LeaseRow(leases.new_owner())

@@ -32,9 +32,14 @@ class AsyncpgAdapter(AsyncAdapter):
         connection = self.source
         if not connection.is_in_transaction():
             return None
-        block = connection._top_xact  # tells this transaction from the next
-        return lambda: connection.is_in_transaction() and connection._top_xact is block
+        block = _block_of(connection)
+        return lambda: connection.is_in_transaction() and _block_of(connection) is block
 
     async def _select(self, expression: str, argument: str) -> str:
         value: str = await self.source.fetchval(statement(expression, "$1"), argument)
         return value
+
+
+def _block_of(connection: object) -> object:
+    """Tells one transaction from the next. It is private to asyncpg, so we can do without it."""
+    return getattr(connection, "_top_xact", None)

@@ -45,12 +45,12 @@ class AsyncPsycopgAdapter(AsyncAdapter):
 
     def _watch_transaction(self) -> Callable[[], bool] | None:
         connection, status = self.source, self.source.info.transaction_status
-        depth = connection._num_transactions  # the `transaction()` blocks that are open
+        depth = _open_blocks(connection)
         is_lone_statement = status is TransactionStatus.ACTIVE and connection.autocommit
         if not depth and (status is TransactionStatus.IDLE or is_lone_statement):
             return None
         return lambda: (
-            connection._num_transactions >= depth
+            _open_blocks(connection) >= depth
             and connection.info.transaction_status is not TransactionStatus.IDLE
         )
 
@@ -60,3 +60,8 @@ class AsyncPsycopgAdapter(AsyncAdapter):
         async with psycopg.AsyncCursor(self.source, row_factory=tuple_row) as cursor:
             await cursor.execute(statement(expression, "%s"), [argument], prepare=False)
             return as_text((await cursor.fetchall())[0][0])
+
+
+def _open_blocks(connection: object) -> int:
+    """Count the `transaction()` blocks. That is private to psycopg, so we can do without it."""
+    return getattr(connection, "_num_transactions", 0)

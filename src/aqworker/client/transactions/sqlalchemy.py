@@ -100,18 +100,14 @@ def connection_of(target: Connection | Session) -> Connection:
     try:
         bind = target.get_bind(mapper=None, clause=_A_WRITE)
     except UnboundExecutionError:
-        known = vars(target)
-        binds = set(known.get("binds", known.get("_Session__binds", {})).values())  # 2.1, or 2.0
-        if len(binds) != 1:
-            raise invalid(
-                "is a session with no default bind. Pass the connection that writes your data: "
-                "`session.connection(bind_arguments={'mapper': YourModel})`"
-            ) from None
-        [bind] = binds
+        raise invalid(
+            "is a session with no default bind. Pass the connection that writes your data: "
+            "`session.connection(bind_arguments={'mapper': YourModel})`"
+        ) from None
     connection = target.connection(bind_arguments={"bind": bind})
     # zope.sqlalchemy, which Pyramid uses, rolls back a session in which it has seen no write.
     zope = sys.modules.get("zope.sqlalchemy.datamanager")
-    if zope and target in zope._SESSION_STATE:
+    if zope and target in getattr(zope, "_SESSION_STATE", ()):
         zope.mark_changed(target)
     return connection
 

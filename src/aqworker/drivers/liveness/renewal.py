@@ -107,6 +107,8 @@ class Report(Struct, Generic[L]):
     error: str | None = None
     connected: bool = True
     """Whether the server should still have the connection that shows this process to be alive."""
+    is_crowded_out: bool = False
+    """Whether the server has too many connections to accept that one."""
     lapsed: list[L] = []
 
 

@@ -91,6 +91,11 @@ class PostgresLeases(RenewedLeases[LeaseSpec]):
         statement = "SELECT aqworker.end_leases($1, $2, $3, false)"
         await self._postgres.fetch(statement, *self._key, [row.owner])
 
+    def _on_report(self, report: Report[LeaseSpec]) -> None:
+        if report.is_crowded_out:
+            self._postgres.make_room()
+        super()._on_report(report)
+
     def _on_lapses(self, leases: list[LeaseSpec]) -> None:
         lapsed = {
             row: lease

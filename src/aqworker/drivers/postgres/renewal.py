@@ -24,7 +24,7 @@ from aqworker.drivers.liveness.renewal import (
 )
 from aqworker.drivers.postgres.connection.dialer import Dialer
 from aqworker.drivers.postgres.connection.pool import Pool
-from aqworker.errors import AqworkerError, ServerDown
+from aqworker.errors import AqworkerError, ServerDown, TooManyConnections
 from aqworker.runtime.timing import Deadline, spawn, stop
 
 _JUDGES = 8
@@ -94,8 +94,9 @@ class PostgresRenewer(Renewer[LeaseSpec]):
                 await self._session.connect()
                 self._shows_session = self._session.is_direct
             await self._pulse(self._session or self._spare, self._shows_session)
-            is_confirmed = True
+            is_confirmed, self.report.is_crowded_out = True, False
         except AqworkerError as error:
+            self.report.is_crowded_out = isinstance(error, TooManyConnections)
             self._note(error)
         finally:
             if is_confirmed or self._shows_session:
@@ -134,7 +135,11 @@ class PostgresRenewer(Renewer[LeaseSpec]):
         statement = "SELECT aqworker.evict($1, $2, $3, $4)"
         for process in processes:
             with contextlib.suppress(AqworkerError):  # the next pulse names it again
-                await self._spare.fetch(statement, *self._key, self._steady, process)
+                values = (*self._key, self._steady, process)
+                try:
+                    await self._spare.fetch(statement, *values)
+                except TooManyConnections:
+                    await (self._session or self._spare).fetch(statement, *values)
 
     def _note(self, error: AqworkerError) -> None:
         self.report.error = str(error)

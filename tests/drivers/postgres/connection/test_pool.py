@@ -232,6 +232,17 @@ async def test_a_pooler_with_one_session_serves_everyone(connect, postgres_serve
         assert await first.value("SELECT 1") == 1
 
 
+async def test_a_blocked_loop_keeps_no_session_of_a_pooler(connect, postgres_server, tmp_path):
+    with PgBouncer(tmp_path, postgres_server, default_pool_size=1, query_wait_timeout=5) as pooler:
+        await (postgres := connect(pooler.url)).connect()
+        with psycopg.connect(pooler.url, autocommit=True, prepare_threshold=None) as other:
+            call = asyncio.create_task(postgres.value("SELECT 'never sent before'"))
+            while not call.done():
+                await asyncio.sleep(0)
+                other.execute("SELECT")
+        assert await call == "never sent before"
+
+
 async def test_a_connection_that_is_given_up_half_open_logs_nothing(connect, url, caplog):
     for turns in range(20):
         postgres = connect(url)

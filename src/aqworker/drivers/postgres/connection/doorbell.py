@@ -93,6 +93,8 @@ class Doorbell:
             # Behind a pooler LISTEN succeeds, but in a session that other clients then get.
             if dialer.is_pooled or not self._watchers:
                 return
+            if self._pool.is_crowded:
+                continue
             with contextlib.suppress(AqworkerError, *FAILURES):
                 async with Deadline(dialer.timeout):
                     link = await dialer.open()
@@ -112,6 +114,8 @@ class Doorbell:
         self._set_heard(True)
         unwatched = 0.0
         while unwatched < _LINGER and not await wait_for_event(is_lost, _PING_INTERVAL):
+            if self._pool.is_crowded:
+                return
             if self._watchers:
                 async with Deadline(dialer.timeout):
                     if await link.fetchval("SHOW transaction_read_only") == "on":

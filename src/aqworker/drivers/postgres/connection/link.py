@@ -1,4 +1,4 @@
-"""One connection to the server. Only this module uses asyncpg's insides."""
+"""One connection to the server. No other module of the driver uses asyncpg's insides."""
 
 import asyncio
 import struct
@@ -9,7 +9,7 @@ from asyncpg import connect_utils
 
 from aqworker.runtime.forks import keep_from_forks
 from aqworker.runtime.green import native
-from aqworker.runtime.timing import mark_retrieved
+from aqworker.runtime.timing import mark_retrieved, spawn
 
 _ARRAYS = {1000: 16, 1001: 17, 1005: 21, 1007: 23, 1016: 20, 1022: 701, 1185: 1184}
 """The fixed ids of the arrays of boolean, bytea, the integers, float8 and timestamptz, and of their
@@ -30,6 +30,7 @@ _SESSION_SETTINGS = {
 }
 _TIMEOUTS_SINCE = {"idle_session_timeout": 14, "transaction_timeout": 17}
 _LONGEST_TIMEOUT = 2**31 - 1
+_SYNC, _READY = b"S\0\0\0\4", b"Z\0\0\0\5I"
 
 
 class _QuietHandshake(connect_utils.TLSUpgradeProto):
@@ -41,6 +42,29 @@ class _QuietHandshake(connect_utils.TLSUpgradeProto):
 
 
 connect_utils.TLSUpgradeProto = _QuietHandshake  # type: ignore[misc]
+
+
+class _HiddenSync(asyncio.Protocol):
+    """Sends a Sync, and keeps the answer to it from asyncpg, which does not expect one."""
+
+    def __init__(self, transport: Any) -> None:
+        self._transport, self._asyncpg, self._received = transport, transport.get_protocol(), b""
+        if not transport.is_closing():
+            transport.set_protocol(self)
+            transport.write(_SYNC)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if _READY in self._received:
+            self._transport.set_protocol(self._asyncpg)
+            self._asyncpg.data_received(self._received.replace(_READY, b"", 1))
+
+    def resume_writing(self) -> None:
+        self._asyncpg.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._asyncpg.data_received(self._received)  # which may say why
+        self._asyncpg.connection_lost(exc)
 
 
 class Link(asyncpg.Connection):
@@ -56,6 +80,8 @@ class Link(asyncpg.Connection):
     _preamble = b""
     _transport: Any
     _server_caps: Any
+    _protocol: Any
+    _stmt_cache: Any
 
     async def set_up(self, time_limit: float, assume_pooler: bool) -> bool:
         """Say whether the server takes writes. It will end any statement after `time_limit`."""
@@ -94,10 +120,13 @@ class Link(asyncpg.Connection):
         describe = super()._get_statement  # type: ignore[misc]
         if not self.is_pooled:
             return await describe(query, timeout, **options)
-        statement = await describe(query, timeout, **options | {"named": ""})
-        if statement.prepared:  # just now, which has begun a transaction without our settings
-            statement.mark_unprepared()
-            await self.execute("SELECT")
+        key = (query, self._protocol.get_record_class(), options.get("ignore_custom_codec", False))
+        if (statement := self._stmt_cache.get(key)) is None:
+            # asyncpg describes a statement with no Sync, which would keep the pooler's session
+            # until our loop next turns. These two run one straight after the other.
+            describing = spawn(describe(query, timeout, **options | {"named": ""}))
+            asyncio.get_running_loop().call_soon(_HiddenSync, self._transport)
+            (statement := await describing).mark_unprepared()
         self._transport.write(self._preamble)
         return statement
 

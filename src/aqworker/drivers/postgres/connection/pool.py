@@ -35,12 +35,18 @@ class Pool:
         self._cancelling: set[asyncio.Task[None]] = set()
         self._trimming: asyncio.TimerHandle | None = None
         self._schema_checked_at = 0.0
+        self._crowded_until = 0.0
         self._closed = False
 
     @property
     def is_direct(self) -> bool:
         """Whether our connections are known to lead to the server itself, not to a pooler."""
         return self.dialer.is_pooled is False
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether this process should keep no connection that it can do without."""
+        return time.monotonic() < self._crowded_until
 
     async def fetch(self, statement: str, *values: object) -> list[Any]:
         """Run one statement and return its rows. Raises only aqworker's own errors.
@@ -93,6 +99,12 @@ class Pool:
             self._close(self._idle.pop())
         self._stale = set(self._links)
 
+    def make_room(self) -> None:
+        """Make do with one connection for a while, since the server has refused a vital one."""
+        self._crowded_until = time.monotonic() + _FULL_FOR
+        while self._idle and len(self._links) > 1:
+            self._close(self._idle.pop(0))
+
     async def close(self) -> None:
         self._closed = True
         if self._trimming is not None:
@@ -113,13 +125,18 @@ class Pool:
                     return link
                 self._close(link)
             try:
-                return await self._open()
-            except BaseException as error:
-                if not isinstance(error, TooManyConnections) or self._size == 1:
+                if not (self._links and self.is_crowded):
+                    return await self._open()
+            except TooManyConnections:
+                if self._size == 1:
+                    self.make_room()
                     self._room.release()
                     raise
-                self._size -= 1
-                asyncio.get_running_loop().call_later(_FULL_FOR, self._grow)
+            except BaseException:
+                self._room.release()
+                raise
+            self._size -= 1
+            asyncio.get_running_loop().call_later(_FULL_FOR, self._grow)
 
     def _grow(self) -> None:
         self._size += 1
@@ -143,7 +160,7 @@ class Pool:
             raise BrokerUnavailable(refusals.CLOSED)
 
     def _release(self, link: Link) -> None:
-        if link in self._stale or link.is_closed():
+        if link in self._stale or link.is_closed() or (len(self._links) > 1 and self.is_crowded):
             self._close(link)
         else:
             link.used_at = time.monotonic()
