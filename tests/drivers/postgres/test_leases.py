@@ -41,7 +41,7 @@ async def test_a_lease_that_was_taken_away_is_reported_once_and_then_taken_again
     row = LeaseRow(leases.new_owner())
     await leases.acquire(row, lambda: losses.append(owners(postgres_server, conf)))
     key = (conf["namespace"], leases.terms.process)
-    postgres_server.call("SELECT aqworker.end_leases(%s, %s, NULL, true)", *key)
+    postgres_server.call("SELECT aqworker.end_process(%s, %s)", *key)
     await until(lambda: owners(postgres_server, conf) == {row.owner})
 
     def beat():
@@ -70,6 +70,20 @@ async def test_a_worker_at_its_connection_limit_makes_room_for_its_liveness_proc
     await use_the_whole_pool()
     await leases.acquire(LeaseRow(leases.new_owner()), lambda: None)
     await until(has_a_session)
+
+
+async def test_a_process_that_is_stuck_does_not_delay_the_eviction_of_others(
+    make_leases, postgres_server, conf, db
+):
+    judge, take = make_leases(), "SELECT aqworker.take_lease($1, $2, '1 s', $2, NULL, NULL, '0')"
+    await judge._postgres.connect()
+    stuck, dead = (f"{name} {conf['namespace']}" for name in ("a", "b"))
+    for process in (stuck, dead):
+        await db.execute(take, conf["namespace"], process)
+    async with db.transaction():
+        await db.execute("SELECT aqworker.has_lease($1)", stuck)
+        await judge.acquire(LeaseRow(judge.new_owner()))
+        await until(lambda: dead not in owners(postgres_server, conf), timeout=4)
 
 
 async def test_a_release_that_fails_is_made_up_for(proxy, make_leases, postgres_server, conf):

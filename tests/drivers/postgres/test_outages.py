@@ -83,7 +83,8 @@ async def test_the_first_worker_back_from_an_outage_waits_for_the_others(
         await until(lambda: every_pulse(postgres_server, "renewed + '4 s' < now()"))
         early.come_up()
         await until(lambda: not every_pulse(postgres_server, "renewed + '4 s' < now()"))
-        await asyncio.sleep(0.3)
+        is_silent_or_just_back = "renewed + '4 s' < now() OR steady_since + '0.3 s' > now()"
+        await until(lambda: not every_pulse(postgres_server, is_silent_or_just_back))
         late.come_up()
         await until_all_have_judged(postgres_server, 2)
 
@@ -91,11 +92,11 @@ async def test_the_first_worker_back_from_an_outage_waits_for_the_others(
 async def test_a_restart_that_outlasts_a_lease_reruns_nothing(
     breakable_postgres, conf, busy_workers
 ):
-    async with busy_workers(conf["broker_url"], conf["broker_url"], lease=4):
+    async with busy_workers(conf["broker_url"], conf["broker_url"], lease=(lease := 2)):
         breakable_postgres.kill()
-        await asyncio.sleep(4.2)
+        await asyncio.sleep(lease)  # the outage itself, during which there is nothing to ask
         await asyncio.to_thread(breakable_postgres.start)
-        await until_all_have_judged(breakable_postgres, 2)
+        await until_all_have_judged(breakable_postgres)
 
 
 async def test_a_read_only_spell_that_outlasts_a_lease_reruns_nothing(

@@ -251,7 +251,7 @@ async def test_permits_end_with_their_lease_and_need_one(make_backend, store, po
     assert await store.gates.wake(None, 60) == []
 
     postgres_server.call(
-        "SELECT aqworker.end_leases(ns, process, NULL, true) FROM aqworker.leases WHERE owner = %s",
+        "SELECT aqworker.end_process(ns, process) FROM aqworker.leases WHERE owner = %s",
         doomed._owner,
     )
     assert [each.ticket for each in await until(lambda: store.gates.wake(None, 60))] == [ticket]

@@ -76,7 +76,7 @@ class PostgresRenewer(Renewer[LeaseSpec]):
         with contextlib.suppress(AqworkerError, TimeoutError):
             async with Deadline(self.terms.timeout):
                 await self.pause()
-                statement = "SELECT aqworker.end_leases($1, $2, NULL, true)"
+                statement = "SELECT aqworker.end_process($1, $2)"
                 await (self._session or self._spare).fetch(statement, *self._key)
 
     async def pause(self) -> None:

@@ -62,10 +62,10 @@ class PostgresStore(Store):
         return float(seconds)
 
     async def list_claim(self, queue: str, entry: Entry) -> None:
-        await self._calls.tell("list_claims", queue.encode(), entry.name.encode(), entry.ttl)
+        await self._change_listing(queue, entry, is_listed=True)
 
     async def unlist_claim(self, queue: str, entry: Entry) -> None:
-        await self._calls.tell("list_claims", queue.encode(), entry.name.encode(), None)
+        await self._change_listing(queue, entry, is_listed=False)
 
     async def claims(self, queue: str) -> list[tuple[str, str]]:
         query = "SELECT name FROM aqworker.listed_claims WHERE ns = $1 AND queue = $2"
@@ -105,6 +105,10 @@ class PostgresStore(Store):
     async def close(self) -> None:
         await self._followers.close()
         await self._calls.close()
+
+    async def _change_listing(self, queue: str, entry: Entry, is_listed: bool) -> None:
+        row = (queue.encode(), entry.name.encode(), entry.ttl, is_listed)
+        await self._calls.tell("change_listings", *row)
 
 
 def _columns(entries: Sequence[Entry]) -> Columns:

@@ -1,3 +1,8 @@
+-- Throughout, a function's planner settings are in its own header. They include `jit = off`, or the
+-- cost of a forbidden step would have the query compiled on every call. A parameter that shares a
+-- column's name is qualified by the function's. An advisory lock's class is
+-- hashtext('aqworker.KIND').
+
 -- IF NOT EXISTS would need the right to create schemas, even where an administrator has made this one.
 DO $$ BEGIN
     IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'aqworker') THEN

@@ -1,8 +1,8 @@
 -- Queues, dead letters, serials and broadcasts.
 --
 -- These tables go from empty to huge in seconds, so their statistics mean nothing. Every query is
--- therefore in a function, and leaves the planner one choice (see the end of this file). Where a
--- row is found by its id, the owner is tested in a form that no index can serve.
+-- therefore in a function, and its settings leave the planner only index scans, planned once.
+-- Where a row is found by its id, the owner is tested in a form that no index can serve.
 -- Locks are taken in this order: an owner's claims, its lease, a serial, and messages by rising id.
 
 -- A message waits while it has no owner, and is ready from `due` on.
@@ -71,22 +71,24 @@ BEGIN
 END $$;
 
 -- Raises the number under a key. False if it is that high already.
-CREATE FUNCTION aqworker.raise_serial(ns text, key bytea, serial bigint, ttl float8)
+CREATE FUNCTION aqworker.raise_serial(namespace text, key bytea, serial bigint, ttl float8)
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO aqworker.serials AS old
-    VALUES (ns, key, serial, clock_timestamp() + ttl * interval '1 second')
+    VALUES (namespace, key, serial, clock_timestamp() + ttl * interval '1 second')
     ON CONFLICT ON CONSTRAINT serials_pkey DO UPDATE
     SET serial = excluded.serial, expires = excluded.expires
     WHERE excluded.serial > old.serial OR old.expires <= clock_timestamp();
     RETURN FOUND;
 END $$;
 
-CREATE FUNCTION aqworker.read_serial(ns text, key bytea) RETURNS bigint LANGUAGE plpgsql AS $$
+CREATE FUNCTION aqworker.read_serial(namespace text, key bytea) RETURNS bigint LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (
         SELECT s.serial FROM aqworker.serials s
-        WHERE s.ns = read_serial.ns AND s.key = read_serial.key AND s.expires > clock_timestamp()
+        WHERE s.ns = namespace AND s.key = read_serial.key AND s.expires > clock_timestamp()
     );
 END $$;
 
@@ -96,14 +98,14 @@ CREATE FUNCTION aqworker.fence_key(owner text) RETURNS bytea LANGUAGE sql STABLE
 $$;
 
 CREATE FUNCTION aqworker.lock_claims(owner text) RETURNS void LANGUAGE sql AS $$
-    SELECT pg_advisory_xact_lock(1634824302, hashtext(owner))
+    SELECT pg_advisory_xact_lock(hashtext('aqworker.claims'), hashtext(owner))
 $$;
 
 -- Takes ready messages from lanes, in the order given, until there are `most` or `max_bytes`.
 -- It takes nothing without a lease, or if claim `number` has been abandoned. It writes nothing,
 -- and locks nothing, unless a message is ready.
 CREATE FUNCTION aqworker.claim_messages(
-    ns text, owner text, number bigint, most integer, max_bytes bigint,
+    namespace text, owner text, number bigint, most integer, max_bytes bigint,
     queues text[], tracks text[],
     INOUT floors timestamptz[],  -- where to start in each lane, or NULL for its bottom
     OUT seek_time float8,        -- the seconds that it took to find the lanes' first messages
@@ -111,7 +113,9 @@ CREATE FUNCTION aqworker.claim_messages(
     OUT counts integer[],        -- how many came from each lane that had its turn
     OUT ids bigint[], OUT crashes integer[],
     OUT bodies bytea[]           -- of the first messages, as many as fit in a reply
-) LANGUAGE plpgsql AS $$
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 DECLARE
     began timestamptz := clock_timestamp();
     -- Most rows commit within this time of being inserted, and so do not land below a floor.
@@ -128,7 +132,7 @@ BEGIN
     heads := ARRAY(
         SELECT (
             SELECT m.due FROM aqworker.messages m
-            WHERE m.ns = claim_messages.ns AND m.queue = lane.queue AND m.track = lane.track
+            WHERE m.ns = namespace AND m.queue = lane.queue AND m.track = lane.track
               AND m.owner IS NULL
               AND m.due BETWEEN coalesce(lane.floor, '-infinity') AND began + interval '1 second'
             ORDER BY m.due LIMIT 1
@@ -149,15 +153,15 @@ BEGIN
 
         IF may_take IS NULL THEN
             PERFORM aqworker.lock_claims(owner);
-            may_take := aqworker.has_lease(owner)
-                AND number > coalesce(aqworker.read_serial(ns, aqworker.fence_key(owner)), 0);
+            may_take := aqworker.has_lease(owner) AND number
+                > coalesce(aqworker.read_serial(namespace, aqworker.fence_key(owner)), 0);
         END IF;
         CONTINUE WHEN NOT may_take;
 
         counts[lane] := -cardinality(taken);
         FOR place, size, reached IN
             SELECT m.ctid, octet_length(m.body), m.due FROM aqworker.messages m
-            WHERE m.ns = claim_messages.ns AND m.queue = queues[lane] AND m.track = tracks[lane]
+            WHERE m.ns = namespace AND m.queue = queues[lane] AND m.track = tracks[lane]
               AND m.owner IS NULL AND m.due BETWEEN heads[lane] AND began
             ORDER BY m.due, m.id LIMIT most - cardinality(taken)
             FOR UPDATE SKIP LOCKED
@@ -186,13 +190,15 @@ END $$;
 
 -- Undoes a claim whose reply never came. The claim may have committed, be running, or still be on
 -- its way to the server: the lock waits for it, and the fence stops it.
-CREATE FUNCTION aqworker.abandon_claim(ns text, owner text, number bigint)
-RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION aqworker.abandon_claim(namespace text, owner text, number bigint)
+RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     held bigint[];
 BEGIN
     PERFORM aqworker.lock_claims(owner);
-    PERFORM aqworker.raise_serial(ns, aqworker.fence_key(owner), number, 86400);
+    PERFORM aqworker.raise_serial(namespace, aqworker.fence_key(owner), number, 86400);
     held := ARRAY(
         SELECT m.id FROM aqworker.messages m
         WHERE m.owner = abandon_claim.owner AND m.claim = number
@@ -204,7 +210,9 @@ END $$;
 -- Gives back what these owners hold. Call it after deleting their leases, in the same transaction.
 -- A claim holds a lock on its lease, so it has either committed by then, or will find no lease.
 CREATE FUNCTION aqworker.release_messages(owners text[], crashed boolean)
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     held bigint[] := ARRAY(SELECT id FROM aqworker.messages WHERE owner = ANY (owners));
 BEGIN
@@ -213,7 +221,9 @@ BEGIN
 END $$;
 
 CREATE FUNCTION aqworker.held_messages(owner text, ids bigint[])
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+RETURNS bigint[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN ARRAY(
         SELECT m.id FROM aqworker.messages m
@@ -222,7 +232,9 @@ BEGIN
 END $$;
 
 CREATE FUNCTION aqworker.mark_started(owner text, id bigint, mark integer)
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     UPDATE aqworker.messages m SET crashes = m.crashes | mark
     WHERE m.id = mark_started.id AND m.owner IS NOT DISTINCT FROM mark_started.owner;
@@ -230,7 +242,9 @@ BEGIN
 END $$;
 
 -- Forgets messages, whoever holds them now: their work has been done.
-CREATE FUNCTION aqworker.ack(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION aqworker.ack(ids bigint[]) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     DELETE FROM aqworker.messages WHERE id = ANY (ids);
 END $$;
@@ -238,10 +252,12 @@ END $$;
 -- Releases, replaces or buries those of `ids` that the owner still holds, and returns them.
 -- Each successor and each letter comes with the id of the message whose place it takes.
 CREATE FUNCTION aqworker.move_messages(
-    ns text, owner text, ids bigint[], released bigint[],
+    namespace text, owner text, ids bigint[], released bigint[],
     replaced bigint[], queues text[], tracks text[], delays float8[], bodies bytea[],
     buried bigint[], letters bytea[], letter_ttl float8
-) RETURNS bigint[] LANGUAGE plpgsql AS $$
+) RETURNS bigint[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     held bigint[] := ARRAY(
         SELECT m.id FROM aqworker.messages m
@@ -250,13 +266,13 @@ DECLARE
     );
 BEGIN
     PERFORM aqworker.publish(
-        ns, array_agg(s.queue), array_agg(s.track), array_agg(s.delay), array_agg(s.body)
+        namespace, array_agg(s.queue), array_agg(s.track), array_agg(s.delay), array_agg(s.body)
     )
     FROM unnest(replaced, queues, tracks, delays, bodies) AS s (id, queue, track, delay, body)
     WHERE s.id = ANY (held);
 
     PERFORM aqworker.bury(
-        ns, (SELECT m.queue FROM aqworker.messages m WHERE m.id = b.id), b.letter, letter_ttl
+        namespace, (SELECT m.queue FROM aqworker.messages m WHERE m.id = b.id), b.letter, letter_ttl
     )
     FROM unnest(buried, letters) AS b (id, letter) WHERE b.id = ANY (held);
 
@@ -265,26 +281,30 @@ BEGIN
     RETURN held;
 END $$;
 
-CREATE FUNCTION aqworker.bury(ns text, queue text, letter bytea, ttl float8)
+CREATE FUNCTION aqworker.bury(namespace text, queue text, letter bytea, ttl float8)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO aqworker.dead (ns, queue, letter, expires)
-    VALUES (ns, queue, letter, clock_timestamp() + ttl * interval '1 second');
+    VALUES (namespace, queue, letter, clock_timestamp() + ttl * interval '1 second');
 END $$;
 
-CREATE FUNCTION aqworker.last_message_id() RETURNS bigint LANGUAGE sql AS $$
+CREATE FUNCTION aqworker.last_message_id() RETURNS bigint LANGUAGE sql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     SELECT id FROM aqworker.messages ORDER BY id DESC LIMIT 1
 $$;
 
 -- Returns a page of a lane's waiting messages: those from `floor` on, up to `last_id`.
 CREATE FUNCTION aqworker.read_waiting(
-    ns text, queue text, track text, floor timestamptz, last_id bigint,
+    namespace text, queue text, track text, floor timestamptz, last_id bigint,
     most integer, max_bytes bigint
-) RETURNS TABLE (id bigint, due timestamptz, body bytea) LANGUAGE plpgsql AS $$
+) RETURNS TABLE (id bigint, due timestamptz, body bytea) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     FOR id, due, body IN
         SELECT m.id, m.due, m.body FROM aqworker.messages m
-        WHERE m.ns = read_waiting.ns AND m.queue = read_waiting.queue AND m.track = read_waiting.track
+        WHERE m.ns = namespace AND m.queue = read_waiting.queue AND m.track = read_waiting.track
           AND m.owner IS NULL AND m.due >= coalesce(floor, '-infinity') AND m.id + 0 <= last_id
         ORDER BY m.due, m.id LIMIT most
     LOOP
@@ -295,33 +315,41 @@ BEGIN
 END $$;
 
 -- Removes those of these messages that are still waiting, and returns their ids.
-CREATE FUNCTION aqworker.purge(ids bigint[]) RETURNS SETOF bigint LANGUAGE sql AS $$
+CREATE FUNCTION aqworker.purge(ids bigint[]) RETURNS SETOF bigint LANGUAGE sql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     DELETE FROM aqworker.messages WHERE id = ANY (ids) AND num_nulls(owner) = 1 RETURNING id
 $$;
 
 -- Returns the first `most` delayed messages of each lane. `lane` counts from 1.
-CREATE FUNCTION aqworker.list_delayed(ns text, queues text[], tracks text[], most bigint)
-RETURNS TABLE (id bigint, size integer, lane bigint, due timestamptz) LANGUAGE sql AS $$
+CREATE FUNCTION aqworker.list_delayed(namespace text, queues text[], tracks text[], most bigint)
+RETURNS TABLE (id bigint, size integer, lane bigint, due timestamptz) LANGUAGE sql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     SELECT first.id, first.size, lane.number, first.due
     FROM unnest(queues, tracks) WITH ORDINALITY AS lane (queue, track, number), LATERAL (
         SELECT m.id, octet_length(m.body) AS size, m.due FROM aqworker.messages m
-        WHERE m.ns = list_delayed.ns AND m.queue = lane.queue AND m.track = lane.track
+        WHERE m.ns = namespace AND m.queue = lane.queue AND m.track = lane.track
           AND m.owner IS NULL AND m.due > statement_timestamp()
         ORDER BY m.due, m.id LIMIT most
     ) AS first
 $$;
 
 CREATE FUNCTION aqworker.read_messages(ids bigint[])
-RETURNS TABLE (id bigint, body bytea) LANGUAGE sql AS $$
+RETURNS TABLE (id bigint, body bytea) LANGUAGE sql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     SELECT m.id, m.body FROM aqworker.messages m WHERE m.id = ANY (ids)
 $$;
 
 -- Counts about `most` of each lane's waiting messages, from just above its floor.
 -- A lane that may have more gets a new floor.
 CREATE FUNCTION aqworker.count_waiting(
-    ns text, queue text, tracks text[], floors timestamptz[], most integer
+    namespace text, queue text, tracks text[], floors timestamptz[], most integer
 ) RETURNS TABLE (track text, ready bigint, delayed bigint, floor timestamptz)
-LANGUAGE sql STABLE AS $$
+LANGUAGE sql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     SELECT lane.track, counts.*
     FROM unnest(tracks, floors) AS lane (track, floor), LATERAL (
         SELECT count(*) FILTER (WHERE page.due <= statement_timestamp()),
@@ -329,7 +357,7 @@ LANGUAGE sql STABLE AS $$
                CASE WHEN count(*) >= most THEN max(page.due) END
         FROM (
             SELECT m.due FROM aqworker.messages m
-            WHERE m.ns = count_waiting.ns AND m.queue = count_waiting.queue
+            WHERE m.ns = namespace AND m.queue = count_waiting.queue
               AND m.track = lane.track AND m.owner IS NULL
               AND m.due > coalesce(lane.floor, '-infinity')
             ORDER BY m.due FETCH FIRST (most) ROWS WITH TIES
@@ -338,50 +366,60 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Returns the queue of each message that a consumer holds.
-CREATE FUNCTION aqworker.held_queues(ns text) RETURNS SETOF text LANGUAGE sql STABLE AS $$
-    SELECT m.queue FROM aqworker.messages m WHERE m.owner IS NOT NULL AND m.ns = held_queues.ns
+CREATE FUNCTION aqworker.held_queues(namespace text) RETURNS SETOF text LANGUAGE sql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+    SELECT m.queue FROM aqworker.messages m WHERE m.owner IS NOT NULL AND m.ns = namespace
 $$;
 
-CREATE FUNCTION aqworker.count_dead(ns text, queue text) RETURNS bigint LANGUAGE sql STABLE AS $$
+CREATE FUNCTION aqworker.count_dead(namespace text, queue text) RETURNS bigint LANGUAGE sql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     SELECT count(*) FROM aqworker.dead d
-    WHERE d.ns = count_dead.ns AND d.queue = count_dead.queue AND d.expires > clock_timestamp()
+    WHERE d.ns = namespace AND d.queue = count_dead.queue AND d.expires > clock_timestamp()
 $$;
 
 -- Steps from each queue's name to the next, and so reads one row of each.
-CREATE FUNCTION aqworker.known_queues(ns text) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+CREATE FUNCTION aqworker.known_queues(namespace text) RETURNS SETOF text LANGUAGE sql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     WITH RECURSIVE known (queue) AS (
         SELECT '' COLLATE "C"
         UNION ALL
         SELECT least(
             (
                 SELECT m.queue FROM aqworker.messages m
-                WHERE m.ns = known_queues.ns AND m.queue > known.queue AND m.owner IS NULL
+                WHERE m.ns = namespace AND m.queue > known.queue AND m.owner IS NULL
                 ORDER BY m.queue LIMIT 1
             ), (
                 SELECT d.queue FROM aqworker.dead d
-                WHERE d.ns = known_queues.ns AND d.queue > known.queue ORDER BY d.queue LIMIT 1
+                WHERE d.ns = namespace AND d.queue > known.queue ORDER BY d.queue LIMIT 1
             )
         )
         FROM known WHERE known.queue IS NOT NULL
     )
-    SELECT queue FROM known WHERE queue <> '' UNION SELECT aqworker.held_queues(ns)
+    SELECT queue FROM known WHERE queue <> '' UNION SELECT aqworker.held_queues(namespace)
 $$;
 
-CREATE FUNCTION aqworker.last_dead_id(ns text, queue text) RETURNS bigint LANGUAGE sql AS $$
-    SELECT d.id FROM aqworker.dead d WHERE d.ns = last_dead_id.ns AND d.queue = last_dead_id.queue
+CREATE FUNCTION aqworker.last_dead_id(namespace text, queue text) RETURNS bigint LANGUAGE sql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+    SELECT d.id FROM aqworker.dead d WHERE d.ns = namespace AND d.queue = last_dead_id.queue
     ORDER BY d.id DESC LIMIT 1
 $$;
 
 -- Returns a page of dead letters, each cut to `head` bytes unless that is NULL.
 CREATE FUNCTION aqworker.read_dead(
-    ns text, queue text, first_id bigint, last_id bigint,
+    namespace text, queue text, first_id bigint, last_id bigint,
     head integer, most integer, max_bytes bigint
-) RETURNS TABLE (id bigint, size integer, letter bytea) LANGUAGE plpgsql AS $$
+) RETURNS TABLE (id bigint, size integer, letter bytea) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     FOR id, size, letter IN
         SELECT d.id, octet_length(d.letter), coalesce(substr(d.letter, 1, head), d.letter)
         FROM aqworker.dead d
-        WHERE d.ns = read_dead.ns AND d.queue = read_dead.queue
+        WHERE d.ns = namespace AND d.queue = read_dead.queue
           AND d.id BETWEEN first_id AND last_id AND d.expires > clock_timestamp()
         ORDER BY d.id LIMIT most
     LOOP
@@ -391,10 +429,12 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION aqworker.remove_dead(ns text, queue text, ids bigint[])
-RETURNS SETOF bigint LANGUAGE sql AS $$
+CREATE FUNCTION aqworker.remove_dead(namespace text, queue text, ids bigint[])
+RETURNS SETOF bigint LANGUAGE sql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
     DELETE FROM aqworker.dead d
-    WHERE d.ns = remove_dead.ns AND d.queue = remove_dead.queue AND d.id = ANY (ids) RETURNING d.id
+    WHERE d.ns = namespace AND d.queue = remove_dead.queue AND d.id = ANY (ids) RETURNING d.id
 $$;
 
 -- Returns a page of the broadcasts that committed between two snapshots, from just after the row
@@ -402,10 +442,12 @@ $$;
 -- such interval: at `since` it was running or had not begun, and at `upto` it had ended.
 -- With no `upto`, the interval ends now. With no `since`, it is empty.
 CREATE FUNCTION aqworker.read_broadcasts(
-    ns text, wanted text[], most integer, max_bytes bigint,
+    namespace text, wanted text[], most integer, max_bytes bigint,
     since text, INOUT upto text, INOUT after_xid text, INOUT after_id bigint,
     OUT read_at timestamptz, OUT has_more boolean, OUT topics text[], OUT bodies bytea[]
-) LANGUAGE plpgsql STABLE AS $$
+) LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ending pg_snapshot := coalesce(upto::pg_snapshot, pg_current_snapshot());
     beginning pg_snapshot := coalesce(since::pg_snapshot, ending);
@@ -426,7 +468,7 @@ BEGIN
             UNION ALL
             (SELECT xmin, * FROM aqworker.broadcasts WHERE xid >= not_begun ORDER BY xid, id)
         ) AS b
-        WHERE b.ns = read_broadcasts.ns AND b.topic = ANY (wanted)
+        WHERE b.ns = namespace AND b.topic = ANY (wanted)
           AND (b.xid > first_xid OR b.id >= first_id) AND pg_visible_in_snapshot(b.xid, ending)
           AND b.xmin = b.xid::xid  -- a row from a restored dump has another server's xid
     LOOP
@@ -437,26 +479,5 @@ BEGIN
         max_bytes := max_bytes - octet_length(found_row.body);
         after_xid := found_row.xid;
         after_id := found_row.id;
-    END LOOP;
-END $$;
-
--- Leave the planner only index scans, and have it plan once. Without `jit = off`, the cost that
--- it gives to a forbidden step would have it compile the query on every call.
-DO $$
-DECLARE
-    name text;
-BEGIN
-    FOREACH name IN ARRAY ARRAY[
-        'read_serial', 'claim_messages', 'abandon_claim', 'release_messages', 'held_messages',
-        'mark_started', 'ack', 'move_messages', 'last_message_id', 'purge', 'read_waiting', 'list_delayed',
-        'read_messages', 'count_waiting', 'held_queues', 'count_dead', 'known_queues',
-        'last_dead_id', 'read_dead', 'remove_dead', 'read_broadcasts'
-    ] LOOP
-        EXECUTE format(
-            'ALTER FUNCTION aqworker.%I SET enable_seqscan = off SET enable_bitmapscan = off '
-            'SET enable_sort = off SET enable_hashjoin = off SET enable_mergejoin = off '
-            'SET jit = off SET plan_cache_mode = force_generic_plan',
-            name
-        );
     END LOOP;
 END $$;

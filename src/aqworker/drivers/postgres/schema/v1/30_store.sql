@@ -35,13 +35,13 @@ $$;
 -- Adds unfinished entries whose ids are new. It reads and locks no other row, so it cannot make an
 -- application's transaction wait or fail, at any isolation level.
 CREATE FUNCTION aqworker.insert_entries(
-    ns text, keys bytea[], tokens text[], steps bigint[], ttls float8[], bodies bytea[]
+    namespace text, keys bytea[], tokens text[], steps bigint[], ttls float8[], bodies bytea[]
 ) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
     INSERT INTO aqworker.entries (ns, key, token, step, final, expires, sweep_at, body)
-    SELECT insert_entries.ns, e.key, e.token, e.step, false,
+    SELECT namespace, e.key, e.token, e.step, false,
            aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body
     FROM unnest(keys, tokens, steps, ttls, bodies) AS e (key, token, step, ttl, body);
 END $$;
@@ -187,17 +187,19 @@ CREATE TABLE aqworker.listed_claims (
 );
 CREATE INDEX listed_claims_expiry ON aqworker.listed_claims (expires);
 
--- Lists claims, and unlists those whose lifetime is NULL.
-CREATE FUNCTION aqworker.list_claims(namespace text, queues bytea[], names bytea[], ttls float8[])
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+-- Lists and unlists claims. One function does both, so that a claim's changes keep their order.
+CREATE FUNCTION aqworker.change_listings(
+    namespace text, queues bytea[], names bytea[], ttls float8[], listed boolean[]
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     c record;
 BEGIN
     FOR c IN
-        SELECT * FROM unnest(queues, names, ttls) WITH ORDINALITY AS c (queue, name, ttl, place)
+        SELECT * FROM unnest(queues, names, ttls, listed)
+            WITH ORDINALITY AS c (queue, name, ttl, is_listed, place)
         ORDER BY queue, name, place
     LOOP
-        IF c.ttl IS NULL THEN
+        IF NOT c.is_listed THEN
             DELETE FROM aqworker.listed_claims
             WHERE ns = namespace AND queue = c.queue AND name = c.name;
         ELSE

@@ -2,14 +2,17 @@
 -- by an advisory lock, which lasts until the statement's transaction ends. The keys of a kind share
 -- 64 locks, so that a large batch cannot fill the server's lock table.
 
--- Takes the locks of these keys in one order, or all of the kind's locks if `keys` is NULL.
+-- Takes the locks of these keys, in one order.
 CREATE FUNCTION aqworker.lock_keys(kind text, namespace text, keys text[])
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('aqworker.' || kind), stripe)
-    FROM (
-        SELECT hashtext(namespace || key) & 63 FROM unnest(keys) AS key
-        UNION SELECT generate_series(0, 63) WHERE keys IS NULL
-    ) AS stripes (stripe)
+    FROM (SELECT DISTINCT hashtext(namespace || key) & 63 FROM unnest(keys) AS key) AS s (stripe)
     ORDER BY stripe;
+END $$;
+
+CREATE FUNCTION aqworker.lock_all_keys(kind text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('aqworker.' || kind), stripe)
+    FROM generate_series(0, 63) AS stripe;
 END $$;

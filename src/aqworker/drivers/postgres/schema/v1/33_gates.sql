@@ -176,7 +176,7 @@ BEGIN
     IF NOT EXISTS (SELECT FROM aqworker.permits WHERE owner = ANY (owners)) THEN
         RETURN;
     END IF;
-    PERFORM aqworker.lock_keys('gates', NULL, NULL);
+    PERFORM aqworker.lock_all_keys('gates');
     FOR freed IN
         WITH gone AS (DELETE FROM aqworker.permits WHERE owner = ANY (owners) RETURNING ns, key)
         SELECT ns, key, count(*) FROM gone GROUP BY ns, key
@@ -299,9 +299,10 @@ RETURNS SETOF boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS
 DECLARE
     its_ticket bytea;
 BEGIN
-    PERFORM aqworker.lock_keys('gates', NULL, NULL);
+    PERFORM aqworker.lock_all_keys('gates');
     FOREACH its_ticket IN ARRAY tickets LOOP
-        DELETE FROM aqworker.waiters WHERE ns = namespace AND queue = in_queue AND ticket = its_ticket;
+        DELETE FROM aqworker.waiters
+        WHERE ns = namespace AND queue = in_queue AND ticket = its_ticket;
         RETURN NEXT FOUND;
     END LOOP;
 END $$;
