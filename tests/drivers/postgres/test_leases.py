@@ -76,13 +76,13 @@ async def test_a_process_that_is_stuck_does_not_delay_the_eviction_of_others(
     make_leases, postgres_server, conf, db
 ):
     judge, take = make_leases(), "SELECT aqworker.take_lease($1, $2, '1 s', $2, NULL, NULL, '0')"
-    await judge._postgres.connect()
-    stuck, dead = (f"{name} {conf['namespace']}" for name in ("a", "b"))
-    for process in (stuck, dead):
-        await db.execute(take, conf["namespace"], process)
+    await judge.acquire(LeaseRow(judge.new_owner()))
+    stuck, dead = judge.new_owner(), judge.new_owner()
     async with db.transaction():
         await db.execute("SELECT aqworker.has_lease($1)", stuck)
-        await judge.acquire(LeaseRow(judge.new_owner()))
+        await judge._postgres.fetch(take, conf["namespace"], stuck)
+        await until(lambda: postgres_server.call("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        await judge._postgres.fetch(take, conf["namespace"], dead)
         await until(lambda: dead not in owners(postgres_server, conf), timeout=4)
 
 

@@ -15,6 +15,7 @@ def url(request, postgres_server, conf):
     return postgres_server.url_of(name)
 
 
+@pytest.mark.parametrize("url", ["LATIN1"], indirect=True)
 async def test_names_need_not_fit_the_databases_encoding(url, make_backend):
     broker, lane = make_backend(broker_url=url).broker, Lane("日本é🙂", "inline")
     await publish(broker, b"far", lane=lane)
