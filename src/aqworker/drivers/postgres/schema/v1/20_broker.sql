@@ -115,7 +115,7 @@ CREATE FUNCTION aqworker.claim_messages(
     OUT bodies bytea[]           -- of the first messages, as many as fit in a reply
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     began timestamptz := clock_timestamp();
     -- Most rows commit within this time of being inserted, and so do not land below a floor.
@@ -123,10 +123,11 @@ DECLARE
     heads timestamptz[];
     may_take boolean;
     taken tid[] := '{}';
-    room bigint := aqworker.reply_limit();
-    fitting integer := 0;
+    reply_full_at bigint := max_bytes - aqworker.reply_limit();
     place tid;
-    size integer;
+    its_id bigint;
+    its_crashes integer;
+    its_body bytea;
     reached timestamptz;
 BEGIN
     heads := ARRAY(
@@ -141,6 +142,7 @@ BEGIN
     );
     seek_time := date_part('epoch', clock_timestamp() - began);
     counts := '{}';
+    bodies := '{}';
 
     FOR lane IN 1 .. cardinality(queues) LOOP
         floors[lane] := least(heads[lane], settled);
@@ -159,17 +161,20 @@ BEGIN
         CONTINUE WHEN NOT may_take;
 
         counts[lane] := -cardinality(taken);
-        FOR place, size, reached IN
-            SELECT m.ctid, octet_length(m.body), m.due FROM aqworker.messages m
+        FOR place, reached, its_id, its_crashes, its_body IN
+            SELECT m.ctid, m.due, m.id, m.crashes, m.body FROM aqworker.messages m
             WHERE m.ns = namespace AND m.queue = queues[lane] AND m.track = tracks[lane]
               AND m.owner IS NULL AND m.due BETWEEN heads[lane] AND began
             ORDER BY m.due, m.id LIMIT most - cardinality(taken)
             FOR UPDATE SKIP LOCKED
         LOOP
             taken := taken || place;
-            room := room - size;
-            fitting := fitting + (room >= 0)::integer;
-            max_bytes := max_bytes - size;
+            ids := ids || its_id;
+            crashes := crashes || its_crashes;
+            max_bytes := max_bytes - octet_length(its_body);
+            IF max_bytes >= reply_full_at THEN
+                bodies := bodies || its_body;
+            END IF;
             EXIT WHEN max_bytes <= 0;
         END LOOP;
         counts[lane] := counts[lane] + cardinality(taken);
@@ -177,14 +182,8 @@ BEGIN
     END LOOP;
 
     IF cardinality(taken) > 0 THEN
-        WITH claimed AS (
-            UPDATE aqworker.messages m SET owner = claim_messages.owner, claim = number
-            FROM unnest(taken) WITH ORDINALITY AS chosen (ctid, turn) WHERE m.ctid = chosen.ctid
-            RETURNING chosen.turn, m.id, m.crashes, m.body
-        )
-        SELECT array_agg(c.id), array_agg(c.crashes),
-               coalesce(array_agg(c.body) FILTER (WHERE c.turn <= fitting), '{}')
-        INTO ids, crashes, bodies FROM (SELECT * FROM claimed ORDER BY turn) AS c;
+        UPDATE aqworker.messages m SET owner = claim_messages.owner, claim = number
+        WHERE m.ctid = ANY (taken);
     END IF;
 END $$;
 
