@@ -269,7 +269,7 @@ class App(Registry):
     async def __aenter__(self) -> Self:
         self._client.sessions().users += 1
         try:
-            await self.backend().connect()
+            await self.backend().connect_all()
         except BaseException:
             await self.__aexit__()
             raise

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 
 import asyncpg
+import psycopg
 import pytest
 
 from aqworker import (
@@ -17,6 +18,7 @@ from aqworker import (
     group,
 )
 from tests.support.outbox import rolled_back
+from tests.support.postgres import PgBouncer
 from tests.support.waiting import results, until, until_stats
 
 pytestmark = [
@@ -71,6 +73,7 @@ async def test_workflows_commit_and_roll_back_whole(app, double, total, note, ra
         yield double.options(transaction=db).call(1).then(double)
         yield double.call(2).then(double.options(transaction=db))
         yield group(double.call(3), double.call(4).then(double)).options(transaction=db)
+        yield group([]).then(total).options(transaction=db)
 
     async with rolled_back(db):
         for workflow in workflows():
@@ -80,7 +83,7 @@ async def test_workflows_commit_and_roll_back_whole(app, double, total, note, ra
         jobs = [await workflow.enqueue() for workflow in workflows()]
     assert [(await job.status()).state for job in jobs[:3]] == ["PENDING"] * 3
     async with app.worker():
-        assert await results(jobs) == [12, 4, 8, [6, 16]]
+        assert await results(jobs) == [12, 4, 8, [6, 16], 0]
 
 
 async def test_a_countdown_and_any_name_survive_the_transaction(app, note, ran, db):
@@ -201,7 +204,7 @@ async def test_serializable_transactions_do_not_conflict_over_their_tasks(app, n
 
 
 async def test_many_ids_take_few_of_the_servers_locks(app, note, db):
-    async with db.transaction():
+    async with db.transaction(isolation="serializable"):
         for start in (0, 100):
             calls = [note.options(id=start + n).call("x") for n in range(100)]
             await app.enqueue_many(calls, transaction=db)
@@ -270,6 +273,22 @@ async def test_a_server_that_turns_read_only_is_an_outage(make_app, own_postgres
             await app.send("note", transaction=db)
     finally:
         await db.close()
+
+
+@pytest.mark.on("postgres")
+async def test_a_transaction_that_has_a_poolers_only_session_can_enqueue(
+    app, make_app, postgres_server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("aqworker.drivers.postgres.outbox.probe._PATIENCE", 0.05)
+    monkeypatch.setattr("aqworker.runtime.best_effort._PATIENCE", 0.05)
+    await app.backend().connect()
+    with PgBouncer(tmp_path, postgres_server, default_pool_size=1) as pooler:
+        pooled = make_app(broker_url=pooler.url, broker_connection_timeout=100)
+        async with await psycopg.AsyncConnection.connect(pooler.url) as db, asyncio.timeout(20):
+            await db.execute("SELECT 1")
+            jobs = [await pooled.send("note", transaction=db, unique=key) for key in (None, "k")]
+        await pooled.close()
+    assert [(await app.job(job.id).status()).state for job in jobs] == ["PENDING"] * 2
 
 
 @pytest.mark.on("postgres")

@@ -20,6 +20,7 @@ from aqworker.drivers.outbox import Name
 from aqworker.drivers.store import Entry, Space
 from aqworker.errors import AqworkerError, BrokerUnavailable, JobExists
 from aqworker.formats.records import CLAIMED_STEP, decode_record
+from aqworker.runtime.best_effort import BestEffort
 
 POLL = 0.02
 _AT_ONCE = 0.001
@@ -29,6 +30,7 @@ class Claims:
     def __init__(self, backend: Backend, lifetime: float) -> None:
         self._store, self._outbox = backend.store, backend.outbox
         self._lifetime = lifetime
+        self._best_effort = BestEffort()
 
     async def with_id(self, pending: Entry, send: Callable[[], Awaitable[None]]) -> None:
         if await self._in_outbox(pending) or not await self.holding(pending, send):
@@ -91,16 +93,19 @@ class Claims:
             return entries.holder_in(await self._store.read(key.id, key.space))
 
     async def _in_outbox(self, entry: Entry) -> Holder | None:
-        """While a server is down, find nothing. The relay then sees the conflict."""
-        if self._outbox is None:
+        """While a server is down or slow, find nothing. The relay then sees the conflict."""
+        if (outbox := self._outbox) is None:
             return None
-        with contextlib.suppress(BrokerUnavailable):
-            for record in map(decode_record, await self._outbox.find(Name(entry.space, entry.id))):
+
+        async def look() -> Holder | None:
+            for record in map(decode_record, await outbox.find(Name(entry.space, entry.id))):
                 job = Holder(record.id, record.token)
                 outlasts = entry.space is Space.UNIQUE and record.unique_for
                 if outlasts or not await following.has_ended(self._store, job):
                     return job
-        return None
+            return None
+
+        return await self._best_effort.ask(look)
 
 
 def id_taken(id: str) -> JobExists:

@@ -61,7 +61,7 @@ class Committer:
             try:
                 return await self._submit(jobs[0])
             except AqworkerError as error:
-                raise failure_of(jobs, [error]) from None
+                raise enqueue_error(jobs, [error]) from None
         outcomes: list[BaseException | None] = []
         for start in range(0, len(jobs), MAX_ITEMS):
             chunk = map(self._submit, jobs[start : start + MAX_ITEMS])
@@ -69,7 +69,7 @@ class Committer:
             if any(each and not isinstance(each, _OF_ONE_JOB) for each in outcomes[start:]):
                 break
         if any(outcomes):
-            raise failure_of(jobs, outcomes)
+            raise enqueue_error(jobs, outcomes)
         return None
 
     async def commit_through(self, prepared: Prepared, publish: Publish) -> bool:
@@ -175,7 +175,7 @@ def nothing_enqueued() -> Iterator[None]:
         raise kind(f"{str(error).rstrip('.')}. Nothing was enqueued") from None
 
 
-def failure_of(
+def enqueue_error(
     jobs: Sequence[PreparedJob], outcomes: Sequence[BaseException | None]
 ) -> BaseException:
     """Describe an enqueue that did not wholly succeed. Jobs with no outcome were not tried."""

@@ -1,8 +1,8 @@
 """Recognising a second copy of a message from the outbox.
 
 A relay publishes a row and then deletes it. If it dies in between, another publishes the row again.
-Each copy therefore gets a random number, and the first to arrive anywhere claims the job for that
-number. Its own redeliveries have the same number, and pass.
+Each copy therefore gets a random number, and the first to arrive anywhere marks the job in the
+store with that number. Its own redeliveries have the same number, and pass.
 """
 
 import random
@@ -12,6 +12,9 @@ from aqworker.config import units
 from aqworker.drivers.store import Entry, Space, Store
 from aqworker.formats.message import Message
 from aqworker.runtime.timing import together
+
+_SOLE_COPY_TTL = 900.0
+"""A deleted row can still come back for a while, in a failover of the outbox's database."""
 
 _numbers = random.SystemRandom()
 
@@ -34,6 +37,20 @@ async def surplus_among(store: Store, found: Sequence[Message], result_expires: 
     return {message.copy for message, first in pairs if first not in (None, message.copy)}
 
 
+async def has_other_copy(store: Store, message: Message) -> bool:
+    """Whether a copy of a message that is about to be published has reached the broker."""
+    return await store.read(_name(message), Space.COPY) is not None
+
+
+async def note_sole_copies(store: Store, messages: Sequence[Message]) -> None:
+    """Let the marks expire soon, for rows that were published once and have been deleted."""
+    await store.write_in_batches([_mark(message, _SOLE_COPY_TTL) for message in messages])
+
+
 def _mark(message: Message, ttl: float) -> Entry:
-    name = f"{message.token}:{message.id}"
-    return Entry(name, "", message.copy, False, ttl, b"", space=Space.COPY)
+    token = f"{message.copy:x}"  # so that no write replaces another copy's mark
+    return Entry(_name(message), token, message.copy, False, ttl, b"", space=Space.COPY)
+
+
+def _name(message: Message) -> str:
+    return f"{message.token}:{message.id}"

@@ -1,16 +1,14 @@
-"""How a job's record becomes the entries that a store keeps."""
+"""How a job's record becomes the entries that a store keeps. No I/O."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from aqworker.config import units
 from aqworker.config.names import digest
-from aqworker.drivers.store import Entry, JoinTerms, Membership, Space, Store
+from aqworker.drivers.store import Entry, JoinTerms, Membership, Space
 from aqworker.formats.message import encode
 from aqworker.formats.records import FINAL_STATES, Record
-from aqworker.runtime.timing import together
 
 UNFINISHED_TTL = 30 * units.DAY
 """How long a record outlives its job's due time. The task itself waits for ever."""
@@ -56,8 +54,3 @@ def of_unique_key(record: Record, delay: float = 0) -> Entry:
 
 def holder_in(key_body: bytes | None) -> Holder | None:
     return msgspec.json.decode(key_body, type=Holder) if key_body else None
-
-
-async def make_room(store: Store, pending: Sequence[Entry]) -> None:
-    """Let jobs in the outbox be written, where their ids have the records of earlier jobs."""
-    await together([store.claim(entry) for entry in pending if entry.token])

@@ -5,27 +5,24 @@ found to be taken is left out. The others are claimed by the relay, after the co
 """
 
 import asyncio
-import contextlib
-import logging
+import functools
 import time
 from collections.abc import Sequence
 
 from aqworker.client.claims import POLL, Claims, id_taken
-from aqworker.client.commit import failure_of, give_way, nothing_enqueued
+from aqworker.client.commit import enqueue_error, give_way, nothing_enqueued
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import Prepared, PreparedJob
-from aqworker.client.refusals import sift
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.outbox import Insert, Name, Outbox, OutboxRow, Staged
-from aqworker.drivers.store import Space, Store
+from aqworker.drivers.outbox import Insert, Name, Outbox, Staged
+from aqworker.drivers.store import Space
 from aqworker.drivers.transaction import Transaction
-from aqworker.errors import BrokerUnavailable, JobExists
+from aqworker.errors import JobExists
 from aqworker.formats.message import Message
 from aqworker.formats.records import Record, decode_record
 from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.best_effort import BestEffort
 from aqworker.runtime.timing import together
-
-logger = logging.getLogger("aqworker")
 
 _RIVAL_PATIENCE = 2.0
 """How long a send waits to learn whether an open transaction with the same id or key commits."""
@@ -37,6 +34,7 @@ class Stager:
         self._store = backend.store
         self._needs_relay = backend.needs_relay
         self._claims = claims
+        self._best_effort = BestEffort()  # a transaction takes jobs while the store is down
 
     async def stage(self, prepared: Prepared, transaction: Transaction) -> None:
         """Raises JobExists, once the other jobs are in, for a job whose id is taken."""
@@ -55,19 +53,22 @@ class Stager:
             else:
                 outcomes[at] = id_taken(lost.id)
         if accepted:
-            await self._outbox.insert(transaction, self._rows(accepted, prepared))
+            with nothing_enqueued():
+                await self._outbox.insert(transaction, self._rows(accepted, prepared))
         if any(outcomes):
-            raise failure_of(prepared.jobs, outcomes)
+            raise enqueue_error(prepared.jobs, outcomes)
 
     def _rows(self, jobs: Sequence[PreparedJob], prepared: Prepared) -> Insert:
         if self._needs_relay:
             return Insert(list(map(_staged, jobs)), prepared.entries)
         direct = [job for job in jobs if not job.claims]
+        # A chain that begins with an empty group has its record among both.
+        entries = [*prepared.entries, *(job.pending for job in direct if job.pending)]
         return Insert(
             jobs=[_staged(job) for job in jobs if job.claims],
             entries=(),
             direct=[job.outgoing for job in direct],
-            direct_entries=[*prepared.entries, *(job.pending for job in direct if job.pending)],
+            direct_entries=list({(each.space, each.id): each for each in entries}.values()),
         )
 
     async def _taken(
@@ -85,31 +86,25 @@ class Stager:
             uncontested, own = await self._outbox.reserve(transaction, names)
             for record in map(decode_record, own):
                 taken |= dict.fromkeys(_names(record), Holder(record.id, record.token))
-            with contextlib.suppress(BrokerUnavailable):  # the outbox is there for such times
-                for start in range(0, len(jobs), MAX_ITEMS):
-                    page = jobs[start : start + MAX_ITEMS]
-                    taken |= filter(None, await together(list(map(self._look, page))))
+            for start in range(0, len(jobs), MAX_ITEMS):
+                look = functools.partial(self._look_up, jobs[start : start + MAX_ITEMS])
+                taken |= await self._best_effort.ask(look) or {}
             jobs = [job for job in jobs if taken.keys().isdisjoint(_names(job.message))]
             if uncontested or time.monotonic() > deadline:
                 break
             await asyncio.sleep(POLL if jobs else 0)
         return taken
 
-    async def _look(self, job: PreparedJob) -> tuple[Name, Holder] | None:
+    async def _look_up(self, jobs: Sequence[PreparedJob]) -> dict[Name, Holder]:
+        return dict(filter(None, await together(list(map(self._holder, jobs)))))
+
+    async def _holder(self, job: PreparedJob) -> tuple[Name, Holder] | None:
         assert job.pending is not None
         if (key := job.unique_key) and (holder := await self._claims.holder_of_key(key.entry)):
             return Name(Space.UNIQUE, key.entry.id), holder
         if job.message.token and await self._claims.is_id_taken(job.pending):
             return Name(Space.JOB, job.message.id), Holder(job.message.id, "")
         return None
-
-
-async def move_entries(outbox: Outbox, rows: Sequence[OutboxRow], store: Store) -> None:
-    """Return once the store has what these rows' workflows need, or has refused it for good."""
-    while entries := await outbox.entries_of(rows):
-        for entry, refusal in await sift(entries, store.write):
-            logger.error("the fan-in %s will fail, as the store refused it: %s", entry.id, refusal)
-        await outbox.remove_entries(entries)
 
 
 def _names(job: Message | Record) -> list[Name]:

@@ -9,7 +9,7 @@ from aqworker.client import Client, copies, entries
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.client.following import KnownJob, records_of
 from aqworker.client.prepare import pending_record
-from aqworker.client.staging import move_entries
+from aqworker.client.staged_jobs import move_entries, take_over_ids
 from aqworker.client.status_writer import StatusUpdate, StatusWriter
 from aqworker.config.settings import Settings
 from aqworker.control import revoking
@@ -74,7 +74,7 @@ class Purge:
                     message.copy = copies.new_copy_number()
                 if self._store.keeps_records:
                     records = [pending_record(message) for message in messages if message.tracked]
-                    await entries.make_room(self._store, [entries.of_record(r, 0) for r in records])
+                    await take_over_ids(self._store, [entries.of_record(r, 0) for r in records])
                 await self._end_messages(len(rows), messages, comes_again=False)
                 await outbox.remove(rows)
 

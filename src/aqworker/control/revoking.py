@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from aqworker.client import Client, entries
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.client.following import KnownJob, records_of
+from aqworker.client.staged_jobs import take_over_ids
 from aqworker.config import names, units
 from aqworker.control import terminating
 from aqworker.control.caller import Audience, Caller
@@ -220,5 +221,5 @@ async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
         if job.mailbox is not None:
             job.mailbox.put(revoked)
     if backend.outbox and backend.store.keeps_records:
-        await entries.make_room(backend.store, pending)
+        await take_over_ids(backend.store, pending)
     await backend.store.write_in_batches(rows)

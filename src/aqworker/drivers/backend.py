@@ -58,8 +58,14 @@ class Backend:
             self.outbox = self._drivers[url].outbox(direct=not self.needs_relay)
 
     async def connect(self) -> None:
+        """Reach the servers that every task needs."""
         await self.broker.connect()
         await self.store.connect()
+
+    async def connect_all(self) -> None:
+        await self.connect()
+        if self.outbox is not None:
+            await self.outbox.connect()
 
     async def check_server(self) -> None:
         for driver in self._drivers.values():

@@ -107,7 +107,8 @@ class Outbox(ABC):
         """Have `take` return these rows after that many seconds."""
 
     @abstractmethod
-    async def remove(self, rows: Sequence[OutboxRow]) -> None: ...
+    async def remove(self, rows: Sequence[OutboxRow]) -> set[int]:
+        """Delete rows, and return the receipts of those that had been taken only once."""
 
     @abstractmethod
     async def backlog(self) -> dict[str, Backlog]:

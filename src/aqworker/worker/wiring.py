@@ -222,7 +222,8 @@ class Parts:
         if not self.queue_consumers.queues:
             return "the worker consumes no queue"
         deaf = str(self.responder.error or "")
-        return self._outages.problem or self.lease_problem or self.settler.problem or deaf
+        relay = self.relay.problem if self.relay else None
+        return self._outages.problem or self.lease_problem or self.settler.problem or relay or deaf
 
     def _on_lease_health(self) -> None:
         self.queue_consumers.suspend(self.lease_problem is not None)

@@ -173,9 +173,7 @@ class Worker:
         async with contextlib.AsyncExitStack() as so_far:
             backend = Backend(self.settings, acks=True)
             so_far.push_async_callback(backend.close)
-            await backend.connect()
-            if backend.outbox is not None:
-                await backend.outbox.connect()
+            await backend.connect_all()
             self._has_connected = True
             await backend.check_server()
             self.parts = parts = Parts(self, backend, list(observers))

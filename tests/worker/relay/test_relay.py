@@ -4,9 +4,11 @@ import asyncio
 import json
 
 import httpx
+import psycopg
 import pytest
 
-from aqworker import ResultUnavailable, Retry, TaskFailed, current_job, group
+from aqworker import ImproperlyConfigured, ResultUnavailable, Retry, TaskFailed, current_job, group
+from aqworker.drivers.store import Space
 from tests.support.dashboard import client_of
 from tests.support.outbox import undeletable
 from tests.support.proxy import Proxy
@@ -196,3 +198,75 @@ async def test_a_fan_in_that_the_store_refuses_fails_and_stops_no_worker(make_ap
         assert await small.result(20) == "A"
         with pytest.raises(TaskFailed, match="WorkflowError"):
             await large.result(20)
+
+
+async def test_a_row_that_is_relayed_again_does_not_take_its_id_back(
+    app, conf, note, db, postgres_server
+):
+    first = await note.options(transaction=db, id="a").enqueue("first")
+    with undeletable(postgres_server, conf["namespace"]):
+        async with app.worker():
+            await first.result(20)
+            await db.execute("UPDATE aqworker.outbox SET available = 'infinity', job = ''")
+            second = await note.options(id="a").enqueue("second")
+            await second.result(20)
+    await db.execute("UPDATE aqworker.outbox SET available = now()")
+    async with app.worker():
+        await until_stats(app, ready=0, unacked=0, outbox=0)
+    assert await app.job("a").result(0) == "second"
+
+
+async def test_only_a_job_that_may_have_two_copies_is_remembered_for_long(app, note, db):
+    once, twice = [await note.options(transaction=db).enqueue("x") for _ in range(2)]
+    await db.execute("UPDATE aqworker.outbox SET takes = 1 WHERE job = $1", twice.id.encode())
+    async with app.worker():
+        await results([once, twice])
+    store = app.backend().store
+    lifetimes = [await store.time_left(f"{Space.COPY}:{job.id}") for job in (once, twice)]
+    assert 0 < lifetimes[0] < 3600 < lifetimes[1]
+
+
+@pytest.mark.on("redis")
+async def test_a_slow_broker_gets_each_row_once(proxy, app, note, db, monkeypatch):
+    monkeypatch.setattr("aqworker.worker.relay.relay._TURN", 1.0)
+    query = "SELECT takes FROM aqworker.outbox WHERE available > written + '2.2 s'"
+    async with app.worker(), app.worker():
+        with proxy.stalled():
+            job = await note.options(transaction=db).enqueue("x")
+            assert await until(lambda: db.fetchval(query)) == 1
+        assert await job.result(20) == "x"
+
+
+@pytest.mark.on("redis")
+async def test_a_silent_outbox_delays_one_enqueue_with_a_key_and_not_the_next(
+    make_app, database, monkeypatch
+):
+    monkeypatch.setattr("aqworker.runtime.best_effort._PATIENCE", 0.05)
+    async with Proxy(database) as proxy:
+        app = make_app(outbox_url=proxy.url, broker_connection_timeout=100)
+        async with app:
+            with proxy.stalled():
+                first = await app.send("note", id="a", unique="k")
+                monkeypatch.setattr("aqworker.runtime.best_effort._PATIENCE", 100)
+                async with asyncio.timeout(20):
+                    assert (await app.send("note", unique="k")).id == first.id
+
+
+@pytest.mark.on("redis")
+async def test_a_newer_schema_stops_senders_and_the_relay_but_no_other_task(
+    make_app, own_postgres, caplog
+):
+    server = own_postgres()
+    app = make_app(outbox_url=server.url)
+    task = app.task(_shout)
+    async with await psycopg.AsyncConnection.connect(server.url) as db, app, app.worker():
+        server.call("INSERT INTO aqworker.migrations (version) VALUES (2)")
+        with pytest.raises(ImproperlyConfigured, match=r"has version 2, .* only version 1"):
+            await task.options(transaction=db).enqueue("staged")
+        assert await (await db.execute("SELECT count(*) FROM aqworker.outbox")).fetchone() == (0,)
+        server.call(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE application_name = 'aqworker'"
+        )
+        await until(lambda: "tasks stay in the outbox" in caplog.text)
+        assert await (await task.enqueue("plain")).result(20) == "PLAIN"

@@ -35,6 +35,7 @@ class _Row:
     job: Staged
     send: _Send
     available: float = 0
+    takes: int = 0
     is_postponed: bool = False
 
     @property
@@ -104,6 +105,7 @@ class HarnessOutbox(Outbox):
         page = [row for row in self._rows(Fate.COMMITTED) if row.available <= now][:MAX_ITEMS]
         for row in page:
             row.available, row.is_postponed = now + seconds, False
+            row.takes += 1
         return [row.taken() for row in page]
 
     async def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
@@ -123,9 +125,9 @@ class HarnessOutbox(Outbox):
         for row in self._own(rows):
             row.available, row.is_postponed = time.monotonic() + seconds, True
 
-    async def remove(self, rows: Sequence[OutboxRow]) -> None:
-        for row in rows:
-            self._waiting.pop(row.receipt, None)
+    async def remove(self, rows: Sequence[OutboxRow]) -> set[int]:
+        removed = [self._waiting.pop(row.receipt, None) for row in rows]
+        return {row.receipt for row in removed if row and row.takes == 1}
 
     async def backlog(self) -> dict[str, Backlog]:
         written: dict[str, list[float]] = {}

@@ -8,9 +8,10 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from aqworker.client import entries, following
+from aqworker.client import copies, entries, following
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import PreparedJob
+from aqworker.client.staged_jobs import take_over_ids
 from aqworker.drivers.store import Store
 from aqworker.errors import ResultUnavailable
 from aqworker.formats.records import Failure, JobState, record_of
@@ -21,7 +22,7 @@ class Next(Enum):
     WAIT = auto()
     """An unfinished job has its id, or another sender is claiming its key just now."""
     DROP = auto()
-    """The job has ended, or has given way to the one that has its key."""
+    """The job has been relayed already, has ended, or has given way to the one that has its key."""
 
 
 async def claim(job: PreparedJob, store: Store, result_expires: float) -> Next:
@@ -35,6 +36,11 @@ async def _claim(job: PreparedJob, store: Store, result_expires: float) -> Next:
     message, key, pending = job.message, job.unique_key, job.pending
     assert pending is not None
     own = Holder(message.id, message.token)
+    # Otherwise a job whose record has expired, or been replaced, would be PENDING for ever.
+    if await copies.has_other_copy(store, message):
+        return Next.DROP
+    if not job.claims:
+        return Next.PUBLISH
     if await following.has_ended(store, own):
         return Next.DROP
     if key is not None and await store.claim(key.entry) is not None:
@@ -60,5 +66,5 @@ async def _give_way(job: PreparedJob, holder: Holder, store: Store, result_expir
     failure = Failure("Duplicate", f"job {holder.id!r} had its unique key")
     record = replace(record_of(job.message, JobState.REVOKED, failure=failure), same_as=holder)
     lasting = max(result_expires, await store.time_left(holder.id))
-    await entries.make_room(store, [job.pending])
+    await take_over_ids(store, [job.pending])
     await store.write([entries.of_record(record, lasting)])

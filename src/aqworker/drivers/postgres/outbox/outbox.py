@@ -16,6 +16,7 @@ from aqworker.drivers.postgres.outbox import requests
 from aqworker.drivers.postgres.outbox.probe import Probe
 from aqworker.drivers.store import Entry, Space
 from aqworker.drivers.transaction import Transaction
+from aqworker.errors import EnqueueFailed
 from aqworker.runtime.batching import Batcher
 
 
@@ -30,7 +31,7 @@ class PostgresOutbox(Outbox):
         self._taken_up_to: datetime | None = None
 
     async def connect(self) -> None:
-        await self._postgres.connect()
+        await self._probe.learn()
 
     async def check(self, transaction: Transaction) -> None:
         await self._probe.check(transaction)
@@ -41,7 +42,11 @@ class PostgresOutbox(Outbox):
         return msgspec.json.decode(answer, type=Reserved)
 
     async def insert(self, transaction: Transaction, insert: Insert) -> None:
-        await transaction.select("aqworker.enqueue($1)", requests.for_enqueue(self._ns, insert))
+        request = requests.for_enqueue(self._ns, insert)
+        if await transaction.select("aqworker.enqueue($1)", request) != "ok":
+            self._postgres.drop()
+            await self.connect()  # which names both versions
+            raise EnqueueFailed("aqworker's schema has just been migrated. Nothing was enqueued")
 
     async def find(self, name: Name) -> list[bytes]:
         return await self._finds.submit(requests.key_of(name))
@@ -80,10 +85,12 @@ class PostgresOutbox(Outbox):
         await self._postgres.fetch("SELECT aqworker.outbox_remove_entries($1)", keys)
 
     async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
-        await self._settle(rows, seconds)
+        if ids := [row.receipt for row in rows]:
+            await self._postgres.fetch("SELECT aqworker.outbox_postpone($1, $2)", ids, seconds)
 
-    async def remove(self, rows: Sequence[OutboxRow]) -> None:
-        await self._settle(rows, None)
+    async def remove(self, rows: Sequence[OutboxRow]) -> set[int]:
+        ids = [row.receipt for row in rows]
+        return set(ids and await self._postgres.value("SELECT aqworker.outbox_remove($1)", ids))
 
     async def backlog(self) -> dict[str, Backlog]:
         query = """
@@ -94,11 +101,8 @@ class PostgresOutbox(Outbox):
         return {unescaped(queue): Backlog(depth, age) for queue, depth, age in found}
 
     async def close(self) -> None:
+        await self._probe.close()
         await self._finds.close()
-
-    async def _settle(self, rows: Sequence[OutboxRow], seconds: float | None) -> None:
-        if ids := [row.receipt for row in rows]:
-            await self._postgres.fetch("SELECT aqworker.outbox_settle($1, $2)", ids, seconds)
 
     async def _find_all(self, keys: list[bytes]) -> list[list[bytes]]:
         query, records = "SELECT * FROM aqworker.outbox_find($1, $2)", defaultdict(list)

@@ -8,13 +8,13 @@ from aqworker.config.names import digest
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.outbox import Insert, Name, Staged
 from aqworker.drivers.postgres.names import escaped
+from aqworker.drivers.postgres.schema import script
 from aqworker.drivers.store import Entry, Space
 from aqworker.errors import PayloadTooLarge
 from aqworker.formats.message import new_id
 
 MAX_REQUEST = 200 * 2**20
 """One send is one statement, so that it is all or nothing, and a jsonb value ends at 256 MiB."""
-_MAX_LOCKS = 32
 
 
 def key_of(name: Name | Entry) -> bytes:
@@ -22,13 +22,14 @@ def key_of(name: Name | Entry) -> bytes:
 
 
 def for_reserve(namespace: str, names: Sequence[Name]) -> str:
-    locks = [int(digest(namespace, *name)[:15], 16) for name in names[:_MAX_LOCKS]]
+    locks = [int(digest(namespace, *name)[:15], 16) for name in names]
     return _json(ns=namespace, locks=locks, names=list(map(key_of, names)))
 
 
 def for_enqueue(namespace: str, insert: Insert) -> str:
     request = _json(
         ns=namespace,
+        version=script.VERSION,
         send=insert.entries and new_id(),
         jobs=list(map(_job, insert.jobs)),
         entries=list(map(_entry, insert.entries)),

@@ -5,9 +5,10 @@ CREATE TABLE aqworker.outbox (
     written    timestamptz NOT NULL DEFAULT clock_timestamp(),
     available  timestamptz NOT NULL DEFAULT clock_timestamp(),  -- when a relay may next take it
     due        timestamptz NOT NULL,
-    ns         text NOT NULL,
-    queue      text NOT NULL,
-    track      text NOT NULL,
+    takes      integer NOT NULL DEFAULT 0,
+    ns         text COLLATE "C" NOT NULL,
+    queue      text COLLATE "C" NOT NULL,
+    track      text COLLATE "C" NOT NULL,
     job        bytea NOT NULL,
     unique_key bytea,
     send       text,  -- set if the job needs outbox_entries
@@ -21,8 +22,8 @@ CREATE INDEX outbox_unique_key ON aqworker.outbox (unique_key) WHERE unique_key 
 -- What a workflow needs in the store before any of its jobs is published.
 CREATE TABLE aqworker.outbox_entries (
     key   bytea PRIMARY KEY,
-    ns    text NOT NULL,
-    send  text NOT NULL,
+    ns    text COLLATE "C" NOT NULL,
+    send  text COLLATE "C" NOT NULL,
     token text NOT NULL,
     step  bigint NOT NULL,
     ttl   float8 NOT NULL,
@@ -34,12 +35,16 @@ CREATE INDEX outbox_entries_send ON aqworker.outbox_entries (send);
 -- and returns JSON as text, with bytes in base64, which every client library can pass.
 
 -- Adds one send. It only inserts rows of its own, so it waits for nobody and conflicts with nobody.
+-- It adds nothing for a sender of another version, and says so with no error.
 CREATE FUNCTION aqworker.enqueue(request text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     given jsonb := request;
     namespace text := given ->> 'ns';
 BEGIN
+    IF CAST(given -> 'version' AS integer) <> (SELECT max(version) FROM aqworker.migrations) THEN
+        RETURN 'another version';
+    END IF;
     IF given -> 'direct_entries' IS NOT NULL THEN
         PERFORM aqworker.insert_entries(
             namespace, array_agg(decode(key, 'base64')), array_agg(token), array_agg(step),
@@ -70,7 +75,7 @@ BEGIN
             queue text, track text, delay float8, job text, unique_key text, record text, body text
         );
     END IF;
-    RETURN '';
+    RETURN 'ok';
 END
 $$;
 
@@ -84,15 +89,16 @@ DECLARE
     held bigint[] := coalesce(nullif(current_setting('aqworker.reserved', true), ''), '{}');
     wanted bigint;
     names bytea[];
-    is_repeat boolean := false;
+    may_repeat boolean := false;
     uncontested boolean := true;
     own text[] := '{}';
 BEGIN
     FOR wanted IN SELECT jsonb_array_elements_text(given -> 'locks') LOOP
         IF wanted = ANY (held) THEN
-            is_repeat := true;
+            may_repeat := true;
         ELSIF cardinality(held) >= 32 THEN
-            NULL;
+            may_repeat := true;
+            EXIT;
         ELSIF pg_try_advisory_xact_lock(wanted) THEN
             held := held || wanted;
         ELSE
@@ -103,7 +109,7 @@ BEGIN
     PERFORM set_config('aqworker.reserved', CAST(held AS text), true);
 
     -- Under SERIALIZABLE, needless reads would make unrelated transactions conflict.
-    IF is_repeat OR current_setting('transaction_isolation') <> 'serializable' THEN
+    IF may_repeat OR current_setting('transaction_isolation') <> 'serializable' THEN
         names := ARRAY(SELECT decode(jsonb_array_elements_text(given -> 'names'), 'base64'));
         own := ARRAY(
             SELECT translate(encode(record, 'base64'), chr(10), '') FROM aqworker.outbox
@@ -149,7 +155,8 @@ BEGIN
     ), sized AS MATERIALIZED (
         SELECT p.*, sum(p.size) OVER (ORDER BY p.available, p.id) - p.size AS before FROM page p
     ), taken AS (
-        UPDATE aqworker.outbox o SET available = now + make_interval(secs => seconds)
+        UPDATE aqworker.outbox o
+        SET available = now + make_interval(secs => seconds), takes = o.takes + 1
         WHERE o.id = ANY (ARRAY(SELECT s.id FROM sized s WHERE s.before < max_bytes))
         RETURNING o.id, o.queue, o.track, o.body, o.due, o.send
     )
@@ -180,15 +187,15 @@ LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
     DELETE FROM aqworker.outbox_entries WHERE key = ANY (keys)
 $$;
 
--- Postpones rows by `seconds`, or deletes them if that is NULL.
-CREATE FUNCTION aqworker.outbox_settle(ids bigint[], seconds float8) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    IF seconds IS NULL THEN
-        DELETE FROM aqworker.outbox WHERE id = ANY (ids);
-    ELSE
-        UPDATE aqworker.outbox SET available = clock_timestamp() + make_interval(secs => seconds)
-        WHERE id = ANY (ids);
-    END IF;
-END
+CREATE FUNCTION aqworker.outbox_postpone(ids bigint[], seconds float8) RETURNS void
+LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    UPDATE aqworker.outbox SET available = clock_timestamp() + make_interval(secs => seconds)
+    WHERE id = ANY (ids)
+$$;
+
+-- Deletes rows, and returns those that had been taken only once.
+CREATE FUNCTION aqworker.outbox_remove(ids bigint[]) RETURNS bigint[]
+LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    WITH removed AS (DELETE FROM aqworker.outbox WHERE id = ANY (ids) RETURNING id, takes)
+    SELECT ARRAY(SELECT id FROM removed WHERE takes = 1)
 $$;
