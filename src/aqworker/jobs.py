@@ -230,9 +230,10 @@ class Job(Generic[R_co]):
         if record.state is JobState.STARTED:
             return f"it is {record.state}"
         queues = " and ".join(map(repr, sorted(set(self._queues)))) or "its queue"
+        outbox = ", and that they have outbox_url" if self._client.settings.outbox_url else ""
         return (
             f"it is {record.state}. Unless it is delayed or the workers are busy, "
-            f"check that one of them has the task {record.task!r} and consumes {queues}"
+            f"check that one of them has the task {record.task!r} and consumes {queues}{outbox}"
         )
 
     async def _value(self, success: Record, seconds: float | None) -> R_co:

@@ -242,6 +242,16 @@ async def test_a_job_can_be_called_off_before_it_is_relayed(app, note, ran, db, 
         await jobs[0].result()
 
 
+async def test_a_job_that_was_revoked_in_the_outbox_leaves_its_id_to_the_next(app, note, db):
+    await (await note.options(transaction=db, id="a").enqueue("revoked")).revoke()
+    await db.execute("UPDATE aqworker.outbox SET available = 'infinity'")
+    async with app.worker():
+        await (await note.options(id="a").enqueue("next")).result(20)
+        await db.execute("UPDATE aqworker.outbox SET available = now()")
+        await until_stats(app, ready=0, unacked=0, outbox=0)
+    assert await app.job("a").result(0) == "next"
+
+
 @pytest.mark.on("postgres", "redis")
 async def test_a_connection_that_cannot_enqueue_is_told_why_and_stays_usable(
     app, note, connect, postgres_server

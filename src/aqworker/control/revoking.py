@@ -8,6 +8,7 @@ worker comes back, it stops the job.
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -20,16 +21,17 @@ from msgspec.structs import replace
 from aqworker.client import Client, entries
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.client.following import KnownJob, records_of
-from aqworker.client.staged_jobs import take_over_ids
+from aqworker.client.staged_jobs import call_off
 from aqworker.config import names, units
 from aqworker.control import terminating
 from aqworker.control.caller import Audience, Caller
 from aqworker.control.poll import Answers
-from aqworker.errors import InvalidArgument, NotTerminated, read
+from aqworker.errors import BrokerUnavailable, InvalidArgument, NotTerminated, read
 from aqworker.formats import revocations
 from aqworker.formats.message import Stamp
 from aqworker.formats.records import REVOKED, WAITING, JobState, Record
 from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.timing import together
 
 logger = logging.getLogger("aqworker")
 
@@ -158,7 +160,8 @@ async def _lifetime(client: Client, job: KnownJob) -> float:
     backend = client.session().backend
     if not backend.store.keeps_records:
         return backend.broker.max_delay + UNFINISHED_TTL
-    return max(await backend.store.time_left(job.id), client.settings.result_expires)
+    least = UNFINISHED_TTL if backend.outbox else 0  # a job in the outbox has no record to go by
+    return max(await backend.store.time_left(job.id), client.settings.result_expires, least)
 
 
 def _is_for_all(to: Audience) -> bool:
@@ -210,9 +213,10 @@ async def _end_waiting(
 
 
 async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
-    backend, rows, pending = client.session().backend, [], []
+    backend, rows, named = client.session().backend, [], []
     for job, record, lifetime in jobs:
-        pending.append(entries.of_record(record, client.settings.result_expires))
+        if record.token:
+            named.append(record)
         revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=time.time())
         if revoked.unique:
             rows.append(entries.of_unique_key(revoked))
@@ -221,5 +225,6 @@ async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
         if job.mailbox is not None:
             job.mailbox.put(revoked)
     if backend.outbox and backend.store.keeps_records:
-        await take_over_ids(backend.store, pending)
+        with contextlib.suppress(BrokerUnavailable):  # the stored revocation still stops them
+            await together([call_off(backend.outbox, backend.store, each) for each in named])
     await backend.store.write_in_batches(rows)

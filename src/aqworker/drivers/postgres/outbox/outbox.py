@@ -54,25 +54,18 @@ class PostgresOutbox(Outbox):
     async def take(self, seconds: float) -> list[OutboxRow]:
         statement = "SELECT * FROM aqworker.outbox_take($1, $2, $3, $4, $5)"
         values = (self._ns, self._floor.start(), seconds, PAGE, PAGE_BYTES)
-        if found := await self._postgres.fetch(statement, *values):
-            self._taken_up_to = found[0]["reached"]
+        [(ids, reached)] = await self._postgres.fetch(statement, *values)
+        self._taken_up_to = reached or self._taken_up_to
         self._floor.advance(self._taken_up_to)
-        return list(map(_row, found))
+        return await self._read(ids) if ids else []
 
     async def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
         after, last = 0, await self._postgres.value("SELECT max(id) FROM aqworker.outbox")
-        query = """
-            SELECT *, greatest(0, extract(epoch FROM due - now()))::float8 AS delay FROM (
-                SELECT *, sum(length(body)) OVER (ORDER BY id) - length(body) AS before FROM (
-                    SELECT id, queue, track, due, send, body FROM aqworker.outbox
-                    WHERE ns = $1 AND queue = $2 AND id > $3 AND id <= $4 ORDER BY id LIMIT $5
-                ) AS page
-            ) AS sized WHERE before < $6 ORDER BY id
-        """
+        query = "SELECT aqworker.outbox_page($1, $2, $3, $4, $5, $6)"
         place = (self._ns, escaped(queue))
-        while found := await self._postgres.fetch(query, *place, after, last, PAGE, PAGE_BYTES):
-            after = found[-1]["id"]
-            yield list(map(_row, found))
+        while ids := await self._postgres.value(query, *place, after, last, PAGE, PAGE_BYTES):
+            after = max(ids)
+            yield await self._read(ids)
 
     async def entries_of(self, rows: Sequence[OutboxRow]) -> list[Entry]:
         if not (sends := list({row.send for row in rows if row.send})):
@@ -103,6 +96,10 @@ class PostgresOutbox(Outbox):
     async def close(self) -> None:
         await self._probe.close()
         await self._finds.close()
+
+    async def _read(self, ids: list[int]) -> list[OutboxRow]:
+        found = await self._postgres.fetch("SELECT * FROM aqworker.outbox_read($1)", ids)
+        return list(map(_row, found))
 
     async def _find_all(self, keys: list[bytes]) -> list[list[bytes]]:
         query, records = "SELECT * FROM aqworker.outbox_find($1, $2)", defaultdict(list)

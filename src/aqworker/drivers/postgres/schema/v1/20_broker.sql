@@ -62,11 +62,11 @@ CREATE INDEX broadcasts_expiry ON aqworker.broadcasts (expires);
 -- Adds messages, in order. It reads and locks nothing, so it is safe in an application's
 -- transaction at any isolation level.
 CREATE FUNCTION aqworker.publish(
-    ns text, queues text[], tracks text[], delays float8[], bodies bytea[]
+    namespace text, queues text[], tracks text[], delays float8[], bodies bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO aqworker.messages (ns, queue, track, due, body)
-    SELECT publish.ns, unnest(queues), unnest(tracks),
+    SELECT namespace, unnest(queues), unnest(tracks),
            clock_timestamp() + unnest(delays) * interval '1 second', unnest(bodies);
 END $$;
 

@@ -137,34 +137,52 @@ BEGIN
 END
 $$;
 
--- Hides a page of rows from other relays for a while, and returns it. The scan begins at `floor`.
--- The row that takes the page past `max_bytes` is its last.
+-- Hides a page of rows from other relays for a while. The scan begins at `floor`, and the row that
+-- takes the page past `max_bytes` is its last. It returns no bodies: the server commits only once it
+-- has sent the reply, so a frozen relay would keep the rows locked.
 CREATE FUNCTION aqworker.outbox_take(
-    namespace text, floor timestamptz, seconds float8, max_rows integer, max_bytes bigint
-) RETURNS TABLE (
-    id bigint, queue text, track text, body bytea, delay float8, send text, reached timestamptz
+    namespace text, floor timestamptz, seconds float8, max_rows integer, max_bytes bigint,
+    OUT ids bigint[], OUT reached timestamptz
 ) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    now timestamptz := clock_timestamp();
+    moment timestamptz := clock_timestamp();
 BEGIN
-    RETURN QUERY
     WITH page AS MATERIALIZED (
-        SELECT o.id, o.available, length(o.body) AS size FROM aqworker.outbox o
-        WHERE o.ns = namespace AND o.available BETWEEN coalesce(floor, '-infinity') AND now
-        ORDER BY o.available, o.id LIMIT max_rows FOR UPDATE SKIP LOCKED
-    ), sized AS MATERIALIZED (
-        SELECT p.*, sum(p.size) OVER (ORDER BY p.available, p.id) - p.size AS before FROM page p
-    ), taken AS (
-        UPDATE aqworker.outbox o
-        SET available = now + make_interval(secs => seconds), takes = o.takes + 1
-        WHERE o.id = ANY (ARRAY(SELECT s.id FROM sized s WHERE s.before < max_bytes))
-        RETURNING o.id, o.queue, o.track, o.body, o.due, o.send
+        SELECT id, available, length(body) AS size FROM aqworker.outbox
+        WHERE ns = namespace AND available BETWEEN coalesce(floor, '-infinity') AND moment
+        ORDER BY available, id LIMIT max_rows FOR UPDATE SKIP LOCKED
+    ), sized AS (
+        SELECT *, sum(size) OVER (ORDER BY available, id) - size AS before FROM page
     )
-    SELECT t.id, t.queue, t.track, t.body,
-           CAST(greatest(0, extract(epoch FROM t.due - now)) AS float8), t.send,
-           (SELECT max(s.available) FROM sized s WHERE s.before < max_bytes)
-    FROM taken t ORDER BY t.id;
+    SELECT array_agg(id), max(available) INTO ids, reached FROM sized WHERE before < max_bytes;
+
+    IF ids IS NOT NULL THEN
+        UPDATE aqworker.outbox
+        SET available = moment + make_interval(secs => seconds), takes = takes + 1
+        WHERE id = ANY (ids);
+    END IF;
 END
+$$;
+
+-- Returns the ids of a page of a queue's rows, taken or not, after one id and up to another.
+CREATE FUNCTION aqworker.outbox_page(
+    namespace text, of_queue text, after bigint, up_to bigint, max_rows integer, max_bytes bigint
+) RETURNS bigint[] LANGUAGE sql STABLE SET enable_seqscan = off SET enable_sort = off SET jit = off
+AS $$
+    WITH page AS MATERIALIZED (
+        SELECT id, sum(length(body)) OVER (ORDER BY id) - length(body) AS before
+        FROM aqworker.outbox
+        WHERE ns = namespace AND queue = of_queue AND id > after AND id <= up_to
+        ORDER BY id LIMIT max_rows
+    )
+    SELECT array_agg(id) FROM page WHERE before < max_bytes
+$$;
+
+CREATE FUNCTION aqworker.outbox_read(ids bigint[])
+RETURNS TABLE (id bigint, queue text, track text, body bytea, delay float8, send text)
+LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    SELECT id, queue, track, body, greatest(0, date_part('epoch', due - now())), send
+    FROM aqworker.outbox WHERE id = ANY (ids) ORDER BY id
 $$;
 
 -- Returns a page of the entries of these sends.
