@@ -69,7 +69,7 @@ class PostgresBroker(Broker):
 
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
         size = sum([len(message.body) for message in batch])
-        await self._writes.submit("publish", rows.columns(batch), size)
+        await self._writes.publish(rows.columns(batch), size)
         rows.ring(self._postgres, [message.lane for message in batch])
         return [None] * len(batch)
 

@@ -1,5 +1,6 @@
 """Messages as the broker's SQL functions take them."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -16,13 +17,16 @@ def lane_columns(lanes: Sequence[Lane]) -> tuple[list[str], list[str]]:
 
 def columns(messages: Sequence[Outgoing]) -> tuple[list[str], list[str], list[float], list[bytes]]:
     """Return the arrays that `aqworker.publish` takes."""
-    return (
-        *lane_columns([message.lane for message in messages]),
-        [message.delay for message in messages],
-        [message.body for message in messages],
-    )
+    queues, tracks, delays, bodies = [], [], [], []
+    for message in messages:
+        queues.append(escaped(message.lane.queue))
+        tracks.append(message.lane.track)
+        delays.append(message.delay)
+        bodies.append(message.body)
+    return queues, tracks, delays, bodies
 
 
+@functools.lru_cache(1024)
 def bell(lane: Lane) -> str:
     """Return the topic that is rung when a lane gets a message."""
     return f"lane:{lane.track}:{escaped(lane.queue)}"

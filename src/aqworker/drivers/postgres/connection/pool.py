@@ -14,6 +14,7 @@ from aqworker.runtime.timing import Deadline, spawn, stop
 
 _IDLE_FOR = 60.0
 """How long an unused connection is kept. Firewalls silently forget one after a few minutes."""
+_JUST_USED = 0.001
 _CANCEL_WITHIN = 1.0
 _SCHEMA_TRUSTED_FOR = 5.0
 """How soon a process that is in use notices that the schema has been upgraded."""
@@ -121,7 +122,8 @@ class Pool:
             while self._idle:
                 link = self._idle.pop()
                 # The loop may have stood still for long, as in a function that a cloud freezes.
-                if time.monotonic() - link.used_at < _IDLE_FOR and link.is_usable:
+                idle_for = time.monotonic() - link.used_at
+                if idle_for < _JUST_USED or (idle_for < _IDLE_FOR and link.is_usable):
                     return link
                 self._close(link)
             try:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.runtime.batching import MAX_BYTES, SMALLEST_HALF, Batcher
@@ -11,51 +11,63 @@ from aqworker.runtime.batching import MAX_BYTES, SMALLEST_HALF, Batcher
 Columns = Sequence[Sequence[object]]
 """Rows, as one list for each of a function's array parameters."""
 
-_PUBLISH = "publish"
 _WORTH_FILLING = 20
 _SQL_TYPES = {bool: "boolean", bytes: "bytea", float: "float8", int: "bigint", str: "text"}
+_ENQUEUE_ONE = """
+    WITH record AS (
+        INSERT INTO aqworker.entries (ns, key, token, step, final, expires, sweep_at, body)
+        VALUES ($1, $2, $3, $4, $5, aqworker.expiry(now(), $6), aqworker.sweep_time(now(), $6), $7)
+        ON CONFLICT DO NOTHING RETURNING 1
+    )
+    INSERT INTO aqworker.messages (ns, queue, track, due, body)
+    SELECT $1, $8, $9, clock_timestamp() + $10 * interval '1 second', $11 FROM record RETURNING 1
+"""
+"""A lone enqueue, without the cost of arrays and functions. It does nothing if its id is known."""
 
 
-class _Call(NamedTuple):
-    function: str
+class _Rows(NamedTuple):
+    are_messages: bool
     columns: Columns
 
 
 class Writes:
-    """Sends one statement at a time, with every call that was made while the last one ran.
-
-    Calls to one function are joined in order, so that it can take all their locks in one order.
-    """
+    """Sends one statement at a time, with all the rows that came while the last one ran."""
 
     def __init__(self, connection: PostgresConnection) -> None:
         self._postgres = connection
-        self._batcher: Batcher[_Call, Any] = Batcher(self._send)
+        self._batcher: Batcher[_Rows, None] = Batcher(self._send)
 
-    def submit(self, function: str, columns: Columns, size: int) -> asyncio.Future[Any]:
-        """Queue `aqworker.<function>(ns, *columns)`, for rows of about `size` bytes in all.
+    def write(self, entries: Columns, size: int) -> asyncio.Future[None]:
+        """Queue the arguments of `aqworker.write`, which have about `size` bytes in all."""
+        return self._batcher.submit(_Rows(False, entries), size)
 
-        The future gives the function's value, which may cover other callers' rows too.
-        """
-        if function == _PUBLISH and len(columns[0]) >= SMALLEST_HALF:
-            # It fills the statement, so that its callers can go on while the next one runs.
-            size = MAX_BYTES
-        return self._batcher.submit(_Call(function, columns), size)
+    def publish(self, messages: Columns, size: int) -> asyncio.Future[None]:
+        """Like `write`, for `aqworker.publish`."""
+        # Many messages fill the statement, so that their callers can go on while the next one runs.
+        is_full = len(messages[0]) >= SMALLEST_HALF
+        return self._batcher.submit(_Rows(True, messages), MAX_BYTES if is_full else size)
 
     async def close(self) -> None:
         await self._batcher.close()
 
-    async def _send(self, calls: list[_Call]) -> list[Any]:
-        parts: dict[str, list[Columns]] = {}
-        # Messages go last, because a record may have to wait for a lock.
-        for function, columns in sorted(calls, key=lambda call: call.function == _PUBLISH):
-            parts.setdefault(function, []).append(columns)
+    async def _send(self, batch: list[_Rows]) -> list[None]:
+        parts: tuple[list[Columns], list[Columns]] = [], []
+        for are_messages, columns in batch:
+            parts[are_messages].append(columns)
+        entries, messages = map(_joined, parts)
         values: list[object] = [self._postgres.namespace]
-        selected = []
-        for function, each in parts.items():
-            arrays = ", ".join([_bind(column, values) for column in _joined(each)])
-            selected.append(f"aqworker.{function}($1, {arrays})")
-        (row,) = await self._postgres.fetch(f"SELECT {', '.join(selected)}", *values)
-        return [row[call.function] for call in calls]
+        if entries and messages and len(entries[0]) == len(messages[0]) == 1:
+            row = itertools.chain(values, *entries, *messages)
+            if await self._postgres.fetch(_ENQUEUE_ONE, *row):
+                return [None] * len(batch)
+        # Messages go last, because a record may have to wait for a lock.
+        calls = [
+            f"aqworker.{function}($1, {', '.join([_bind(each, values) for each in columns])})"
+            for function, columns in (("write", entries), ("publish", messages))
+            if columns
+        ]
+        await self._postgres.fetch(f"SELECT {', '.join(calls)}", *values)
+        return [None] * len(batch)
 
 
 def _joined(parts: list[Columns]) -> Columns:

@@ -39,7 +39,7 @@ class PostgresStore(Store):
 
     def _write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
         size = sum([len(entry.body) for entry in entries])
-        writing = self._writes.submit("write", _columns(entries), size)
+        writing = self._writes.write(_columns(entries), size)
         # A new job has no followers yet, so an enqueue rings no bell.
         if any(entry.final or entry.step > ENQUEUED_STEP for entry in entries):
             writing.add_done_callback(lambda _: self._postgres.ring(_TOPIC))
@@ -112,14 +112,8 @@ class PostgresStore(Store):
 
 
 def _columns(entries: Sequence[Entry]) -> Columns:
-    return (
-        [(entry.space + entry.id).encode() for entry in entries],
-        [entry.token for entry in entries],
-        [entry.step for entry in entries],
-        [entry.final for entry in entries],
-        [entry.ttl for entry in entries],
-        [entry.body for entry in entries],
-    )
+    rows = [((e.space + e.id).encode(), e.token, e.step, e.final, e.ttl, e.body) for e in entries]
+    return list(zip(*rows, strict=True))
 
 
 class _Followers(PolledFollowers):
