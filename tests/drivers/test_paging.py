@@ -33,12 +33,13 @@ async def test_large_messages_are_listed_and_purged_a_few_at_a_time(broker):
 
 
 @pytest.mark.on("sqlite", "postgres")
-async def test_large_broadcasts_are_read_a_few_at_a_time(broker):
+async def test_large_broadcasts_are_read_a_few_at_a_time(app, broker):
     sizes, ear = [], Ear()
     ear.on_message = lambda body: sizes.append(len(body))
     broker.subscribe("news", ear)
     await until(lambda: ear.listening)
     news = [("news", bytes(MB))] * 30
     with memory_under(15 * MB):
-        await broker.broadcast(news)
+        # This loop is blocked meanwhile, so that sending and reading do not add up.
+        app._client.run_sync(lambda: app.backend().broker.broadcast(news))
         await until(lambda: len(sizes) == 30)

@@ -84,6 +84,7 @@ class PostgresBroadcasts(Subscriptions):
             if not page["has_more"]:
                 return position
             resume = page["upto"], page["after_xid"], page["after_id"]
+            del page  # or two pages would be in memory at once
 
 
 def _bell(topic: str) -> str:
