@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 _TICK = 0.25
+_SHARED_TICK = 0.05
 
 
 class Deadline:
@@ -47,6 +48,35 @@ class Deadline:
         else:
             self._timer = loop.call_later(min(self._left, _TICK), self._tick)
             self._left -= _TICK
+
+
+class Deadlines:
+    """Like `Deadline`, for many short requests. They share one timer, and can be a tick late."""
+
+    def __init__(self) -> None:
+        self._left: dict[asyncio.Timeout, float] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def within(self, seconds: float, work: Awaitable[T]) -> T:
+        """Raises TimeoutError."""
+        async with asyncio.timeout(None) as timeout:
+            self._left[timeout] = seconds
+            if self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_SHARED_TICK, self._tick)
+            try:
+                return await work
+            finally:
+                self._left.pop(timeout, None)
+
+    def _tick(self) -> None:
+        loop = asyncio.get_running_loop()
+        for timeout, left in list(self._left.items()):
+            if left > 0:
+                self._left[timeout] = left - _SHARED_TICK
+            else:
+                del self._left[timeout]
+                timeout.reschedule(loop.time())
+        self._timer = loop.call_later(_SHARED_TICK, self._tick) if self._left else None
 
 
 class LogicalClock:

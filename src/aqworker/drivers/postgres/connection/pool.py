@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from aqworker.drivers.postgres.connection import refusals
@@ -10,7 +11,7 @@ from aqworker.drivers.postgres.connection.dialer import Dialer
 from aqworker.drivers.postgres.connection.link import Link
 from aqworker.drivers.postgres.schema.migrations import check_version, ensure_schema, read_version
 from aqworker.errors import BrokerUnavailable, TooManyConnections
-from aqworker.runtime.timing import Deadline, spawn, stop
+from aqworker.runtime.timing import Deadline, Deadlines, spawn, stop
 
 _IDLE_FOR = 60.0
 """How long an unused connection is kept. Firewalls silently forget one after a few minutes."""
@@ -22,6 +23,14 @@ _FULL_FOR = 5.0
 """How long the pool makes do with fewer connections after the server has refused it one."""
 
 
+@dataclass(slots=True)
+class _Request:
+    statement: str
+    values: tuple[object, ...]
+    is_sent: bool = False
+    """Whether the server may be carrying it out."""
+
+
 class Pool:
     """No transaction spans two round trips, so a blocked event loop never holds a row's lock."""
 
@@ -29,6 +38,7 @@ class Pool:
         self.dialer, self.url = dialer, dialer.url
         self._size = size
         self._room = asyncio.Semaphore(size)
+        self._deadlines = Deadlines()
         self._links: set[Link] = set()
         self._idle: list[Link] = []  # the one that was used last is last
         self._stale: set[Link] = set()
@@ -54,35 +64,18 @@ class Pool:
 
         It is sent again only if it has certainly had no effect.
         """
-        link, has_reconnected = None, False
+        request = _Request(statement, values)
         try:
-            async with Deadline(self.dialer.timeout):
-                while True:
-                    link = await self._acquire()
-                    try:
-                        if time.monotonic() - self._schema_checked_at > _SCHEMA_TRUSTED_FOR:
-                            check_version(await read_version(link), self.url)
-                            self._schema_checked_at = time.monotonic()
-                        rows: list[Any] = await link.fetch(statement, *values)
-                    except refusals.FAILURES as error:
-                        is_outdated = self._release_failed(link, error)
-                        may_retry = is_outdated and not has_reconnected
-                        if not (may_retry or refusals.was_interrupted(error)):
-                            raise refusals.explain(self.url, error, values) from None
-                        link, has_reconnected = None, has_reconnected or is_outdated
-                    except (Exception, asyncio.CancelledError):
-                        self._abandon(link)
-                        raise
-                    else:
-                        self._release(link)
-                        return rows
+            return await self._deadlines.within(self.dialer.timeout, self._run(request))
         except TimeoutError:
-            if link is not None:  # whatever has silenced it has most likely silenced the others
-                self.drop()
             waited = self.dialer.timeout
-            reason = f"no answer within {waited:g} s" if link else self.url.no_answer(waited)
+            if request.is_sent:  # what has silenced its link has most likely silenced the others
+                self.drop()
+            reason = (
+                f"no answer within {waited:g} s" if request.is_sent else self.url.no_answer(waited)
+            )
             raise BrokerUnavailable(
-                f"cannot reach {self.url}: {reason}", outcome_unknown=link is not None
+                f"cannot reach {self.url}: {reason}", outcome_unknown=request.is_sent
             ) from None
 
     async def value(self, statement: str, *values: object) -> Any:
@@ -115,6 +108,28 @@ class Pool:
             self._close(link)
         await stop(*self._cancelling)
         await asyncio.sleep(0)  # in which the loop closes the sockets
+
+    async def _run(self, request: _Request) -> list[Any]:
+        has_reconnected = False
+        while True:
+            link = await self._acquire()
+            request.is_sent = True
+            try:
+                if time.monotonic() - self._schema_checked_at > _SCHEMA_TRUSTED_FOR:
+                    check_version(await read_version(link), self.url)
+                    self._schema_checked_at = time.monotonic()
+                rows: list[Any] = await link.fetch(request.statement, *request.values)
+            except refusals.FAILURES as error:
+                is_outdated = self._release_failed(link, error)
+                if not ((is_outdated and not has_reconnected) or refusals.was_interrupted(error)):
+                    raise refusals.explain(self.url, error, request.values) from None
+                request.is_sent, has_reconnected = False, has_reconnected or is_outdated
+            except (Exception, asyncio.CancelledError):
+                self._abandon(link)
+                raise
+            else:
+                self._release(link)
+                return rows
 
     async def _acquire(self) -> Link:
         while True:
