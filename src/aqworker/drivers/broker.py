@@ -150,8 +150,6 @@ class Consumer(ABC):
     """When a waiting `fetch` last looked for messages, by the monotonic clock. It does so often."""
     budget = Budget()
     """Set it before `assign`."""
-    settling_windows = 1
-    """How many windows of finished tasks may wait to be settled before fetching slows down."""
 
     @abstractmethod
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:

@@ -29,8 +29,8 @@ class Reservation:
 class PrefetchWindow:
     """Backpressure for one consumer: up to `size` of its deliveries may be waiting or running.
 
-    As many again, or a few times that, may be on their way through the settler. Beyond that they
-    count against the window, so a slow store slows the fetching.
+    As many again may be on their way through the settler. Beyond that they count against the
+    window, so a slow store slows the fetching.
 
     The window is also full while the worker holds the consumer's budget of bytes, in messages and
     in the results, successors and dead letters that are yet to be written.
@@ -49,8 +49,7 @@ class PrefetchWindow:
     def room(self) -> int:
         if self.bytes_left <= 0:
             return 0
-        overdue = max(0, self._settling - self.size * self.consumer.settling_windows)
-        return max(0, self.size - self._active - overdue)
+        return max(0, self.size - self._active - max(0, self._settling - self.size))
 
     async def until_room(self) -> int:
         while not (room := self.room()):

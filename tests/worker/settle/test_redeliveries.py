@@ -24,9 +24,7 @@ class Worker:
     """Does with the window and the redeliveries what triage and the settler do."""
 
     def __init__(self, capacity=100):
-        self.window = PrefetchWindow(
-            "inline", SimpleNamespace(settling_windows=1, budget=Budget(BUDGET))
-        )
+        self.window = PrefetchWindow("inline", SimpleNamespace(budget=Budget(BUDGET)))
         self.window.size = 4
         self.redeliveries = Redeliveries(capacity)
         self.running, self.settling = [], []

@@ -44,8 +44,6 @@ class PostgresConsumer(Consumer):
     _dead_letter_expires: float
     _on_lost: Callable[[], None]
 
-    settling_windows = 4  # a result and an ack are a commit each, and larger ones cost less a task
-
     def __post_init__(self) -> None:
         self._ns = self._postgres.namespace
         self._owner = self._leases.new_owner()
