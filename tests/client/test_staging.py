@@ -22,7 +22,7 @@ from tests.support.postgres import PgBouncer
 from tests.support.waiting import results, until, until_stats
 
 pytestmark = [
-    pytest.mark.on("postgres", "redis", also=["sqlite", "amqp+store"]),
+    pytest.mark.on("postgres", also=["redis", "sqlite", "amqp+store"]),
     pytest.mark.usefixtures("database"),
 ]
 

@@ -429,10 +429,14 @@ async def test_connections_that_drop_past_a_delivery_limit_lose_no_task(
         assert current_job().attempt == 2
         return 2
 
+    async def holds_three():
+        """There may be more: a cut between a message's republish and its ack leaves two copies."""
+        return (await true_stats(direct)).unacked >= 3
+
     async with app.worker(worker_coroutines=2):
         jobs = await app.enqueue_many([hold.call()] * 3)
         for _ in range(6):
-            await until_stats(direct, ready=0, unacked=3)
+            await until(holds_three)
             proxy.go_down()
             await until_stats(direct, unacked=0)
             proxy.come_up()
