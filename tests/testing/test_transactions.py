@@ -118,7 +118,7 @@ def test_djangos_manual_savepoints_commits_and_failing_hooks(harness, send, sqli
         with contextlib.suppress(ZeroDivisionError), transaction.atomic():
             transaction.on_commit(lambda: 1 / 0)
             send(connection, "after a hook that raises")
-            savepoint = transaction.savepoint()
+            savepoint = connection.savepoint()
             send(connection, "undone")
             transaction.savepoint_rollback(savepoint)
         transaction.set_autocommit(False)
