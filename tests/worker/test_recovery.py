@@ -11,6 +11,7 @@ import pytest
 
 from aqworker import Queue, Retry, current_job
 from aqworker.drivers.broker import RELEASE, Lane
+from aqworker.worker.settle.redeliveries import Redeliveries
 from tests.support.census import true_stats
 from tests.support.drivers import consuming, take
 from tests.support.marks import EVERY_BROKER
@@ -417,7 +418,7 @@ async def test_a_worker_outlasts_an_outage_in_the_middle_of_its_start(proxy, app
 
 @pytest.mark.on("amqp+store")
 async def test_connections_that_drop_past_a_delivery_limit_lose_no_task(
-    proxy, make_app, conf, rabbit_server
+    proxy, make_app, conf, rabbit_server, monkeypatch
 ):
     namespace = conf["namespace"]
     rabbit_server.ctl("set_policy", namespace, f"^{namespace}", '{"delivery-limit": 4}')
@@ -429,14 +430,20 @@ async def test_connections_that_drop_past_a_delivery_limit_lose_no_task(
         assert current_job().attempt == 2
         return 2
 
-    async def holds_three():
-        """There may be more: a cut between a message's republish and its ack leaves two copies."""
-        return (await true_stats(direct)).unacked >= 3
+    arrived, arrive = set(), Redeliveries.arrive
 
+    def note_arrival(redeliveries, reservation, message):
+        arrived.add(message.id)
+        return arrive(redeliveries, reservation, message)
+
+    monkeypatch.setattr(Redeliveries, "arrive", note_arrival)
     async with app.worker(worker_coroutines=2):
         jobs = await app.enqueue_many([hold.call()] * 3)
         for _ in range(6):
-            await until(holds_three)
+            # The counts also fit while messages are being republished, when a cut doubles them.
+            await until(lambda: len(arrived) == 3)
+            await until_stats(direct, ready=0, unacked=3)
+            arrived.clear()
             proxy.go_down()
             await until_stats(direct, unacked=0)
             proxy.come_up()

@@ -8,6 +8,8 @@ import psycopg
 import pytest
 
 from aqworker import App, EnqueueFailed
+from aqworker.drivers.broker import ACK
+from tests.support.drivers import LANE, consuming, publish, take
 from tests.support.postgres import PgBouncer
 from tests.support.waiting import results, until
 
@@ -141,3 +143,15 @@ async def test_one_grant_is_all_that_a_worker_needs_whatever_its_defaults(
     await connect(postgres_server.url_of(database)).fetch("SELECT aqworker.grant_to($1)", role)
     async with working(postgres_server.url_of(database, role)) as echo:
         assert await results([await echo.enqueue(n) for n in range(20)]) == list(range(20))
+
+
+async def test_a_late_ack_removes_no_task_of_a_new_schema(postgres_server, database):
+    async with App(broker=postgres_server.url_of(database)) as app:
+        broker = app.backend().broker
+        await publish(broker, b"old")
+        async with consuming(broker) as consumer:
+            [old] = await take(consumer, 1)
+        postgres_server.call("DROP SCHEMA aqworker CASCADE", database=database)
+        await publish(broker, b"new")
+        await consumer.settle([(old, ACK)])
+        assert (await broker.depth(LANE.queue, [LANE.track])).ready == 1
