@@ -11,13 +11,20 @@ nav:
       - celery.md
   - How-to:
       - workflows.md
+      - durable.md
+      - streams.md
       - waiting.md
       - schedules.md
+      - flow-control.md
       - limits.md
+      - batches.md
       - revoking.md
       - applications.md
       - transactions.md
       - django.md
+      - django-tasks.md
+      - celery-serving.md
+      - celery-calling.md
       - testing.md
       - recipes.md
   - Operating:
@@ -29,6 +36,8 @@ nav:
       - postgres.md
       - deployment.md
       - control.md
+      - history.md
+      - dashboard.md
       - monitoring.md
       - events.md
   - Explanation:
@@ -40,6 +49,7 @@ nav:
   - Reference:
       - api.md
       - Settings, commands and errors: reference.md
+      - dashboard-api.md
       - formats.md
       - glossary.md
       - contributing.md

@@ -12,20 +12,12 @@ import tempfile
 import time
 
 from aqworker import App, group
-from benchmarks.servers import DurablePostgres
-from tests.support.servers import MissingProgram, RedisServer
+from benchmarks.servers import DurablePostgres, MeasuredRedis
+from tests.support.servers import MissingProgram
 
 SIZES = (1_000, 3_000, 10_000)
 ROUNDS = 3
 TOLERANCE = 1.5
-
-
-class MeasuredRedis(RedisServer):
-    def clear(self):
-        self.call("FLUSHALL")
-
-    def size(self):
-        return self.call("INFO", "memory")["used_memory_dataset"]
 
 
 async def measure(server, size):

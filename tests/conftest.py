@@ -3,7 +3,6 @@ import contextlib
 import importlib
 import itertools
 import os
-import re
 import secrets
 
 import asyncpg
@@ -12,6 +11,7 @@ import redis
 from hypothesis import settings as hypothesis_settings
 
 from aqworker import App, Settings
+from aqworker.config.routes import EVERY_PRIORITY
 from aqworker.drivers.backend import Backend
 from tests.support import leftovers, processes
 from tests.support.admin import Admin
@@ -111,11 +111,6 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"CI may skip nothing. {report.longrepr[2]}"
     return report
-
-
-def _is_a_line(key):
-    """Tasks that wait for a permit are queued tasks too."""
-    return re.search(rb"{all}:(line:|waiters:|due$|sizes$)", key)
 
 
 def _launch(kind, folder, *options, **more):
@@ -233,12 +228,16 @@ def conf(kind, request, tmp_path):
     if postgres is not None:
         assert not leftovers.clear(postgres), "only queues may last for ever"
     if client is not None:
-        queues = (b":queues", b":inline", b":pool", b":suspect", b":delayed", b"-1", b"-2")
+        queues = (b":queues", b":inline", b":pool", b":suspect", b":delayed")
+        queues += tuple(f"-{abs(priority)}".encode() for priority in EVERY_PRIORITY if priority)
+        queues += (b":paused", b":schedules:{all}:due", b":bodies", b":heads")
         keys = client.keys(f"{conf['namespace']}:*")
         immortal = [
             key
             for key in keys
-            if not key.endswith(queues) and not _is_a_line(key) and client.ttl(key) == -1
+            if not key.endswith(queues)
+            and not leftovers.holds_waiting_jobs(key)
+            and client.ttl(key) == -1
         ]
         client.flushall()
         assert not immortal, "only queues may last for ever"
@@ -354,11 +353,11 @@ def start_worker(conf, tmp_path):
     """Start `aqworker run` on the sample tasks. Keywords are settings."""
     workers, numbers = [], itertools.count(1)
 
-    async def start(*arguments, app=processes.SAMPLE, wait=True, **settings):
+    async def start(*arguments, app=processes.SAMPLE, wait=True, env=None, **settings):
         worker = processes.WorkerProcess(
             ["-A", app, "run", *arguments],
             tmp_path / f"worker-{next(numbers)}.log",
-            processes.environment(**conf | settings),
+            processes.environment(**conf | settings) | (env or {}),
         )
         workers.append(worker)
         if wait:

@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 import tally
 
-from aqworker import App
+from aqworker import App, current_job
 
 app = App(broker=tally.URL, namespace=tally.NAME)
 
@@ -17,6 +17,16 @@ async def noop(number: int) -> int:
 
 async def nap(number: int) -> int:
     return await tally.nap(number)
+
+
+async def same(number: int) -> int:
+    return number
+
+
+async def stepped(number: int) -> int:
+    job = current_job()
+    number = await job.step("first", noop, number)
+    return await job.step("third", same, await job.step("second", same, number))
 
 
 def pooled(number: int) -> int:

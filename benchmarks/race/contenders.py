@@ -19,6 +19,8 @@ class Contender(NamedTuple):
     """How many times the usual number of tasks it gets, so that its turn is long enough to time."""
     unsettled: str = ""
     """On PostgreSQL, the rows of the jobs whose acknowledgement has not committed yet."""
+    source: str = ""
+    """A folder to import it from, in place of the version that is installed."""
 
     @property
     def programs(self):
@@ -72,6 +74,7 @@ PROCRASTINATE = Contender(
     "procrastinate psycopg[binary,pool] uvloop",
     unsettled="procrastinate_jobs WHERE status IN ('todo', 'doing')",
 )
+DBOS = Contender("dbos", "dbos uvloop", unsettled="dbos.workflow_status WHERE status <> 'SUCCESS'")
 
 
 def variables(url):

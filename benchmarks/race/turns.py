@@ -38,6 +38,8 @@ class Turn(contextlib.ExitStack):
             "BENCH_RESULTS": str(int(results)),
             "BENCH_WORK": work,
         }
+        if contender.source:
+            self._env["PYTHONPATH"] = contender.source
 
     @property
     def ran(self):
@@ -55,8 +57,9 @@ class Turn(contextlib.ExitStack):
         times = times[2 * callers :]
         return (len(times) - 1) / (times[-1] - times[0]) if times else None
 
-    def fill(self, first=0):
-        self._call(f"fill {first}", "could not send")
+    def fill(self, options=0):
+        """Most contenders take one option, the number of the first task."""
+        self._call(f"fill {options}", "could not send")
 
     def start_worker(self):
         self._workers.append(self._start(self.contender.worker))

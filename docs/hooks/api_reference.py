@@ -1,8 +1,8 @@
 """Fill docs/api.md with the public API.
 
-The API is every name that `aqworker` or `aqworker.testing` exports, and every class or type alias
-that their signatures and attributes lead to. Each goes under the `<!-- api: MODULE ... -->` comment
-that names its module, or else the nearest package above that module.
+The API is every name that `aqworker`, its Celery integration or `aqworker.testing` exports, and
+every class or type alias that their signatures and attributes lead to. Each goes under the
+`<!-- api: MODULE ... -->` comment that names its module, or else the nearest package above that.
 """
 
 import json
@@ -12,11 +12,12 @@ from dataclasses import dataclass
 import griffe
 
 import aqworker
+import aqworker.integrations.celery
 import aqworker.testing
 
 EXPORTED = [
     f"{package.__name__}.{name}"
-    for package in (aqworker, aqworker.testing)
+    for package in (aqworker, aqworker.integrations.celery, aqworker.testing)
     for name in package.__all__
 ]
 TYPE_NAME = re.compile(r"aqworker(\.\w+)*\.[A-Z]\w*")
@@ -25,13 +26,17 @@ SECTION = re.compile(r"<!-- api: (.*?) -->")
 # These have no underscore because other parts of aqworker use them. They are not for applications.
 INTERNAL = {
     "App": "backend choose_queues commands instances middleware redirected",
+    "Bridge": "answer banner connected system taking",
+    "CeleryBridge": "answer banner connected system taking",
     "Dashboard": "monitor",
     "Failure": "brief of",
     "Follower": "call",
-    "Queues": "lanes",
+    "Jobs": "hiding record",
+    "Queues": "lanes set_paused",
     "Resource": "in_pool in_worker is_async is_for is_replaced key may_replace modules "
     "needs_opening opened opened_async origin",
-    "Schedule": "has_unique_call plan ticks_after",
+    "Schedule": "is_sent_through_store next_tick plan ticks_after",
+    "SavedSchedule": "is_sent_through_store next_tick plan ticks_after",
     "ScheduleStatus": "as_row",
     "Settings": "broker load masked outbox priorities store",
     "State": "add",
@@ -43,7 +48,16 @@ INTERNAL = {
 }
 # Only aqworker makes instances of these. The same is assumed of any class that is not exported,
 # or whose constructor takes one that is not.
-NO_CONSTRUCTOR = ["Chain", "DeadLetter", "Group", "GroupJob", "Resource", "Subscription"]
+NO_CONSTRUCTOR = [
+    "CeleryTask",
+    "Chain",
+    "DeadLetter",
+    "Group",
+    "GroupJob",
+    "Resource",
+    "SavedSchedule",
+    "Subscription",
+]
 
 
 class InferAttributeTypes(griffe.Extension):

@@ -1,4 +1,4 @@
-"""What happens to an upload: thumbnails side by side, then a manifest, then a webhook."""
+"""What happens to an upload: a check, thumbnails side by side, a manifest, and then a webhook."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from photos import library
 from photos.library import Photo, Thumbnail
 
 SIZES = (160, 640, 1600)
+FORMATS = ("JPEG", "PNG", "WEBP")
 DAY = 86_400
 
 app = App("photos")
@@ -43,13 +44,19 @@ async def http() -> AsyncIterator[httpx.AsyncClient]:
         yield client
 
 
-@app.task(queue="images", limit=Limit(concurrency=2), time_limit=60)
-def thumbnail(photo: Photo, size: int) -> Thumbnail:
+@app.task(queue="images", time_limit=10)
+def check(photo: Photo) -> None:
+    """Read only the header, so that a bad upload fails once, and not once for each size."""
     try:
-        with Image.open(photo.original, formats=("JPEG", "PNG", "WEBP")) as original:
-            image = ImageOps.exif_transpose(original).convert("RGB")
+        Image.open(photo.original, formats=FORMATS).close()
     except (UnidentifiedImageError, Image.DecompressionBombError):
         raise Reject("it is not a JPEG, PNG or WebP image of a usual size") from None
+
+
+@app.task(queue="images", limit=Limit(concurrency=2), time_limit=60)
+def thumbnail(photo: Photo, size: int) -> Thumbnail:
+    with Image.open(photo.original, formats=FORMATS) as original:
+        image = ImageOps.exif_transpose(original).convert("RGB")
     image.thumbnail((size, size))
     image.save(photo.thumbnail(size))
     return Thumbnail(f"/customers/{photo.customer}/photos/{photo.id}/{size}.jpg", *image.size)
@@ -76,7 +83,7 @@ def process(photo: Photo) -> Chain[list[Thumbnail]]:
     """No customer has more than two thumbnails under way, however many workers there are."""
     own_share = thumbnail.options(limit_key=photo.customer)
     thumbnails = group(own_share.call(photo, size) for size in SIZES)
-    return thumbnails.then(write_manifest, photo).then(announce, photo)
+    return check.call(photo).then(thumbnails).then(write_manifest, photo).then(announce, photo)
 
 
 @app.task(executor="thread")

@@ -5,11 +5,11 @@ import threading
 
 import httpx
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from aqworker import TaskFailed
 from photos import library, tasks
-from photos.web import DASHBOARD_TOKEN, api
+from photos.web import DASHBOARD_TOKEN, api, dashboard
 
 
 @pytest.fixture
@@ -57,8 +57,8 @@ async def events(client, uploaded):
 
 async def test_an_upload_becomes_thumbnails_and_is_announced(client, harness, webhook):
     uploaded = await upload(client)
-    assert [job.args[1] for job in harness.enqueued(tasks.thumbnail)] == [160, 640, 1600]
     await harness.drain()
+    assert sorted(job.args[1] for job in harness.enqueued(tasks.thumbnail)) == [160, 640, 1600]
 
     (last,) = await events(client, uploaded)
     assert [(each["width"], each["height"]) for each in last["thumbnails"]] == [
@@ -86,6 +86,7 @@ async def test_what_is_no_image_fails_with_the_reason(client, harness, webhook):
         await harness.drain()
     (last,) = await events(client, uploaded)
     assert (last["state"], "not a JPEG" in last["error"], webhook) == ("FAILURE", True, [])
+    assert harness.enqueued(tasks.thumbnail) == []
 
 
 async def test_a_cancelled_upload_is_swept_away_and_a_finished_one_stays(client, harness):
@@ -100,15 +101,15 @@ async def test_a_cancelled_upload_is_swept_away_and_a_finished_one_stays(client,
 
 
 async def test_one_customers_backlog_does_not_hold_up_another(client, harness, monkeypatch):
-    gate, real_open, waiting = threading.Event(), Image.open, []
+    gate, transpose, waiting = threading.Event(), ImageOps.exif_transpose, []
 
-    def slow_for_acme(path, **options):
-        if path.parts[-3] == "acme":
-            waiting.append(path)
+    def slow_for_acme(image):
+        if "/acme/" in str(image.filename):
+            waiting.append(image.filename)
             gate.wait(30)
-        return real_open(path, **options)
+        return transpose(image)
 
-    monkeypatch.setattr(Image, "open", slow_for_acme)
+    monkeypatch.setattr(ImageOps, "exif_transpose", slow_for_acme)
     monkeypatch.setattr(tasks.app.conf, "worker_concurrency", 4)
     for _ in range(3):
         await upload(client, "acme")
@@ -133,3 +134,13 @@ async def test_the_dashboard_needs_its_token(client):
     assert (await client.get("/admin/api/status")).status_code == 401
     token = {"Authorization": f"Bearer {DASHBOARD_TOKEN}"}
     assert (await client.get("/admin/api/status", headers=token)).status_code == 200
+
+
+async def test_the_dashboard_watches_from_the_start_and_lists_earlier_jobs(client, harness):
+    job = (await upload(client)).json()["job"]
+    await harness.drain()
+    async with api.router.lifespan_context(api):
+        assert dashboard.monitor.queues.stats
+        token = {"Authorization": f"Bearer {DASHBOARD_TOKEN}"}
+        listed = (await client.get("/admin/api/tasks?state=success", headers=token)).json()
+    assert job in [each["uuid"] for each in listed]

@@ -1,6 +1,7 @@
 """The HTTP API."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -21,8 +22,17 @@ DASHBOARD_TOKEN = os.environ.get("PHOTOS_DASHBOARD_TOKEN") or secrets.token_urls
 
 Name = Annotated[str, Path(pattern="^[a-z0-9-]{1,40}$")]
 
-api = FastAPI(title="Photos")
-api.mount("/admin", tasks.app.dashboard(token=DASHBOARD_TOKEN))
+dashboard = tasks.app.dashboard(token=DASHBOARD_TOKEN)
+
+
+@contextlib.asynccontextmanager
+async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async with dashboard:  # so that its charts begin now, and not at the first visit
+        yield
+
+
+api = FastAPI(title="Photos", lifespan=lifespan)
+api.mount("/admin", dashboard)
 
 
 @api.middleware("http")

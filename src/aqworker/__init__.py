@@ -3,12 +3,15 @@
 import typing
 
 from aqworker.app import App as App
+from aqworker.batches import AsyncBatchTask as AsyncBatchTask
+from aqworker.batches import BatchTask as BatchTask
+from aqworker.batches import SyncBatchTask as SyncBatchTask
 from aqworker.calls import Call as Call
-from aqworker.calls import Chain as Chain
-from aqworker.calls import Group as Group
 from aqworker.calls import Work as Work
-from aqworker.calls import group as group
+from aqworker.chains import Chain as Chain
 from aqworker.client.options import CallOptions as CallOptions
+from aqworker.client.statuses import FailedAttempt as FailedAttempt
+from aqworker.client.statuses import JobStatus as JobStatus
 from aqworker.config.routes import Queue as Queue
 from aqworker.config.settings import Settings as Settings
 from aqworker.context import CurrentJob as CurrentJob
@@ -16,6 +19,7 @@ from aqworker.context import current_job as current_job
 from aqworker.control import Control as Control
 from aqworker.control import Inspect as Inspect
 from aqworker.control.commands import WorkerHandle as WorkerHandle
+from aqworker.control.pausing import PauseResult as PauseResult
 from aqworker.control.shapes import Acknowledgement as Acknowledgement
 from aqworker.control.shapes import NodeReplies as NodeReplies
 from aqworker.control.shapes import QueueInfo as QueueInfo
@@ -24,6 +28,8 @@ from aqworker.control.shapes import RequestInfo as RequestInfo
 from aqworker.control.shapes import ScheduledInfo as ScheduledInfo
 from aqworker.control.shapes import Stats as Stats
 from aqworker.dead_letters import DeadLetter as DeadLetter
+from aqworker.durable.streams import Stream as Stream
+from aqworker.durable.streams import SyncStream as SyncStream
 from aqworker.errors import AqworkerError as AqworkerError
 from aqworker.errors import BrokerUnavailable as BrokerUnavailable
 from aqworker.errors import DeadLetterNotFound as DeadLetterNotFound
@@ -31,11 +37,15 @@ from aqworker.errors import EnqueueFailed as EnqueueFailed
 from aqworker.errors import ImproperlyConfigured as ImproperlyConfigured
 from aqworker.errors import InvalidArgument as InvalidArgument
 from aqworker.errors import JobExists as JobExists
+from aqworker.errors import JournalError as JournalError
+from aqworker.errors import NotResumable as NotResumable
 from aqworker.errors import NotTerminated as NotTerminated
 from aqworker.errors import PayloadTooLarge as PayloadTooLarge
+from aqworker.errors import RateLimited as RateLimited
 from aqworker.errors import Reject as Reject
 from aqworker.errors import ResultUnavailable as ResultUnavailable
 from aqworker.errors import RetryLater as RetryLater
+from aqworker.errors import SignalRefused as SignalRefused
 from aqworker.errors import SoftTimeLimitExceeded as SoftTimeLimitExceeded
 from aqworker.errors import TaskFailed as TaskFailed
 from aqworker.errors import TaskRevoked as TaskRevoked
@@ -46,15 +56,20 @@ from aqworker.events import State as State
 from aqworker.events import Subscription as Subscription
 from aqworker.events import TaskState as TaskState
 from aqworker.events import WorkerState as WorkerState
+from aqworker.flow_control.debounce import Debounce as Debounce
 from aqworker.flow_control.limit import Limit as Limit
 from aqworker.formats.codec import register_codec as register_codec
-from aqworker.formats.records import DeathReason as DeathReason
+from aqworker.formats.letters import DeathReason as DeathReason
+from aqworker.formats.records import Awaited as Awaited
 from aqworker.formats.records import Failure as Failure
 from aqworker.formats.records import JobState as JobState
 from aqworker.formats.records import Progress as Progress
-from aqworker.jobs import GroupJob as GroupJob
+from aqworker.formats.records import StoppedBy as StoppedBy
+from aqworker.group_jobs import GroupJob as GroupJob
+from aqworker.groups import Group as Group
+from aqworker.groups import group as group
+from aqworker.history import JobPage as JobPage
 from aqworker.jobs import Job as Job
-from aqworker.jobs import JobStatus as JobStatus
 from aqworker.middleware import Enqueueing as Enqueueing
 from aqworker.middleware import Middleware as Middleware
 from aqworker.middleware import NewJob as NewJob
@@ -62,6 +77,7 @@ from aqworker.queues import QueueStats as QueueStats
 from aqworker.registry import TaskSet as TaskSet
 from aqworker.resources import Resource as Resource
 from aqworker.retry import Retry as Retry
+from aqworker.schedules import SavedSchedule as SavedSchedule
 from aqworker.task_options import TaskOptions as TaskOptions
 from aqworker.tasks import AsyncTask as AsyncTask
 from aqworker.tasks import Sender as Sender

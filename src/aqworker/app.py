@@ -1,6 +1,7 @@
 """The app: a set of tasks, and the settings by which they are sent and run."""
 
 import contextlib
+import importlib
 import pkgutil
 import sys
 import weakref
@@ -24,16 +25,19 @@ from aqworker.drivers.backend import Backend
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
 from aqworker.events import Events
 from aqworker.formats.codec import TaskCodec, encode_untyped
+from aqworker.history import Jobs, Secrecy
 from aqworker.jobs import Job
 from aqworker.middleware import Middleware, Stack
 from aqworker.queues import Queues
 from aqworker.registry import Registry, TaskSet
-from aqworker.schedules import Schedule
+from aqworker.schedules import Schedule, Schedules
 from aqworker.task_options import TaskSpec
+from aqworker.tasks import Task
 
 if TYPE_CHECKING:
     from aqworker.monitor.web import Authorize, Dashboard
     from aqworker.scheduler import Scheduler
+    from aqworker.worker.bridge import Bridge
     from aqworker.worker.worker import Worker
 
 R = TypeVar("R")
@@ -69,6 +73,8 @@ class App(Registry):
         self._variables = set(environment.settings())
         """The settings that the environment had when the app read it."""
         self._task_sets: set[TaskSet] = set()
+        self._unimported: tuple[str, ...] = ()
+        """Modules with further tasks, which a sender imports only if it must know them by name."""
         project = Project(sys._getframe(1).f_globals, self._tasks)
         self.middleware = Stack(self._find_task)
         """What `add_middleware` and the settings have added."""
@@ -79,6 +85,8 @@ class App(Registry):
             self._client, self.queues, self._find_codec, self._hides_arguments
         )
         """Lists, replays and discards the jobs that failed for good."""
+        self.jobs = Jobs(self._client, self.queues, Secrecy(self._hides_arguments))
+        """Finds jobs by task, state, queue, time and the words in their arguments or errors."""
         self.control = Control(self._client, self.queues.names, self.queues.purge)
         """Sends control and inspect commands to the workers."""
         self.events = Events(self.conf)
@@ -86,8 +94,8 @@ class App(Registry):
         self._origins: dict[tuple[str, str], Origin] = {}
         self.commands: dict[str, Command] = {}
         """The app's own control and inspect commands, by name."""
-        self.schedules: dict[str, Schedule] = {}
-        """The declared schedules, by name."""
+        self.schedules = Schedules(self._client, self._look_up)
+        """Saves, deletes and lists schedules at run time, and has the declared ones by name."""
         App.instances.add(self)
 
     @property
@@ -129,18 +137,20 @@ class App(Registry):
 
         Give `cron`, which is read in `tz` or else UTC, or an interval in `every`. After downtime,
         the latest tick that was missed is sent, if that was no more than `grace` ago.
+
+        Call it where the app is set up. At run time, use `app.schedules.save`.
         """
         schedule = Schedule(name, work, cron, tz, every, grace)
+        self.schedules._lateness.check(schedule.name, schedule.name in self.schedules)
         self._claim("a schedule", schedule.name, self.schedules)
-        if work._client not in (None, self._client):
-            raise ImproperlyConfigured(f"the schedule {name!r} has another app's tasks")
-        self.schedules[schedule.name] = schedule
+        self.schedules._declare(schedule)
 
     def scheduler(self) -> "Scheduler":
         """Return a scheduler to run in this process, with `async with app.scheduler():`."""
         from aqworker.scheduler import Scheduler
 
-        return Scheduler(self.schedules.values(), self._client)
+        self._import_the_rest()
+        return Scheduler(self.schedules.values(), self._client, find_task=self._find_task)
 
     def control_command(self, function: Handler) -> Handler:
         """Give the app's workers a command for `aqworker control` and `app.control.broadcast`.
@@ -215,15 +225,19 @@ class App(Registry):
         *,
         queues: Iterable[str] | None = None,
         hostname: str | None = None,
+        bridges: "Iterable[Bridge]" = (),
         **settings: object,
     ) -> "Worker":
         """Return a worker to run in this process, with `async with app.worker():`.
 
-        Keywords override the app's `worker_*` and `task_*` settings for this worker alone.
+        With `bridges`, such as a `CeleryBridge`, it also serves another task queue's senders.
+        Other keywords override the app's `worker_*` and `task_*` settings for this worker alone.
         """
         from aqworker.worker.worker import Worker
 
-        return Worker(self, queues=queues, hostname=hostname, overrides=settings)
+        return Worker(
+            self, queues=queues, hostname=hostname, overrides=settings, bridges=[*bridges]
+        )
 
     def dashboard(
         self,
@@ -242,6 +256,7 @@ class App(Registry):
         require_extra("monitor", "the dashboard", "starlette", "prometheus_client")
         from aqworker.monitor.web import Dashboard, Guard
 
+        self._import_the_rest()
         return Dashboard(self, Guard(token, authorize, unauthenticated, hosts, read_only))
 
     def backend(self) -> Backend:
@@ -251,6 +266,7 @@ class App(Registry):
     @contextlib.contextmanager
     def redirected(self, url: str) -> Iterator[Client]:
         """Use another broker for the length of a block. For aqworker's own test harness."""
+        self._import_the_rest()
         with contextlib.ExitStack() as block:
             for task_set in self._task_sets:
                 block.enter_context(task_set._sent_only_by(self.name, self))
@@ -306,7 +322,7 @@ class App(Registry):
         name = read("a task's name", names.name, name)
         ref = TaskRef(self._client, self._find_codec, name, lanes.INLINE)
         arguments = encode_untyped(name, args, kwargs, self.conf.max_message_size)
-        if task := self._find_task(name):
+        if task := self._look_up(name):
             typed_args, typed_kwargs = task.codec.decode_arguments(arguments.args, arguments.kwargs)
             return task.call(*typed_args, **typed_kwargs)
         return Call(ref, arguments, NO_OPTIONS)
@@ -315,7 +331,7 @@ class App(Registry):
         if spec.queue is not None:
             self._client.router.queues_of_tasks.append(spec.queue)
         terms = spec.track, spec.queue, spec.ignore_result, bool(spec.limit), spec.hide_arguments
-        ref = TaskRef(self._client, self._find_codec, spec.name, *terms)
+        ref = TaskRef(self._client, self._find_codec, spec.name, *terms, batched=bool(spec.batch))
         return lambda: ref
 
     def _add_command(self, command: Command) -> None:
@@ -331,8 +347,19 @@ class App(Registry):
             raise ImproperlyConfigured(f"there is {kind} named {name!r} already")
         self._origins[kind, name] = origin
 
+    def _look_up(self, name: str) -> Task[..., Any] | None:
+        """Find a task, even if its module has yet to be imported."""
+        if self._unimported and self._find_task(name) is None:
+            self._import_the_rest()
+        return self._find_task(name)
+
+    def _import_the_rest(self) -> None:
+        for module in self._unimported:
+            importlib.import_module(module)
+        self._unimported = ()
+
     def _find_codec(self, name: str) -> TaskCodec | None:
-        return task.codec if (task := self._find_task(name)) else None
+        return task.codec if (task := self._look_up(name)) else None
 
     def _hides_arguments(self, name: str) -> bool:
-        return (task := self._find_task(name)) is not None and task.hides_arguments
+        return (task := self._look_up(name)) is not None and task.hides_arguments

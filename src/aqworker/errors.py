@@ -1,7 +1,7 @@
 """Every exception that aqworker raises, and those that a task raises to steer its own fate."""
 
 from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -133,6 +133,18 @@ class WouldDeadlock(AqworkerError):
     """A wait for a job could never end, so it was not begun. The message says what to do."""
 
 
+class JournalError(AqworkerError):
+    """A durable task cannot go on as it is written. Its job fails, with no retry."""
+
+
+class SignalRefused(AqworkerError):
+    """A signal was not stored: its job has ended or is unknown, or the job's journal is full."""
+
+
+class NotResumable(AqworkerError):
+    """A job cannot be resumed. The message says why."""
+
+
 class SoftTimeLimitExceeded(AqworkerError):
     """Raised inside a task at its `soft_time_limit`. The task may catch it and clean up."""
 
@@ -149,13 +161,32 @@ class RetryLater(Exception):
     After `raise RetryLater(...) from error`, the attempt's failure is recorded as `error`.
     """
 
-    def __init__(self, delay: float | timedelta | str = 0) -> None:
+    def __init__(self, delay: float | timedelta | datetime | str = 0) -> None:
         super().__init__(delay)
         self.delay = delay
-        """How long to wait: seconds, a `timedelta`, or text such as `"5m"`."""
+        """How long to wait: seconds, a `timedelta`, text such as `"5m"`, or until a `datetime`."""
 
     def __str__(self) -> str:
         return f"the task asked to be retried (delay: {self.delay})"
+
+
+class RateLimited(RetryLater):
+    """Raise this in a task when a service says to slow down. It spends no attempt.
+
+    The job runs again after `retry_after`, which can be the text of an HTTP Retry-After header. If
+    the task has a `Limit`, no job under that limit and `limit_key` starts until then.
+    """
+
+    def __init__(self, retry_after: float | timedelta | datetime | str) -> None:
+        super().__init__(retry_after)
+
+    @property
+    def retry_after(self) -> float | timedelta | datetime | str:
+        """How long to wait, as it was given."""
+        return self.delay
+
+    def __str__(self) -> str:
+        return f"the task was told to slow down (retry after: {self.delay})"
 
 
 class Reject(Exception):

@@ -7,17 +7,20 @@ from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, M
 from types import MappingProxyType
 from typing import Any, ClassVar, ParamSpec, TypeVar, Unpack, overload
 
+from aqworker.batches import AsyncBatchTask, BatchDecorator, BatchTask, SyncBatchTask
 from aqworker.calls import TaskRef
-from aqworker.config import callables
+from aqworker.config import callables, units
 from aqworker.config.origins import Origin
 from aqworker.context import running_job
 from aqworker.errors import ImproperlyConfigured
+from aqworker.flow_control.limit import Limit, check_apart
 from aqworker.resources import Opener, Resource, ResourceDecorator, Where
 from aqworker.task_options import TaskOptions, TaskSpec
 from aqworker.tasks import AsyncTask, Declaration, SyncTask, Task, TaskDecorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Registry(ABC):
@@ -30,6 +33,8 @@ class Registry(ABC):
         """The declared tasks, by name."""
         self.resources: dict[Hashable, Resource[Any]] = {}
         """The declared resources, in the order in which they are opened."""
+        self._finders: list[Callable[[], None]] = []
+        """Each declares further tasks, which only a process that runs tasks needs to look for."""
 
     @overload
     def task(  # type: ignore[overload-overlap]
@@ -52,6 +57,40 @@ class Registry(ABC):
         if function is None:
             return lambda function: self.task(function, **options)
         return self._add_task(Declaration(function, TaskSpec.of(function, options), Origin.here()))
+
+    @overload
+    def batch_task(
+        self, /, *, size: int, wait: units.Duration, **options: Unpack[TaskOptions]
+    ) -> BatchDecorator: ...
+    @overload
+    def batch_task(
+        self,
+        function: Callable[[list[T]], object],
+        /,
+        *,
+        size: int,
+        wait: units.Duration,
+        **options: Unpack[TaskOptions],
+    ) -> BatchTask[T, Any]: ...
+    def batch_task(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        size: int,
+        wait: units.Duration,
+        **options: Unpack[TaskOptions],
+    ) -> object:
+        """Declare a task that is enqueued one item at a time, and whose function takes a list.
+
+        A worker runs a batch once it has `size` items, or once the first has waited for `wait`.
+        The function returns None, or a list with a result or an exception for each item.
+        If it raises, its items run again in smaller batches, so it must be safe to repeat.
+        """
+        if function is None:
+            return lambda function: self.batch_task(function, size=size, wait=wait, **options)
+        spec = TaskSpec.of(function, options, (size, wait))
+        return self._add_task(Declaration(function, spec, Origin.here()))
 
     @overload
     def resource(
@@ -86,6 +125,10 @@ class Registry(ABC):
         self._add_resource(resource)
         return resource
 
+    def _find_more_tasks(self) -> None:
+        for find in self._finders:
+            find()
+
     def _find_task(self, name: str) -> Task[..., Any] | None:
         """Look a task up by its name or an alias."""
         return self._tasks.get(name) or self._tasks.get(self._aliases.get(name, ""))
@@ -106,13 +149,23 @@ class Registry(ABC):
                         f"the task {name} is declared twice with different options. "
                         "Give one its own name=, or set options for a call with task.options()"
                     )
-        kind = AsyncTask if spec.executor == "loop" else SyncTask
-        self._tasks[spec.name] = kind(new, self._ref_of(spec))
+        if spec.limit is not None:
+            self._check_limit(new, spec.limit)
+        self._tasks[spec.name] = _class_for(spec)(new, self._ref_of(spec))
         self._aliases.pop(spec.name, None)
         for alias in spec.aliases:
             self._tasks.pop(alias, None)  # a reload has renamed it
             self._aliases[alias] = spec.name
         return self._tasks[spec.name]
+
+    def _check_limit(self, new: Declaration, limit: Limit) -> None:
+        """The tasks that a reload has yet to declare again do not count."""
+        for name, task in self._tasks.items():
+            is_replaced = name == new.spec.name or name in new.spec.aliases
+            if task.spec.limit and not (
+                is_replaced or new.origin.repeats(task._declaration.origin)
+            ):
+                check_apart(new.spec.name, limit, name, task.spec.limit)
 
     def _add_resource(self, new: Resource[Any]) -> None:
         if (old := self.resources.get(new.key)) and not new.may_replace(old):
@@ -184,6 +237,12 @@ class TaskSet(Registry):
         raise ImproperlyConfigured(
             f"{name} belongs to no app yet. Pass its TaskSet to app.include() before you use it"
         )
+
+
+def _class_for(spec: TaskSpec) -> type[Task[..., Any]]:
+    if spec.executor == "loop":
+        return AsyncBatchTask if spec.batch else AsyncTask
+    return SyncBatchTask if spec.batch else SyncTask
 
 
 def _name_is_taken(name: str, old: Declaration, new: Declaration) -> ImproperlyConfigured:

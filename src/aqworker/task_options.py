@@ -10,7 +10,7 @@ from aqworker.client.options import readers_of
 from aqworker.config import callables, names, units
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.flow_control.limit import Limit
-from aqworker.formats.codec import signature_of
+from aqworker.formats.codec import item_signature, resolved_signature, signature_of
 from aqworker.retry import Retry
 
 Executor = Literal["loop", "thread", "process"]
@@ -22,7 +22,12 @@ _FOR_CELERY = {
     "retry_backoff": " Use retry=Retry(backoff=...)",
     "default_retry_delay": " Use retry=Retry(backoff=...)",
     "base": " Use middleware instead",
+    "flush_every": " Use @app.batch_task(size=..., wait=...)",
+    "flush_interval": " Use @app.batch_task(size=..., wait=...)",
 }
+MAX_BATCH = 10_000
+MAX_BATCH_WAIT = 600
+"""Gathered calls are unacknowledged, and RabbitMQ takes those back after half an hour."""
 
 
 class TaskOptions(TypedDict, total=False):
@@ -75,7 +80,27 @@ def rate_text(value: object) -> str | None:
     return str(value).strip() if units.rate(value) else None
 
 
+def _batch_size(value: object) -> int:
+    if (size := units.count(value)) > MAX_BATCH:
+        raise ValueError(f"must be at most {MAX_BATCH:,}, not {value!r}")
+    return size
+
+
+def _batch_wait(value: object) -> float:
+    if (wait := units.seconds(value)) > MAX_BATCH_WAIT:
+        raise ValueError(f"must be at most {MAX_BATCH_WAIT // 60} minutes, not {value!r}")
+    return wait
+
+
 _flag = _instance_of(bool, "True or False")
+
+
+@dataclass(frozen=True, slots=True)
+class BatchTerms:
+    """When a batch runs: once it has `size` items, or its first has waited for `wait` seconds."""
+
+    size: int
+    wait: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,13 +120,19 @@ class TaskSpec:
     limit: Annotated[Limit | None, _instance_of(Limit, "a Limit(concurrency=..., rate=...)")] = None
     acks_late: Annotated[bool | None, _flag] = None
     hide_arguments: Annotated[bool, _flag] = False
+    batch: Annotated[BatchTerms | None, _instance_of(BatchTerms, "set by @app.batch_task")] = None
 
     @property
     def track(self) -> str:
         return lanes.POOL if self.executor == "process" else lanes.INLINE
 
     @classmethod
-    def of(cls, function: Callable[..., object], given: Mapping[str, object]) -> "TaskSpec":
+    def of(
+        cls,
+        function: Callable[..., object],
+        given: Mapping[str, object],
+        size_and_wait: tuple[object, object] | None = None,
+    ) -> "TaskSpec":
         if isinstance(function, type):
             raise ImproperlyConfigured(
                 f"@app.task takes a function, not the class {function.__name__}. "
@@ -122,6 +153,11 @@ class TaskSpec:
             if value is not None:
                 reader = readers[option]
                 values[option] = read(f"{label}: {option}", reader, value, ImproperlyConfigured)
+        if size_and_wait is not None:
+            values["batch"] = BatchTerms(
+                read(f"{label}: size", _batch_size, size_and_wait[0], ImproperlyConfigured),
+                read(f"{label}: wait", _batch_wait, size_and_wait[1], ImproperlyConfigured),
+            )
         if not values.setdefault("name", own_name):
             raise ImproperlyConfigured(f"{label} has no name of its own. Give it name=")
         spec = cls(**values)
@@ -148,6 +184,20 @@ class TaskSpec:
             return "a thread cannot be stopped, so it cannot have a time limit. Remove executor="
         if self.time_limit and self.soft_time_limit and self.soft_time_limit >= self.time_limit:
             return "soft_time_limit must be shorter than time_limit"
+        return self._problem_as_batch(function) if self.batch else None
+
+    def _problem_as_batch(self, function: Callable[..., object]) -> str | None:
+        if self.limit:
+            return (
+                "a batch task cannot have a Limit, since each item would need a permit of its own. "
+                "rate_limit= bounds how often a worker starts a batch"
+            )
+        if self.acks_late is False:
+            return "a batch task cannot have acks_late=False, since a failed batch runs again"
+        try:
+            item_signature(resolved_signature(function, 0, self.supplied))
+        except ValueError as problem:
+            return str(problem)
         return None
 
 

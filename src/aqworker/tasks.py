@@ -1,8 +1,9 @@
 """Tasks: functions that can be enqueued."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -21,10 +22,13 @@ from aqworker.client.options import NO_OPTIONS, CallOptions, CheckedOptions
 from aqworker.config import callables, names
 from aqworker.config.origins import Origin
 from aqworker.config.settings import Settings
-from aqworker.context import CurrentJob, running_job
+from aqworker.context import CurrentJob, Decoded, Durable, running_job
+from aqworker.durable.direct_call import DirectCall
+from aqworker.durable.execution import Execution
 from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats import message
 from aqworker.formats.codec import TaskCodec
+from aqworker.formats.records import Record
 from aqworker.jobs import Job
 from aqworker.runtime import blocks
 from aqworker.task_options import TaskSpec
@@ -41,6 +45,8 @@ _FOR_CELERY = {
     "request": "current_job()",
 }
 
+OnCutShort = Callable[[Record], Awaitable[None]]
+
 
 class Declaration(NamedTuple):
     function: Callable[..., Any]
@@ -48,6 +54,10 @@ class Declaration(NamedTuple):
     origin: Origin
     included_by: Origin | None = None
     """For the task of a set, where the app included that set."""
+    on_cut_short: OnCutShort | None = None
+    """For a job that ends though its task has neither returned nor raised, as after a revocation
+    or a crash. The worker awaits this between storing the record and the ack. It must not raise.
+    """
 
 
 class Sender(Generic[P, R]):
@@ -82,6 +92,8 @@ class Sender(Generic[P, R]):
     ) -> Call[R]:
         task = self._task
         max_size = (ref := task._ref()).client.settings.max_message_size
+        if task.codec.takes_secret():  # known only once the annotations have been resolved
+            ref = dataclasses.replace(ref, hide_arguments=True)
         return Call(
             ref, task.codec.encode_arguments(args, kwargs, max_size, to_come), self._options
         )
@@ -106,7 +118,11 @@ class Task(Sender[P, R]):
         """Built on first use, by when the classes that the annotations name have been defined."""
         spec = self.spec
         return TaskCodec(
-            self.name, self.function, supplied=spec.supplied, hidden=spec.hide_arguments
+            self.name,
+            self.function,
+            supplied=spec.supplied,
+            hidden=spec.hide_arguments,
+            batched=spec.batch is not None,
         )
 
     @property
@@ -119,11 +135,16 @@ class Task(Sender[P, R]):
         retry = self.spec.retry
         return retry.shortest_delay_after(attempt) if retry and attempt < retry.attempts else None
 
+    def _new_execution(self, job: CurrentJob) -> Durable:
+        if job._host is None:
+            return DirectCall()
+        return Execution(job, self._ref().client, job._host, self.spec.executor == "loop")
+
     @property
     def modules(self) -> list[str]:
         """The modules that another process must import to have this task."""
-        function, _, *origins = self._declaration
-        return callables.modules_for(function, *origins)
+        declared = self._declaration
+        return callables.modules_for(declared.function, declared.origin, declared.included_by)
 
     def job(self, id: str) -> Job[R]:
         """Return a handle for a job of this task, in any process."""
@@ -146,17 +167,24 @@ class Task(Sender[P, R]):
     @blocks.contextmanager
     def _called_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
         """Let `current_job()` work in a direct call. Inside another task, it stays that task's."""
-        envelope = message.Message(v=message.VERSION, id=message.new_id(), task=self.name)
         queue = Settings.task_default_queue
         with contextlib.suppress(ImproperlyConfigured):  # a task of a set may have no app yet
             queue = self._ref().client.settings.task_default_queue
-        job = CurrentJob(envelope, self.spec.queue or queue, lambda _: None, self)
-        job._decoded = list(args), kwargs
+        job = self._job_for_direct_call(self.spec.queue or queue, (list(args), kwargs))
         token = running_job.set(running_job.get() or job)
         try:
             yield
         finally:
             running_job.reset(token)
+
+    def _settings(self) -> Settings:
+        return self._ref().client.settings
+
+    def _job_for_direct_call(self, queue: str, arguments: Decoded) -> CurrentJob:
+        envelope = message.Message(v=message.VERSION, id=message.new_id(), task=self.name)
+        job = CurrentJob(envelope, queue, lambda _: None, self)
+        job._decoded = arguments
+        return job
 
 
 class AsyncTask(Task[P, R]):

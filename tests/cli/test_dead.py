@@ -50,6 +50,25 @@ async def test_the_command_line_and_the_dashboard_take_a_letter_by_its_key(app, 
 
 
 @pytest.mark.on("sqlite")
+async def test_letters_are_grouped_searched_and_acted_on_by_filter(app, broker, cli):
+    declined = [letter(f"job-{n}", [f"sku-{n}"], error=f"order {n} declined") for n in range(3)]
+    await bury(broker, *declined, letter("other"), letter("kept", task="keep"))
+    groups, newest, empty = await asyncio.gather(
+        cli("dead", "groups", "-j"),
+        cli("dead", "list", "--newest", "--search", "SKU", "--limit", "2"),
+        cli("dead", "discard", "--task", "", "-f", status=2),
+    )
+    group = json.loads(groups.stdout)[0]
+    assert (group["error"], group["count"]) == ("ValueError: order … declined", 3)
+    assert "('sku-2',)" in newest.stdout.splitlines()[1]
+    assert ("1 to 2 of 3" in newest.stderr, "task is empty" in empty.stderr) == (True, True)
+
+    assert "Replayed 3" in (await cli("dead", "replay", "--group", group["id"])).stderr
+    await cli("dead", "discard", "--task", "job", "-f")
+    assert [each.id for each in await app.dead_letters.list()] == ["kept"]
+
+
+@pytest.mark.on("sqlite")
 async def test_hidden_arguments_and_secrets_are_shown_only_when_asked(app, broker, cli):
     @app.task(name="login", hide_arguments=True)
     async def login(password: str) -> None:

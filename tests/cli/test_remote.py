@@ -50,6 +50,10 @@ async def test_status_inspect_and_control(cli, sample, start_worker, log, gate):
     custom = await cli("inspect", "current_prefetch_count", "-A", SAMPLE, *patient)
     assert table(custom)[1] == ["w1@x", "prefetch_count", "7"]
 
+    added = await cli("control", "add_consumer", "a,", "b,c", "-d", "w1@x,w2@x", *patient)
+    assert "add consumer a; add consumer b; add consumer c" in added.stdout
+    assert added.stderr.startswith("No reply from w2@x. The command may still take effect")
+
 
 @pytest.mark.on("sqlite")
 async def test_help_comes_from_the_declarations(cli):

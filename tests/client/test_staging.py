@@ -74,6 +74,7 @@ async def test_workflows_commit_and_roll_back_whole(app, double, total, note, ra
         yield double.call(2).then(double.options(transaction=db))
         yield group(double.call(3), double.call(4).then(double)).options(transaction=db)
         yield group([]).then(total).options(transaction=db)
+        yield double.call(0).then(group(double.call(1), double.options(transaction=db).call(2)))
 
     async with rolled_back(db):
         for workflow in workflows():
@@ -83,7 +84,7 @@ async def test_workflows_commit_and_roll_back_whole(app, double, total, note, ra
         jobs = [await workflow.enqueue() for workflow in workflows()]
     assert [(await job.status()).state for job in jobs[:3]] == ["PENDING"] * 3
     async with app.worker():
-        assert await results(jobs) == [12, 4, 8, [6, 16], 0]
+        assert await results(jobs) == [12, 4, 8, [6, 16], 0, [2, 4]]
 
 
 async def test_a_countdown_and_any_name_survive_the_transaction(app, note, ran, db):

@@ -10,7 +10,7 @@ from aqworker.drivers.store import Space
 from tests.support.marks import EVERY_STORE
 from tests.support.waiting import results, until, until_state, until_stats
 
-pytestmark = EVERY_STORE
+pytestmark = [EVERY_STORE, pytest.mark.slow]
 
 
 async def test_racing_enqueues_of_one_key_give_one_job_until_it_ends(make_app):

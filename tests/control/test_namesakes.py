@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from aqworker import State
-from aqworker.monitor import actions
+from aqworker.monitor.actions import workers as actions
 from aqworker.monitor.monitor import Monitor
 from tests.support.marks import EVERY_BROKER
 from tests.support.waiting import until
@@ -61,16 +61,15 @@ async def test_events_tell_namesakes_apart_even_if_they_start_together(app, doub
 @pytest.mark.faults
 @pytest.mark.on("redis", "amqp", also=["postgres"])
 async def test_shutting_a_silent_worker_down_spares_its_namesake(app, start_worker, monkeypatch):
-    monkeypatch.setattr("aqworker.monitor.actions._PATIENCE", 0.3)
+    monkeypatch.setattr("aqworker.monitor.actions.workers.PATIENCE", 0.3)
     monkeypatch.setattr("aqworker.monitor.monitor.POLL_INTERVAL", 0.5)
-    frozen = await start_worker("-c1", "-n", "w@h", "-Q", "a")
+    frozen = await start_worker("-c1", "-n", "w@h", "-Q", "a", worker_lease=60)
     async with twin(app, "b") as healthy, Monitor(app) as monitor:
         before = await labels(app)
         frozen.signal(signal.SIGSTOP)
-        await monitor.refresh()
-        shown = {node.name: node.status for node in monitor.nodes()}
-        assert shown == {before["a"]: "silent", before["b"]: "online"}
-        with pytest.raises(actions.NotObeyed, match="w@h: no answer"):
+        expected = {before["a"]: "blocked", before["b"]: "running"}
+        await until(lambda: {n.name: n.status for n in monitor.workers.nodes()} == expected)
+        with pytest.raises(actions.NotObeyed, match=r"No answer from w@h\. .* still take effect"):
             await actions.command(monitor, "shutdown", {}, before["a"])
         assert not healthy.stopping
 

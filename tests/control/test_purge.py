@@ -55,8 +55,8 @@ async def test_purge_ends_delayed_tasks_and_no_later_one_whatever_the_senders_cl
 @pytest.mark.on("amqp+store")
 async def test_a_task_that_falls_due_during_a_purge_is_counted_once(app, note, broker, monkeypatch):
     async def slowly(queues, usual=broker.purge_delayed):
-        async for bodies in usual(queues):
-            yield bodies
+        async for queue, bodies in usual(queues):
+            yield queue, bodies
             await until_stats(app, ready=len(bodies))
 
     monkeypatch.setattr(broker, "purge_delayed", slowly)
@@ -87,14 +87,15 @@ async def test_purge_ends_retries_and_tasks_that_wait_for_a_rate(app):
     @app.task(limit=Limit(rate="1/h"))
     async def paced() -> None: ...
 
-    async def both_are_delayed():
+    async def retry_is_delayed():
         (listed,) = (await app.control.inspect(timeout=20).scheduled()).values()
-        return len(listed) == 2
+        return len(listed) == 1
 
     async with app.worker():
         await (await paced.enqueue()).result(20)
         waiting = [await shaky.options(unique="key").enqueue(), await paced.enqueue()]
-        await until(both_are_delayed)
+        await until(retry_is_delayed)
+        await until_stats(app, ready=1, delayed=1)
         assert await app.queues.purge() == 2
         await assert_purged(*waiting)
         assert (await shaky.options(unique="key").enqueue()).id != waiting[0].id

@@ -8,7 +8,7 @@ import pytest
 
 import aqworker
 from aqworker import AqworkerError
-from aqworker.monitor import actions
+from aqworker.monitor.actions import jobs as actions
 from aqworker.monitor.monitor import Monitor
 from tests.support.proxy import Proxy
 from tests.support.waiting import lines, until, until_state, until_stats
@@ -16,7 +16,7 @@ from tests.support.waiting import lines, until, until_state, until_stats
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("aqworker.monitor.actions._PATIENCE", 0.3)
+    monkeypatch.setattr("aqworker.monitor.actions.jobs.PATIENCE", 0.3)
     monkeypatch.setattr("aqworker.control.terminating.PATIENCE", 0.3)
 
 
@@ -28,7 +28,8 @@ async def test_a_job_whose_worker_is_silent_is_not_reported_as_stopped(
     frozen = await start_worker("-c1", "-n", "frozen@x", worker_lease=60)
     async with Monitor(sample.app) as monitor:
         job = await sample.hold.enqueue(log, gate)
-        await until(lambda: lines(log) and monitor.search("", ["STARTED"], 1))
+        heard = await until(lambda: lines(log) and monitor.state.tasks.get(job.id))
+        await until(lambda: heard.state == "STARTED")
         async with sample.app.worker(worker_concurrency=1):
             frozen.signal(signal.SIGSTOP)
             with pytest.raises(actions.NotObeyed, match=f"not answer, so {job.id} may still run"):

@@ -148,6 +148,14 @@ async def test_an_autoscaled_pool_follows_the_work(admin, sample, start_worker, 
     await results(jobs)
     await admin.until_children(1)
 
+    assert "autoscaled" in (await admin.tell("resize", pool=2, coroutines=5))["error"]
+    assert (await admin.ask("stats"))["coroutines"]["max"] == 100
+    assert await admin.tell("autoscale_off") == {"ok": "autoscale now off, at size 1"}
+    assert "ok" in await admin.tell("resize", pool=2, coroutines=5)
+    await admin.until_children(2)
+    stats = await admin.ask("stats")
+    assert (stats["coroutines"]["max"], "autoscaler" in stats) == (5, False)
+
 
 @pytest.mark.on("redis")
 @pytest.mark.parametrize("flag", ["-c", "--coroutines"])

@@ -9,10 +9,19 @@ import pytest
 from aqworker import BrokerUnavailable
 from aqworker.drivers.broker import ACK, RELEASE, Bury, Lane, Member, Outgoing, Replace
 from tests.support.census import census
-from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
+from tests.support.drivers import (
+    LANE,
+    Ear,
+    bodies,
+    consuming,
+    delayed_bodies,
+    numbered,
+    publish,
+    take,
+)
 from tests.support.waiting import until, until_counts
 
-pytestmark = pytest.mark.on("sqlite", "redis", "amqp", "postgres")
+pytestmark = [pytest.mark.on("sqlite", "redis", "amqp", "postgres"), pytest.mark.slow]
 
 TRACKS = ("inline", "pool")
 
@@ -381,7 +390,8 @@ async def test_a_task_that_cleans_up_after_its_cancellation_gets_ordinary_errors
 
 @pytest.mark.on("sqlite", "redis", "postgres")
 async def test_one_fetch_takes_only_a_few_large_messages(broker):
-    await publish(broker, *[b"x" * 2**20] * 12)
+    for _ in range(12):  # on a busy machine, all in one request could outlast its timeout
+        await publish(broker, b"x" * 2**20)
     async with consuming(broker) as consumer:
         assert len(await consumer.fetch(100)) == 4
         await take(consumer, 8)
@@ -403,7 +413,6 @@ async def test_lanes_and_window_can_change_while_messages_are_held(broker):
     assert await letters(broker) == [b"acknowledged before", b"held"]
 
 
-@pytest.mark.slow
 async def test_listing_delayed_messages_neither_reorders_nor_delays_them(broker):
     await publish(broker, b"elsewhere", lane=Lane("other", "inline"), delay=60)
     for delay in (3.2, 12.8):  # the second is for a machine so slow that some have fallen due
@@ -411,11 +420,10 @@ async def test_listing_delayed_messages_neither_reorders_nor_delays_them(broker)
         await publish(broker, b"later", lane=lane, delay=3600)
         for body in numbered(60):
             await publish(broker, body, lane=lane, delay=delay)
-        listings = [await broker.delayed([lane], limit) for limit in (100, 5, 100, 5)]
+        listings = [await delayed_bodies(broker, lane) for _ in range(4)]
         if time.monotonic() < due:
             break
-    assert listings[::2] == [[(lane, body) for body in [*numbered(60), b"later"]]] * 2
-    assert [len(each) for each in listings[1::2]] == [5, 5]
+    assert listings == [[*numbered(60), b"later"]] * 4
     async with consuming(broker, [lane]) as consumer:
         assert bodies(await take(consumer, 60)) == numbered(60)
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from aqworker.control.scheduled import delayed_tasks
 from aqworker.drivers.broker import Lane
-from aqworker.formats import message
 from tests.support.drivers import Ear, publish
 from tests.support.memory import MB, memory_under
 from tests.support.waiting import until
@@ -16,13 +16,14 @@ PAGE_BYTES = 4 * MB
 DEFAULT = Lane("default", "inline")
 
 
-async def test_large_messages_are_listed_and_purged_a_few_at_a_time(broker):
+async def test_large_messages_are_listed_and_purged_a_few_at_a_time(make_backend):
+    broker = (backend := make_backend()).broker
     ids = [f"job-{number}" for number in range(18)]
     for id in ids:
         body = json.dumps({"v": 1, "id": id, "task": "t", "args": ["x" * 2 * MB, 7]}).encode()
         await publish(broker, body, lane=DEFAULT, delay=3600)
     with memory_under(20 * MB):
-        listed = [message.decode(body) for _, body in await broker.delayed([DEFAULT], 1000)]
+        listed = [each for _, each in await delayed_tasks(backend, [DEFAULT])]
     assert [each.id for each in listed] == ids
     assert json.loads(bytes(listed[0].args))[1] == 7
 

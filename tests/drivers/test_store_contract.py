@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from aqworker.drivers.gates import Gate, Ticket, Waiter
 from aqworker.drivers.store import Entry, JoinTerms, Space
 from tests.support.drivers import Ear
 from tests.support.waiting import until
@@ -144,45 +143,48 @@ async def test_a_join_counts_each_member_once_and_has_one_closer(store):
     arrivals = [("2", b"cc"), ("2", b"again"), ("1", b"bb"), ("0", b"aa"), ("1", b"bb"), ("0", b"")]
     answers = [await store.join("group", member, result, terms) for member, result in arrivals]
     assert [each.closed for each in answers] == [False, False, False, True, False, True]
-    assert [each[1:] for each in answers] == [(1, 2), (1, 2), (2, 4), (3, 6), (3, 6), (3, 6)]
+    assert [each[1:3] for each in answers] == [(1, 2), (1, 2), (2, 4), (3, 6), (3, 6), (3, 6)]
     assert await store.joined("group") == {"2": b"cc", "1": b"bb", "0": b""}
 
 
-async def test_a_gate_passes_permits_to_its_waiters_in_order(store):
-    gates, gate = store.gates, Gate("key", 1)
-    first, second = Ticket("späť q", "a b"), Ticket("späť q", "c")
-    await gates.take_lease(lambda: None)
-    assert await gates.acquire(gate, "holder", None)
-    assert not await gates.acquire(gate, "late", None)
-    assert await gates.acquire(Gate("other key", 1), "late", None)
-    await gates.park(gate, second, 2.0, b"second\n")
-    await gates.park(gate, first, 1.0, b"first")
-    assert (await gates.wake(None, 60), await gates.count("späť q")) == ([], 2)
+async def test_prolonging_lengthens_the_lives_of_entries_but_makes_none(store):
+    lifetimes = {"open": 60, "ended": 60, "long": 9000, "expired": 0.001}
+    await store.write(
+        [entry(b"x", id=id, final=id == "ended", ttl=t) for id, t in lifetimes.items()]
+    )
+    await store.write([Entry("open", "", 1, False, 60, b"x", space=Space.FAN_IN)])
 
-    await gates.release("key", "holder")
-    assert not await gates.acquire(gate, "newcomer", None)
-    assert await gates.wake(["key"], 0.05) == [Waiter("key", first, b"first")]
-    (again,) = await until(lambda: gates.wake(None, 60))  # it was never unparked
-    await gates.unpark([again])
-    assert (again.ticket, await gates.wake(["key"], 60)) == (first, [])
+    async def has_expired():
+        return await store.read("expired") is None
 
-    assert await gates.acquire(gate, "first-run", first)
-    assert set(await gates.held()) == {("key", "first-run"), ("other key", "late")}
-    await gates.release("key", "first-run")
-    assert await gates.purge("späť q") == [b"second\n"]
-    assert await gates.acquire(gate, "newcomer", None)
+    await until(has_expired)
+    ids = [*lifetimes, "absent"]
+    await store.prolong(3000, [(Space.JOB, id) for id in ids])
+    await store.prolong(6000, [(Space.FAN_IN, "open")])
+    left = [await store.time_left(id) for id in ids]
+    assert left == pytest.approx([3000, 3000, 9000, 0, 0], abs=50)
 
 
-async def test_turns_under_a_rate_are_an_interval_apart(store):
-    turns = [await store.gates.take_turn("key", 100, False, 0.1) for _ in range(3)]
-    assert [turn.taken for turn in turns] == [True, False, False]
-    assert [turn.delay for turn in turns] == pytest.approx([0, 100, 200], abs=20)
-    assert not (await store.gates.take_turn("key", 100, True, 0.1)).taken
+@pytest.mark.parametrize(("closed_ttl", "left_when_closed"), [(100, 100), (200, 3000)])
+async def test_a_prolonged_join_keeps_its_lifetime_until_it_closes(
+    store, closed_ttl, left_when_closed
+):
+    terms = JoinTerms(expected=3, max_bytes=99, open_ttl=200, closed_ttl=closed_ttl)
+    assert (await store.join("begun", "0", b"a", terms)).ttl == pytest.approx(200, abs=50)
+    for ttl in (3000, 10):
+        await store.prolong(ttl, [], ["begun", "new"])
+    assert [await store.joined(key) for key in ("begun", "new")] == [{"0": b"a"}, {}]
+    for key in ("begun", "new"):
+        counts = [await store.join(key, member, b"a", terms) for member in "012"]
+        assert [each.closed for each in counts] == [False, False, True]
+        assert [each.ttl for each in counts] == pytest.approx(
+            [3000, 3000, left_when_closed], abs=50
+        )
 
 
 async def test_an_id_or_a_queue_can_have_any_character(store):
-    name, gates, gate = "a'\0\\%: ü☃", store.gates, Gate("key", 1)
-    job, ticket = entry(b"body", id=name, token="a1"), Ticket(name, name)
+    name = "a'\0\\%: ü☃"
+    job = entry(b"body", id=name, token="a1")
     assert await store.claim(job) is None
     await store.list_claim(name, job)
     await store.revoke({name: 60})
@@ -191,8 +193,11 @@ async def test_an_id_or_a_queue_can_have_any_character(store):
     assert await store.revoked_among([name]) == {name}
     assert await store.joined(name) == {name: b"result"}
 
-    await gates.take_lease(lambda: None)
-    await gates.park(gate, ticket, 0, b"payload")
-    assert await gates.wake(["key"], 60) == [Waiter("key", ticket, b"payload")]
-    assert await gates.acquire(gate, "holder", ticket)
-    assert await gates.count(name) == 0
+
+async def test_a_queue_is_paused_in_one_namespace_until_it_is_resumed(store, make_backend):
+    odd = "{é} *'\0"
+    assert [await store.set_paused(each, True) for each in ("a", odd, "a")] == [True, True, False]
+    assert await make_backend().store.paused_queues() == {"a", odd}
+    assert await make_backend(namespace="other").store.paused_queues() == set()
+    assert [await store.set_paused(each, False) for each in (odd, odd)] == [True, False]
+    assert await store.paused_queues() == {"a"}

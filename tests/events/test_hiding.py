@@ -42,11 +42,11 @@ async def test_a_monitor_hides_a_result_that_it_finds_in_the_store(app, make_app
         secret, plain = await login.enqueue("hunter2"), await double.enqueue(2)
         await secret.result(10), await plain.result(10)
     async with Monitor(make_app()) as monitor:
-        assert (await monitor.look_up(secret.id)).result == "'<hidden>'"
+        assert (await monitor.jobs.look_up(secret.id)).result == "'<hidden>'"
         async with app.worker():
             await monitor.refresh()
-            assert (await monitor.look_up(secret.id)).result == "'<hidden>'"
-            assert (await monitor.look_up(plain.id)).result == "4"
+            assert (await monitor.jobs.look_up(secret.id)).result == "'<hidden>'"
+            assert (await monitor.jobs.look_up(plain.id)).result == "4"
 
 
 async def test_the_result_stays_hidden_in_the_steps_that_follow(app, login, double):

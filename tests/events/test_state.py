@@ -77,6 +77,28 @@ def test_a_flood_of_successes_pushes_out_neither_failures_nor_long_runs():
     assert state.event_count == 502
 
 
+def test_a_job_waits_and_wakes_whatever_the_clocks_of_its_workers():
+    awaited = [{"kind": "signal", "name": "paid"}]
+    life = [
+        (event("started", 900), "STARTED"),
+        (event("suspended", 901, waiting_for=awaited), "WAITING"),
+        (event("received", 902, hostname="stale"), "WAITING"),
+        (event("started", 5, hostname="w2", turn=1), "STARTED"),
+        (event("suspended", 6, hostname="w2", turn=1, waiting_for=awaited), "WAITING"),
+        (event("released", 1, hostname="w3", turn=2), "PENDING"),
+    ]
+    for count, (_, state) in enumerate(life, 1):
+        events = [each for each, _ in life[:count]]
+        for task in (fold(events).tasks["j"], fold(events[::-1]).tasks["j"]):
+            assert (task.state, bool(task.waiting_for)) == (state, state == "WAITING")
+
+
+def test_a_flood_of_waiting_jobs_pushes_out_no_running_one():
+    flood = [event("suspended", uuid=f"w{number}") for number in range(50)]
+    state = fold([event("started", uuid="r"), *flood], max_tasks=3)
+    assert [task.uuid for task in state.unfinished_tasks()] == ["r", "w48", "w49"]
+
+
 def test_a_worker_is_offline_once_it_says_so_or_its_heartbeats_stop():
     def beat(hostname, type="worker-heartbeat", timestamp=1, ago=0):
         fields = {"freq": 2, "local_received": time.time() - ago}

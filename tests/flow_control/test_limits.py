@@ -10,7 +10,7 @@ from tests.support.marks import ANY_STORE, BOTH_STORES, EVERY_STORE
 from tests.support.processes import CLUSTER
 from tests.support.waiting import lines, results, until, until_state, until_stats
 
-pytestmark = EVERY_STORE
+pytestmark = [EVERY_STORE, pytest.mark.slow]
 
 
 @pytest.fixture
@@ -33,17 +33,12 @@ def most_at_once(spans):
 
 @BOTH_STORES
 async def test_three_workers_never_exceed_two_per_key_and_one_backlog_blocks_no_other(
-    app, start_workers, make_backend, log, gate, tmp_path
+    app, start_workers, log, gate, tmp_path
 ):
     (open_gate := tmp_path / "open").touch()
     await start_workers(3)
     backlog = [await app.send("pair", [log, gate], limit_key="big") for _ in range(60)]
-    gates = make_backend().store.gates
-
-    async def parked():
-        return await gates.count("default") == 58
-
-    await until(parked)
+    await until_stats(app, ready=58)
     keyed = {
         (name, key): [
             await app.send(name, [tmp_path / "others", open_gate], limit_key=key) for _ in range(10)
@@ -57,7 +52,7 @@ async def test_three_workers_never_exceed_two_per_key_and_one_backlog_blocks_no_
 
     stats = (await app.control.inspect(timeout=20).stats()).values()
     assert sum(each["coroutines"]["active"] for each in stats) == 2
-    await until_stats(app, ready=0, unacked=2, delayed=58)
+    await until_stats(app, ready=58, unacked=2)
     gate.touch()
     spans = await results(backlog)
     assert (most_at_once(spans), {span[2] for span in spans}, len(lines(log))) == (2, {1}, 60)
@@ -110,23 +105,16 @@ async def test_waiting_tasks_can_be_revoked_and_purged(app):
         running = await single.enqueue(0)
         await until(lambda: runs)
         purged = await single.enqueue(1)
-        await until_parked(app, 1)
+        await until_stats(app, ready=1)
         assert await app.queues.purge() == 1
         *revoked, last = await app.enqueue_many(map(single.call, range(2, 6)))
-        await until_parked(app, 4)
+        await until_stats(app, ready=4)
         await app.control.revoke([job.id for job in revoked], timeout=20)
         gate.set()
         await results([running, last])
     with pytest.raises(TaskRevoked):
         await purged.result()
     assert runs == [0, 5]
-
-
-async def until_parked(app, count):
-    async def parked():
-        return await app.backend().store.gates.count("default") == count
-
-    await until(parked)
 
 
 @BOTH_STORES
@@ -146,7 +134,7 @@ async def test_waiting_tasks_follow_a_limit_that_is_changed_or_removed(make_app,
         first = await before.enqueue()
         await until_state(first, "STARTED")
         jobs = await old.enqueue_many([before.call()] * 10)
-        await until_parked(old, 10)
+        await until_stats(old, ready=10)
     await first.revoke()  # so that no newcomer tells the gate of the change
     async with new.worker(worker_lease=2):
         await results(jobs)
@@ -165,7 +153,7 @@ async def test_waiting_tasks_get_their_permits_by_priority(make_app):
         await single.enqueue("first")
         await until(lambda: runs)
         jobs = [await single.options(priority=n).enqueue(f"level {n}") for n in (0, 1)]
-        await until_parked(app, 2)
+        await until_stats(app, ready=2)
         gate.set()
         await results(jobs)
     assert runs == ["first", "level 1", "level 0"]
@@ -178,7 +166,7 @@ async def test_a_purged_backlog_keeps_no_turns_under_a_rate(app):
 
     async with app.worker():
         await app.enqueue_many([paced.call()] * 200)
-        await until_stats(app, ready=0, unacked=0)
+        await until_stats(app, ready=199, unacked=0)
         assert await app.queues.purge() > 150
         await (await paced.enqueue()).result(30)
 

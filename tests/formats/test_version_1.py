@@ -13,6 +13,7 @@ from aqworker import App, JobState, Limit, TaskRevoked
 from aqworker.control import wire
 from aqworker.formats import event_batch, message, records
 from aqworker.formats.codec import read_plain
+from aqworker.formats.letters import decode_letter
 from aqworker.worker.run.revocation_cache import StateFile
 from aqworker.workflows import steps
 from tests.support.fuzzing import SAMPLES
@@ -38,14 +39,16 @@ def sample(name):
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_every_field_of_a_sample_is_read(name):
-    assert json.loads(message.encode(DECODERS[name](sample(name)))) == json.loads(sample(name))
+    fields = json.loads(sample(name))
+    fields.pop("waited", None)  # it named a permit of release 0.1, and there are none any more
+    assert json.loads(message.encode(DECODERS[name](sample(name)))) == fields
 
 
 def test_values_and_a_dead_letter_are_read():
     values = read_plain(Raw(sample("values.json")))
     assert len(values) >= 38
     assert same(values, STANDARD[: len(values)])
-    header, body = records.decode_letter(sample("letter.txt"))
+    header, body = decode_letter(sample("letter.txt"))
     assert (header.id, str(header.failure), header.hidden) == (
         "order-7",
         "ValueError: declined",
@@ -105,6 +108,16 @@ async def test_a_stored_deployment_carries_on(stored_url):
             (delayed,) = next(iter((await app.control.inspect(timeout=20).scheduled()).values()))
         assert delayed["request"]["id"] == "later"
         assert (await app.job("later").status()).state is JobState.PENDING
+
+
+async def test_a_stored_deployments_jobs_are_listed_once_each(stored_url):
+    async with shop(stored_url, dead_letter_expires="36500d") as app:
+        for _ in range(2):
+            ids = [job.id for job in await app.jobs.list()]
+            assert len(ids) == len(set(ids))
+            assert {"done", "dead", "queued", "later", "revoked"} <= set(ids)
+        (dead,) = await app.jobs.list(state="failure", search="division")
+        assert (dead.id, dead.queue, dead.args) == ("dead", "default", [Decimal(0)])
 
 
 @pytest.mark.on("amqp")

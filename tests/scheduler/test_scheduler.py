@@ -177,7 +177,6 @@ async def test_a_worker_can_embed_the_scheduler_and_schedules_are_listed(
     pulse, nightly = json.loads((await cli("-A", CLUSTER, "schedules", "--json")).stdout)
     assert (pulse["when"], pulse["last"] is not None) == ("every 0.2 s", True)
     assert (nightly["when"], nightly["next"][11:16]) == ("0 3 * * * (Europe/Berlin)", "03:00")
-    assert (
-        "cluster.number | tests.support.cluster.box"
-        in (await cli("-A", CLUSTER, "schedules")).stdout
-    )
+    listing = await cli("-A", CLUSTER, "schedules")
+    assert "cluster.number | tests.support.cluster.box" in listing.stdout
+    assert "No scheduler is running" not in listing.stderr

@@ -60,7 +60,9 @@ async def true_stats(app, queue="default"):
     counts = await census(app.conf.namespace, queue)
     if (store := app.backend().store).keeps_records:
         try:
-            counts["delayed"] += await store.gates.count(queue)
+            keyed = await store.waitlists.count(queue)
+            for name, count in zip(("ready", "unacked", "delayed"), keyed, strict=True):
+                counts[name] += count
         except BrokerUnavailable:
             counts["delayed"] = None
     return dataclasses.replace(stats, **counts)

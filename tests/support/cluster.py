@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from aqworker import App, Limit, StepFailure, current_job
+from aqworker import App, Limit, Retry, StepFailure, current_job
 from tests.support.sample import note
 
 app = App("cluster")
@@ -60,6 +60,24 @@ def lineage(earlier: list | None = None) -> list:
 @app.task
 def spawn() -> str:
     return lineage.enqueue_sync().id
+
+
+@app.task(name="in_turn", retry=Retry(attempts=3, backoff=0.01), ignore_result=True)
+async def in_turn(log: Path, key: int, number: int) -> None:
+    def write(what):
+        with log.open("a") as file:
+            file.write(f"{key} {number} {what}\n")
+
+    write("begins")
+    await asyncio.sleep(0.002)
+    if (key + number) % 10 == 0 and current_job().attempt == 1:
+        raise OSError("the first attempt fails")
+    write("ends")
+
+
+@app.task(name="in_turn_in_pool", retry=Retry(attempts=3, backoff=0.01), ignore_result=True)
+def in_turn_in_pool(log: Path, key: int, number: int) -> None:
+    asyncio.run(in_turn(log, key, number))
 
 
 if "LIMITS" in os.environ:

@@ -53,3 +53,11 @@ def bodies(deliveries):
 
 def numbered(count):
     return [b"%d" % number for number in range(count)]
+
+
+async def scanned(scan):
+    return [each async for page in scan for each in page]
+
+
+async def delayed_bodies(broker, lane=LANE):
+    return bodies(await scanned(broker.scan_delayed([lane])))

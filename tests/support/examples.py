@@ -20,6 +20,7 @@ RUN_WITH_AWAIT = (
 PROGRAMS = {
     "aqworker": [processes.COMMAND],
     "python": [sys.executable],
+    "celery": [sys.executable, "-m", "celery"],
     "pytest": [sys.executable, "-m", "pytest"],
     "gunicorn": [sys.executable, "-m", "gunicorn"],
     "uvicorn": [sys.executable, "-m", "uvicorn"],
@@ -28,6 +29,16 @@ PROGRAMS = {
 
 def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def commands_in(text):
+    lines = re.findall(r"^\$ (.*)", "".join(blocks(text, "console")), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def as_program(command):
+    """Return a page's command as one that runs in the tests' environment."""
+    return [*PROGRAMS[command[0]], *command[1:]]
 
 
 class Examples:
@@ -42,8 +53,7 @@ class Examples:
                     file.write(block)
             else:
                 self.script += block
-        lines = re.findall(r"^\$ (.*)", "".join(blocks(text, "console")), re.MULTILINE)
-        self.commands = [shlex.split(line, comments=True) for line in lines]
+        self.commands = commands_in(text)
         self.start = next((each for each in self.commands if "run" in each), None)
         if self.start:
             self.commands.remove(self.start)

@@ -16,7 +16,7 @@ from aqworker.client.event_publisher import introduce
 from aqworker.config import units
 from aqworker.config.urls import parse_url
 from aqworker.control import shapes, wire
-from aqworker.dead_letters import _read_letter
+from aqworker.dead_letters.letter import read_letter
 from aqworker.formats import event_batch, message, previews, records
 from aqworker.formats.codec import TaskCodec, read_plain
 from aqworker.worker.node import expand_path, node_name
@@ -62,7 +62,7 @@ def stored(data):
     for decode in (records.decode_record, steps.decode_gathering):
         with contextlib.suppress(message.Undecodable):
             decode(data)
-    _read_letter("queue", data).arguments()
+    read_letter("queue", data).arguments()
 
 
 def control(data):

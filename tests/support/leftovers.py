@@ -1,22 +1,45 @@
-"""What a test has left in PostgreSQL. A table that is not named here must have `expires`."""
+"""What a test has left in a server. Only waiting tasks, pauses and schedules may last for ever."""
+
+import re
 
 import psycopg
 
+_WAITING_KEY = re.compile(
+    rb":waitlists:{all}:(?!owners$|paces$)"
+    rb"|:journals:{all}:(messages|due|leased|labels|queues)$"
+)
 _TABLES = """
     SELECT tablename FROM pg_tables WHERE schemaname = 'aqworker' AND tablename <> 'migrations'
 """
 _LEASED = "owner IN (SELECT owner FROM aqworker.leases)"
+# A table of PostgreSQL that is not named here must have `expires`.
 _ENDS_OR_IS_QUEUED = {
     "messages": f"owner IS NULL OR {_LEASED}",
     "outbox": "true",
     "outbox_entries": "true",
-    "waiters": "true",
-    "permits": f"isfinite(lapses) OR {_LEASED}",
-    "gates": """isfinite(expires)
-        OR id IN (SELECT gate FROM aqworker.permits UNION SELECT gate FROM aqworker.waiters)""",
+    "paused_queues": "true",
+    "schedules": "true",
+    "schedule_changes": "true",
+    "suspensions": "true",
+    "suspension_tags": "key IN (SELECT key FROM aqworker.suspensions)",
+    "journal_lines": "journal IN (SELECT id FROM aqworker.journals)",
+    "journal_items": "journal IN (SELECT id FROM aqworker.journals)",
+    "keyed_jobs": f"""CASE stage
+        WHEN 'ended' THEN isfinite(expires) WHEN 'held' THEN {_LEASED} ELSE true END""",
+    "keyed_bodies": """id IN (
+        SELECT body FROM aqworker.keyed_jobs UNION SELECT (next).body FROM aqworker.keyed_jobs)""",
+    "keyed_lines": """isfinite(expires)
+        OR (tiers[1]).id IN (SELECT tier FROM aqworker.keyed_jobs)""",
+    "keyed_gates": """isfinite(expires) OR key IN (
+        SELECT gate FROM aqworker.keyed_jobs UNION SELECT gate FROM aqworker.keyed_lines)""",
     "leases": "process IN (SELECT process FROM aqworker.pulses)",
     "pulses": "process IN (SELECT process FROM aqworker.leases)",
 }
+
+
+def holds_waiting_jobs(key):
+    """Whether a Redis key is for jobs that wait for a permit, or are suspended."""
+    return _WAITING_KEY.search(key) is not None
 
 
 def tables_in_use(server):

@@ -5,17 +5,17 @@ import json
 import time
 
 
-def letter(id, args=(), task="job", **fields):
-    failure = {"type": "ValueError", "message": "no"}
+def letter(id, args=(), task="job", error="no", died=None, **fields):
+    failure = {"type": "ValueError", "message": error}
     head = {"v": 1, "id": id, "task": task, "reason": "failed", "failure": failure}
     body = {"v": 1, "id": id, "task": task, "args": args, **fields}
-    return f"{json.dumps(head | {'died': time.time()})}\n{json.dumps(body)}".encode()
+    return f"{json.dumps(head | {'died': died or time.time()})}\n{json.dumps(body)}".encode()
 
 
-async def bury(broker, *letters):
+async def bury(broker, *letters, queue="default"):
     """In order, if they are few."""
     if len(letters) > 50:
-        await asyncio.gather(*(broker.bury("default", each) for each in letters))
+        await asyncio.gather(*(broker.bury(queue, each) for each in letters))
     else:
         for each in letters:
-            await broker.bury("default", each)
+            await broker.bury(queue, each)

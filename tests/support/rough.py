@@ -97,10 +97,9 @@ app.task(hold.function, name="hold_once", acks_late=False)
 app.task(hold.function, name="overrun", time_limit=0.2)
 
 if "LIMITS" in os.environ:
-    one = {"limit": Limit(concurrency=1)}
-    app.task(keep_gil.function, name="keep_gil_alone", **one)
-    app.task(kill.function, name="kill_limited", **one)
-    app.task(hold.function, name="hold_alone", **one)
+    app.task(keep_gil.function, name="keep_gil_alone", limit=Limit(concurrency=1))
+    app.task(kill.function, name="kill_limited", limit=Limit(concurrency=1))
+    app.task(hold.function, name="hold_alone", limit=Limit(concurrency=1))
 
 
 @app.resource(queues=["ml"])

@@ -40,3 +40,16 @@ def crunch(number: int) -> str:
 @app.task(name="overrun", time_limit=0.2)
 def overrun() -> None:
     time.sleep(60)
+
+
+@app.task(name="child")
+async def child() -> None: ...
+
+
+@app.task(name="parent")
+async def parent() -> None:
+    await current_job().run("child", child.options(countdown=0.3).call())
+
+
+@app.batch_task(name="record", size=2, wait="1m")
+def record(numbers: list[int]) -> None: ...

@@ -85,3 +85,16 @@ async def results(jobs, timeout=30):
 
 def lines(path):
     return path.read_text().splitlines() if path.exists() else []
+
+
+async def until_waiting_for(job, *names):
+    async def waits_for_them():
+        return sorted(each.name for each in (await job.status()).waiting_for) == sorted(names)
+
+    await until(waits_for_them)
+
+
+async def result_of(app, task, *args):
+    """Run one job in a worker of its own."""
+    async with app.worker():
+        return await (await task.enqueue(*args)).result(10)

@@ -27,10 +27,11 @@ from tests.support.processes import ROOT
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 WITH_EXAMPLES = {page for page, text in PAGES.items() if blocks(text, "python")}
+TESTED_ELSEWHERE = {"django-tasks.md", "recipes.md", "transactions.md"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(WITH_EXAMPLES - {"recipes.md", "transactions.md"}))
+@pytest.mark.parametrize("page", sorted(WITH_EXAMPLES - TESTED_ELSEWHERE))
 async def test_a_pages_examples_run(page, tmp_path):
     examples = Examples(PAGES[page], tmp_path, OPS_TOKEN="sesame")
     if any(tmp_path.glob("test_*.py")):

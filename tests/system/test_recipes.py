@@ -6,6 +6,7 @@ import json
 import re
 import socket
 import subprocess
+import threading
 
 import httpx
 import pytest
@@ -13,9 +14,12 @@ import pytest
 from tests.support.examples import PROGRAMS, Examples
 from tests.support.processes import ROOT
 from tests.support.sentry import sentry_server
+from tests.support.services import http_service
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.libraries]
+
+LOCAL = "127.0.0.1"
 
 _, *PARTS = re.split(r"^## (.*)", (ROOT / "docs/recipes.md").read_text(), flags=re.MULTILINE)
 RECIPES = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
@@ -24,7 +28,8 @@ RECIPES = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
 def test_every_recipe_has_a_test():
     tests = [name for name in globals() if name.startswith("test_")]
     for title in RECIPES:
-        assert any(name.startswith(f"test_{title.lower().replace(' ', '_')}_") for name in tests)
+        words = re.sub(r"\W", "_", title.lower())
+        assert any(name.startswith(f"test_{words}_") for name in tests)
 
 
 async def test_package_layout_serves_a_worker_a_sender_and_a_test(tmp_path):
@@ -32,6 +37,92 @@ async def test_package_layout_serves_a_worker_a_sender_and_a_test(tmp_path):
     async with recipe.worker():
         await recipe.run_all()
     await recipe.run("pytest")
+
+
+async def until_idle(recipe):
+    """Wait until the recipe's queue has no job left, and require that none has failed."""
+
+    async def counts_if_idle():
+        output = await recipe.run("aqworker", "-A", "tasks", "queues", "--json")
+        counts = json.loads(output)["default"]
+        return not any(counts[state] for state in ("ready", "unacked", "delayed")) and counts
+
+    assert (await until(counts_if_idle, timeout=40))["dead"] == 0
+
+
+async def test_ordered_webhooks_wait_for_a_retry_of_their_own_customer_only(tmp_path):
+    def events_of(customer):
+        return [each.json["event"] for each in requests if each.path == f"/{customer}"]
+
+    def answer(request):
+        """Acme is down at first, and until Globex has had all its events."""
+        is_down = len(events_of("acme")) == 1 or len(events_of("globex")) < 3
+        return (503 if request.path == "/acme" and is_down else 200), {}
+
+    with http_service(answer) as (url, requests):
+        recipe = Examples(RECIPES["Ordered webhooks"], tmp_path, HOOKS_URL=url, NO_PROXY=LOCAL)
+        async with recipe.worker():
+            await recipe.run_all()
+            await until_idle(recipe)
+    assert events_of("globex") == ["created", "paid", "shipped"]
+    *tries, paid, shipped = events_of("acme")
+    assert (set(tries), paid, shipped) == ({"created"}, "paid", "shipped")
+    assert len(tries) > 1
+    assert len({each.headers["Webhook-Id"] for each in requests}) == 6
+
+
+async def test_re_indexing_runs_once_for_a_burst_and_once_more_for_edits_meanwhile(tmp_path):
+    edited = threading.Event()
+
+    def answer(request):
+        return (200 if edited.wait(40) else 500), {}
+
+    with http_service(answer) as (url, requests):
+        recipe = Examples(RECIPES["Re-indexing"], tmp_path, SEARCH_URL=url, NO_PROXY=LOCAL)
+        await recipe.run_all()
+        async with recipe.worker():
+            await until(lambda: requests, timeout=40)
+            edits = "save_page(7, 'Hello, w'); save_page(7, 'Hello, world')"
+            await recipe.run("python", "-c", f"from tasks import *; {edits}")
+            edited.set()
+            await until_idle(recipe)
+    indexed = [(each.path, each.json["text"]) for each in requests]
+    assert indexed == [("/pages/7", "Hello"), ("/pages/7", "Hello, world")]
+
+
+async def test_a_rate_limited_api_is_called_at_its_rate_and_left_alone_when_it_asks(tmp_path):
+    def of(account):
+        return [each for each in requests if each.path.startswith(f"/{account}/")]
+
+    def answer(request):
+        return (429, {"Retry-After": "3"}) if of("acme") == [request] else (200, {})
+
+    with http_service(answer) as (url, requests):
+        recipe = Examples(RECIPES["A rate-limited API"], tmp_path, CRM_URL=url, NO_PROXY=LOCAL)
+        await recipe.run_all()
+        async with recipe.worker():
+            await until_idle(recipe)
+    (refused, *acme), globex = of("acme"), of("globex")
+    wanted = [(kind, id) for kind in ("contacts", "deals") for id in range(3)]
+    for served in (acme, globex):
+        assert sorted((each.path.rpartition("/")[2], each.json["id"]) for each in served) == wanted
+        # A request can be late, but the one after the next starts only once that has ended.
+        assert all(b.at - a.at >= 0.2 for a, b in zip(served, served[2:], strict=False))
+    assert acme[0].at - refused.at >= 3
+    assert any(refused.at < each.at < acme[0].at for each in globex)
+
+
+async def test_per_tenant_schedules_are_changed_and_sent_under_a_running_worker(tmp_path):
+    recipe = Examples(RECIPES["Per-tenant schedules"], tmp_path)
+    async with recipe.worker() as worker:
+        (listing,) = await recipe.run_all()
+        (row,) = listing.splitlines()[1:]
+        assert re.match(r"report-7 .* 30 9 \* \* MON-FRI \(Asia/Tokyo\)", row)
+        choice = "set_report_time(9, '* * * * * *', 'UTC')"
+        await recipe.run(
+            "python", "-c", f"import asyncio; from tasks import *; asyncio.run({choice})"
+        )
+        await until(lambda: worker.log.count("report for tenant 9") > 1)
 
 
 async def test_sentry_gets_one_event_for_three_attempts(tmp_path):

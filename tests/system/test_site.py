@@ -27,6 +27,7 @@ REACHED = [
     "Events.subscribe",
     "Worker.stop",
     "Scheduler.status",
+    "Schedules.save",
     "Dashboard",
     "Deferred",
     "BroadcastOptions.timeout",

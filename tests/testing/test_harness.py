@@ -260,10 +260,10 @@ async def test_a_running_job_can_be_watched_and_one_that_hangs_is_named(app, har
         await until_state(job, "STARTED")
         await job.revoke(terminate=True)
         await harness.drain()
-    harness.timeout = 0.5
-    await hang.enqueue()
-    with pytest.raises(TimeoutError, match=r"Running: .*hang"):
-        await harness.drain()
+        await until_state(await hang.enqueue(), "STARTED")
+        harness.timeout = 0.05
+        with pytest.raises(TimeoutError, match=r"Running: .*hang"):
+            await harness.drain()
 
 
 def test_a_sync_test_leaves_the_app_and_the_clock_as_they_were(aqworker_app):
@@ -327,3 +327,41 @@ async def test_what_concerns_the_real_servers_is_set_aside(settings):
         job = await greet.enqueue()
         await harness.drain()
         assert await job.result(0) == "hello"
+
+
+async def test_a_revoked_job_stays_revoked_however_far_the_clock_jumps(harness):
+    ran = []
+
+    @harness.app.task
+    async def remind() -> None:
+        ran.append(True)
+
+    job = await remind.options(countdown="2d").enqueue()
+    chain = await remind.options(countdown="2d").call().then(remind.call()).enqueue()
+    await harness.app.control.revoke([job.id, chain.id])
+    await harness.advance("3d")
+    assert ran == []
+
+
+async def test_a_paused_queue_is_left_alone_until_it_is_resumed(app, harness, note, ran):
+    @app.task
+    async def trip_breaker() -> None:
+        await app.queues.pause("billing")
+        await note.options(queue="billing").enqueue("ready")
+
+    await note.options(queue="billing", countdown=60).enqueue("delayed")
+    await trip_breaker.enqueue()
+    await harness.drain()
+    await harness.advance("1h")
+    assert ran == []
+    await app.queues.resume("billing")
+    await harness.drain()
+    assert sorted(ran) == ["delayed", "ready"]
+
+
+async def test_a_wait_that_a_pause_holds_up_names_the_queue(app, harness, note):
+    await app.queues.pause("default")
+    job = await note.enqueue("late")
+    harness.timeout = 0.05
+    with pytest.raises(WouldDeadlock, match=r"paused queue .*: 'default'"):
+        await job.result()

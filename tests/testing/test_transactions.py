@@ -11,7 +11,7 @@ from django.db import transaction
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from aqworker import App, InvalidArgument
+from aqworker import App, Debounce, InvalidArgument
 from aqworker.testing import Harness
 from tests.support import processes
 from tests.support.commits import Scenarios
@@ -57,6 +57,27 @@ async def play_and_drain(harness, scenarios, connect):
 @pytest.mark.parametrize("library", ON_POSTGRES)
 async def test_it_follows_each_library_on_postgres(harness, scenarios, postgres_server, library):
     await play_and_drain(harness, scenarios, ON_POSTGRES[library](postgres_server.url))
+
+
+async def test_keyed_jobs_keep_their_order_and_are_debounced(harness, postgres_server):
+    ran = []
+
+    @harness.app.task(name="note")
+    async def note(label: str) -> str:
+        ran.append(label)
+        return label
+
+    ordered = note.options(ordered_by="key")
+    debounced = note.options(debounce=Debounce("doc", wait=60))
+    async with await psycopg.AsyncConnection.connect(postgres_server.url) as connection:
+        await ordered.options(transaction=connection).enqueue("first")
+        burst = [await debounced.options(transaction=connection).enqueue(each) for each in "ab"]
+    await ordered.enqueue("second")
+    burst.append(await debounced.enqueue("c"))
+    await harness.drain()
+    assert ran == ["first", "second"]
+    await harness.advance(60)
+    assert ([await job.result() for job in burst], ran[2:]) == (["c"] * 3, ["c"])
 
 
 @pytest.mark.parametrize("library", ON_SQLITE)

@@ -6,17 +6,19 @@ from msgspec import Raw
 from aqworker import Limit, Retry, Settings
 from aqworker.client import lanes
 from aqworker.drivers.broker import Delivery
-from aqworker.flow_control.parking import Permit
+from aqworker.drivers.journals import Holder
+from aqworker.drivers.waitlists import Hold
 from aqworker.formats import records
-from aqworker.formats.message import Flow, Message, encode
-from aqworker.formats.records import Failure, JobState, record_of
+from aqworker.formats.message import Flow, Keys, Message, encode
+from aqworker.formats.records import Awaited, Failure, JobState, record_of
 from aqworker.task_options import TaskSpec
+from aqworker.worker.reservations import Permit
 from aqworker.worker.run import outcomes
-from aqworker.worker.settle.decide import Arrival, RunEnd
+from aqworker.worker.settle.facts import Arrival, RunEnd
 
 SETTINGS = Settings(task_max_crashes=3, task_unknown_grace=60)
 FAILURE = Failure("ValueError", "no good", "Traceback ...")
-PERMIT = Permit("work:", "holder")
+SUSPENDED = outcomes.Suspended(Holder(":job", 0, 0, "run"), 3, None, (Awaited("signal", "go"),))
 IN_A_CHAIN = [Flow("chain", "last")]
 
 
@@ -28,14 +30,17 @@ def spec(**options):
     return TaskSpec(**{"name": "work", "executor": "loop", "acks_late": True} | options)
 
 
-def delivery(sent, track=lanes.INLINE, **fields):
-    return Delivery(lanes.lane("default", track, sent.priority), encode(sent), None, **fields)
+def delivery(sent, track=lanes.INLINE, keyed=False, **fields):
+    """One that is `keyed` has been taken from the store."""
+    permit = Permit(Hold(f":{sent.id}", sent.turn, 1), 0, is_void=False) if keyed else None
+    return Delivery(lanes.lane("default", track, sent.priority), encode(sent), permit, **fields)
 
 
 def sometimes(strategy):
     return st.none() | strategy
 
 
+keys = sometimes(st.sampled_from([Keys(), Keys(ordered_by="order", fair_by="tenant")]))
 messages = st.builds(
     message,
     args=st.just(Raw(b'[1,"two"]')),
@@ -49,9 +54,9 @@ messages = st.builds(
     expires=sometimes(st.just(2.0)),
     stamps=sometimes(st.just({"tenant": 7})),
     limit_key=sometimes(st.just("tenant")),
-    waited=st.booleans(),
+    keys=keys,
     hidden=st.booleans(),
-) | st.builds(message, flows=st.just(IN_A_CHAIN), waited=st.booleans(), attempt=st.integers(1, 4))
+) | st.builds(message, flows=st.just(IN_A_CHAIN), keys=keys, attempt=st.integers(1, 4))
 
 specs = st.builds(
     spec,
@@ -68,30 +73,28 @@ AFTER_BEGINNING = [
     outcomes.Raised(FAILURE, retryable=False),
     outcomes.Raised(FAILURE, retryable=True),
     outcomes.RetryRequested(FAILURE, 7),
+    outcomes.RetryRequested(FAILURE, 7, is_rate_limited=True),
     outcomes.Rejected(FAILURE, requeue=False),
     outcomes.Rejected(FAILURE, requeue=True),
     outcomes.Crashed(FAILURE, alone=True),
     outcomes.Crashed(FAILURE, "cell", alone=False),
 ]
 BEFORE_BEGINNING = [*STOPPED, outcomes.Expired(), outcomes.Throttled(2)]
-UNDER_A_LIMIT = [outcomes.Blocked(2), outcomes.Throttled(2, has_turn=True)]
 
 
 @st.composite
 def run_ends(draw):
     sent, options, began = draw(messages), draw(specs), draw(st.booleans())
-    not_begun = BEFORE_BEGINNING + (UNDER_A_LIMIT if options.limit else [])
-    outcome = draw(st.sampled_from(AFTER_BEGINNING if began else not_begun))
-    has_permit = options.limit and outcome != outcomes.Blocked(2) and (began or draw(st.booleans()))
+    outcome = draw(st.sampled_from(AFTER_BEGINNING if began else BEFORE_BEGINNING))
+    keyed = bool(sent.keys or options.limit)
     return RunEnd(
-        delivery(sent, options.track, crashes=draw(st.integers(0, 1))),
+        delivery(sent, options.track, keyed, crashes=draw(st.integers(0, 1))),
         sent,
         options,
         outcome,
         began,
         marked=not options.acks_late and (began or (outcome in STOPPED and draw(st.booleans()))),
         revoked=draw(st.booleans()),
-        permit=PERMIT if has_permit else None,
     )
 
 
@@ -104,8 +107,9 @@ def arrivals(draw):
         state = draw(st.sampled_from([each for each in JobState if each is not JobState.UNKNOWN]))
         failure = {JobState.FAILURE: FAILURE, JobState.REVOKED: records.REVOKED}.get(state)
         record = record_of(sent, state, failure=failure)
+    keyed = bool(sent.keys) and not draw(rarely)
     return Arrival(
-        delivery(sent, track, crashes=draw(st.integers(started, 2)), started=started),
+        delivery(sent, track, keyed, crashes=draw(st.integers(started, 2)), started=started),
         sent,
         None if draw(rarely) else draw(specs),
         track,

@@ -10,8 +10,7 @@ import urllib.request
 import pytest
 import time_machine
 
-from aqworker import Limit, TaskRevoked
-from aqworker.drivers.gates import Gate
+from aqworker import BrokerUnavailable, Limit, TaskRevoked
 from tests.support.marks import EVERY_STORE
 from tests.support.processes import is_gone
 from tests.support.proxy import Proxy
@@ -176,13 +175,13 @@ async def test_a_freeze_of_the_server_past_a_lease_breaks_no_limit_and_repeats_n
     single, gate, diary, _ = limited(app)
     async with app.worker():
         jobs = await app.enqueue_many(map(single.call, range(2)))
-        await until_stats(app, unacked=1, delayed=1)
+        await until_stats(app, unacked=1, ready=1)
         server.signal(signal.SIGSTOP)
         await asyncio.sleep(3.6)
         server.signal(signal.SIGCONT)
         await until(lambda: "renewing its lease again" in caplog.text)
         jobs.append(await single.enqueue(2))
-        await until_stats(app, ready=0, unacked=1, delayed=2)
+        await until_stats(app, ready=2, unacked=1, delayed=0)
         gate.set()
         await results(jobs)
     assert sorted(diary) == [(0, 1), (1, 1), (2, 1)]
@@ -193,7 +192,7 @@ async def test_a_limited_task_runs_on_through_a_restart_of_the_server(server, ap
     single, gate, diary, _ = limited(app)
     async with app.worker() as worker:
         jobs = await app.enqueue_many(map(single.call, range(2)))
-        await until_stats(app, unacked=1, delayed=1)
+        await until_stats(app, unacked=1, ready=1)
         server.kill()
         await asyncio.sleep(3)  # longer than a worker that alone is cut off may go on
         await asyncio.to_thread(server.start)
@@ -231,12 +230,23 @@ async def test_a_worker_that_is_cut_off_stops_a_limited_task_before_another_gets
 
 
 @pytest.mark.on("sqlite", "redis", also=["postgres"])
-async def test_a_permit_that_no_run_knows_of_is_given_back(app):
-    single, gate, _, _ = limited(app)
+async def test_a_permit_that_no_run_knows_of_is_given_back(app, monkeypatch):
+    single, gate, diary, _ = limited(app)
     gate.set()
-    async with app.worker(worker_lease=1) as worker:
-        assert await worker.parts._limiter._gates.acquire(Gate("single:", 1), "stray", None)
-        await (await single.enqueue(0)).result(20)
+    waitlists, lost = type(app.backend().store.waitlists), []
+    take = waitlists.take
+
+    async def lose_the_first_reply(self, request):
+        reply = await take(self, request)
+        if reply.taken and not lost:
+            lost.extend(reply.taken)
+            raise BrokerUnavailable("the reply was lost")
+        return reply
+
+    monkeypatch.setattr(waitlists, "take", lose_the_first_reply)
+    async with app.worker(worker_lease=60):
+        await results(await app.enqueue_many(map(single.call, range(2))))
+    assert (len(lost), diary) == (1, [(0, 1), (1, 1)])
 
 
 @pytest.mark.on("sqlite")

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from aqworker import StepFailure, TaskFailed, group
-from tests.support.waiting import until, until_letters, until_state
+from aqworker import StepFailure, TaskFailed, current_job, group
+from aqworker.config.units import DAY
+from tests.support.waiting import until, until_letters, until_state, until_stats
 
-pytestmark = pytest.mark.on("sqlite", "redis", also=["postgres"])
+pytestmark = [pytest.mark.slow, pytest.mark.on("sqlite", "redis", also=["postgres"])]
 
 
 @pytest.fixture
@@ -131,3 +132,51 @@ async def test_late_members_neither_revive_a_failed_fan_in_nor_repeat_its_error_
         await until_letters(app, 3)
         await outlive_results()
     assert (told, (await revived.status()).state) == (["ValueError"], "UNKNOWN")
+
+
+@pytest.mark.on("redis")
+async def test_all_that_a_workflow_needs_outlasts_a_member_that_sleeps_for_months(
+    app, double, total, late, gate, raw_redis
+):
+    @app.task
+    async def hibernate() -> int:
+        await current_job().sleep("winter", "100d")
+        return 0
+
+    @app.task
+    async def alert(failure: StepFailure) -> None: ...
+
+    inner = group(double.call(1), hibernate.call(), late.call(1)).then(total).on_error(alert)
+    after = group(double.call(2), double.call(3).then(double))
+    chain = group(inner, late.call(1)).then(total).then(after)
+    app.conf.result_expires = "1h"
+    async with app.worker():
+        job = await group(double.call(4), chain, late.call(1)).enqueue()
+        await until_stats(app, waiting=1, ready=0, unacked=3)
+        gate.set()  # these members end after everything has been prolonged
+        await until_stats(app, ready=0, unacked=0)
+    store = app.backend().store
+    assert min([await store.time_left(member.id) for member in job.members]) > 129 * DAY
+    shared = [*raw_redis.scan_iter("*:join:*"), *raw_redis.scan_iter("*gathering:*")]
+    days = [raw_redis.ttl(key) / DAY for key in shared if b":kept:" not in key]
+    assert (len(days), min(days) > 129) == (9, True)
+
+
+@pytest.mark.on("redis")
+async def test_the_members_of_a_group_prolong_what_they_share_only_once(app, double, monkeypatch):
+    @app.task
+    async def hibernate() -> None:
+        await current_job().sleep("winter", "100d")
+
+    prolonged, store = [], type(app.backend().store)
+    prolong = store.prolong
+
+    async def counted(self, ttl, entries, joins=()):
+        prolonged.extend(entries)
+        await prolong(self, ttl, entries, joins)
+
+    monkeypatch.setattr(store, "prolong", counted)
+    async with app.worker():
+        await group([double.call(1)] * 30 + [hibernate.call()] * 30).enqueue()
+        await until_stats(app, waiting=30, ready=0, unacked=0)
+    assert 30 <= len(prolonged) <= 60

@@ -7,11 +7,8 @@ from aqworker import (
     ImproperlyConfigured,
     InvalidArgument,
     Progress,
-    Retry,
-    StepFailure,
     TaskFailed,
     TaskRevoked,
-    current_job,
     group,
 )
 from aqworker.drivers.broker import ACK, Lane
@@ -19,36 +16,9 @@ from tests.support.drivers import Ear, consuming, publish, take
 from tests.support.marks import ANY_STORE, BOTH_STORES, EVERY_STORE, EVERYWHERE
 from tests.support.processes import CLUSTER
 from tests.support.waiting import lines, until, until_letters, until_stats
+from tests.support.workflow_steps import Steps
 
-pytestmark = EVERY_STORE
-
-
-class Steps:
-    """Coroutine tasks for a worker in the test's own process."""
-
-    def __init__(self, app):
-        self.ran, self.alerts, self.gate = [], [], asyncio.Event()
-
-        @app.task
-        async def same(value):
-            self.ran.append(value)
-            return value
-
-        @app.task
-        async def held(value):
-            self.ran.append(value)
-            await self.gate.wait()
-            return value
-
-        @app.task(retry=Retry(2, backoff=0))
-        async def broken(value=None):
-            raise ValueError(f"attempt {current_job().attempt}")
-
-        @app.task
-        async def alert(failure: StepFailure, label: str = "") -> None:
-            self.alerts.append((label, failure))
-
-        self.same, self.held, self.broken, self.alert = same, held, broken, alert
+pytestmark = [EVERY_STORE, pytest.mark.slow]
 
 
 @pytest.fixture
@@ -247,7 +217,6 @@ async def test_a_workflows_revocation_outlasts_its_first_member(make_app):
 
 
 @EVERYWHERE
-@pytest.mark.slow
 async def test_a_group_reports_progress_and_is_revoked_with_one_broadcast(app, steps, make_backend):
     async with app.worker(worker_coroutines=2):
         chains = [steps.held.call(n).then(steps.same) for n in range(6)]
@@ -301,7 +270,10 @@ async def test_a_badly_built_workflow_is_refused(app, steps):
     for build, cause in [
         (lambda: call.then(steps.same, 2), "too many positional arguments"),
         (lambda: call.then(steps.alert, label=5), "'label' must be str"),
-        (lambda: call.then(call), "give the task itself"),
+        (lambda: call.then(len), "give the task itself"),
+        (lambda: call.then(call, 2), "takes no further arguments"),
+        (lambda: call.on_error(group(call)), "not a chain or a group"),
+        (lambda: group(call, return_exceptions="no"), "must be True or False"),
         (lambda: group([steps.same]), "takes calls"),
         (lambda: call.then(App().task(asyncio.sleep)), "one app"),
         (lambda: call.on_error(steps.alert).on_error(steps.alert), "already has the error task"),

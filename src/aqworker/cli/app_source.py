@@ -8,11 +8,11 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -52,10 +52,17 @@ class AppSource(_Flags):
 
     instance: App | None = None
     """The app whose `main()` was called."""
+    host: str | None = None
+    """The module to take for -A, when another program has the command line as a sub-command."""
+    program_words: Sequence[str] = ()
+    """What leads from that program's name to the command line."""
+    runs_tasks: bool = False
 
     @property
     def app_spec(self) -> str | None:
-        inherited = None if self.instance else environment.variable("APP")
+        if self.host and self.app not in (None, self.host):
+            raise ImproperlyConfigured(f"leave out -A: here the app comes from {self.host}")
+        inherited = None if self.instance else self.host or environment.variable("APP")
         return self.app or inherited or None
 
     @property
@@ -87,7 +94,10 @@ class AppSource(_Flags):
         servers = ("BROKER", "STORE", "OUTBOX")
         if any(f"AQWORKER_{each}_CREDENTIALS" in os.environ for each in servers):
             allow_local_imports()  # the provider's module may be beside the app's
-        app = _find_app(self.module_name, attribute) if self.app_spec else self.instance or App()
+        if self.app_spec:
+            app = _find_app(self.module_name, attribute, self.runs_tasks)
+        else:
+            app = self.instance or App()
         for module in app.conf.imports:
             import_user_module(module)
         urls = {"broker_url": self.broker, "store_url": self.store}
@@ -127,12 +137,12 @@ def allow_local_imports() -> None:
 def import_user_module(name: str) -> ModuleType:
     """Import from the working directory too."""
     allow_local_imports()
-    with _in_one_line(f"cannot import {name!r}", name):
+    with in_one_line(f"cannot import {name!r}", name):
         return importlib.import_module(name)
 
 
 @contextlib.contextmanager
-def _in_one_line(what: str, module: str) -> Iterator[None]:
+def in_one_line(what: str, module: str) -> Iterator[None]:
     """Turn a failure of the user's code into a message that says where it was."""
     try:
         yield
@@ -160,8 +170,11 @@ def _is_users(file: str) -> bool:
     return not file.startswith(("<", *libraries))
 
 
-def _find_app(name: str, attribute: str) -> App:
+def _find_app(name: str, attribute: str, runs_tasks: bool) -> App:
+    """A module whose app needs a framework to be set up first defines `__aqworker_app__`."""
     members = vars(import_user_module(name))
+    if attribute in ("", "app") and (load := members.get("__aqworker_app__")):
+        return cast(App, load(runs_tasks=runs_tasks))
     apps = {key: value for key, value in members.items() if isinstance(value, App)}
     if (attribute or "app") in apps:
         return apps[attribute or "app"]
@@ -171,7 +184,7 @@ def _find_app(name: str, attribute: str) -> App:
     if inspect.isroutine(members.get(function)):
         if arguments.strip() not in ("", ")"):
             raise ImproperlyConfigured(f"-A calls {function} with no arguments. Give it defaults")
-        with _in_one_line(f"cannot call {name}:{function}", name):
+        with in_one_line(f"cannot call {name}:{function}", name):
             return App._from_factory(f"{name}:{function}")
     wanted = f"App or function named {attribute!r}" if attribute else "single App"
     hint = f" Use -A {' or '.join(f'{name}:{key}' for key in apps)}" if apps else ""

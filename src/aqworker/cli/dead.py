@@ -1,5 +1,7 @@
 """`aqworker dead`."""
 
+from contextlib import aclosing
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -9,7 +11,11 @@ from aqworker.cli.event_loop import run_connected
 from aqworker.cli.options import ForceFlag, JsonFlag, one_queue
 from aqworker.cli.output import as_json, confirm, counted, print_json, print_table, say, warn
 from aqworker.config.names import printable
-from aqworker.dead_letters import DeadLetter
+from aqworker.dead_letters import DeadLetter, bulk
+from aqworker.dead_letters.api import source_of
+from aqworker.dead_letters.filters import Filter, LetterFilters
+from aqworker.dead_letters.letter import short_arguments
+from aqworker.dead_letters.surveys import MAX_PAGE
 from aqworker.errors import InvalidArgument
 from aqworker.formats.previews import HIDDEN
 from aqworker.formats.records import clip
@@ -23,7 +29,22 @@ Ids = Annotated[
 Reveal = Annotated[
     bool, typer.Option("--reveal", help="Show hidden arguments, secrets and unreadable messages.")
 ]
-Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
+Everything = Annotated[
+    bool, typer.Option("--all", help="Every dead letter that the filters let through.")
+]
+OfTask = Annotated[str | None, typer.Option("--task", help="Only letters of this task.")]
+WithError = Annotated[
+    str | None, typer.Option("--error", help="Only letters with these words in their error.")
+]
+WithWords = Annotated[
+    str | None,
+    typer.Option(
+        "--search", help="Only letters with these words in their id, task, arguments or errors."
+    ),
+]
+InGroup = Annotated[
+    str | None, typer.Option("--group", help="Only letters of this group, from `dead groups`.")
+]
 
 
 def dead(source: AppSource) -> None:
@@ -33,23 +54,66 @@ def dead(source: AppSource) -> None:
 def list_letters(
     source: AppSource,
     queue: OneQueue = None,
+    task: OfTask = None,
+    error: WithError = None,
+    search: WithWords = None,
+    group: InGroup = None,
+    newest: Annotated[bool, typer.Option("--newest", help="Start with the newest.")] = False,
+    after: Annotated[
+        str | None, typer.Option(help="Go on from where an earlier --newest has stopped.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 100,
     json: JsonFlag = False,
     reveal: Reveal = False,
 ) -> None:
-    """List dead letters, oldest first."""
+    """List dead letters, oldest first unless you ask for --newest."""
     app = source.load()
-    found = run_connected(app, lambda: app.dead_letters.list(queue, limit=limit + 1))
+    filters = LetterFilters(task=task, error=error, search=search, group=group)
+    more: str | None
+    if newest or after:
+        size = min(limit, MAX_PAGE)
+        page = run_connected(
+            app, lambda: app.dead_letters.search(queue, limit=size, after=after, **filters)
+        )
+        found, span = page.letters, f"{page.offset + 1:,} to {page.offset + size:,}"
+        more = page.next and f"These are {span} of {page.matched:,}. Go on with --after {page.next}"
+    else:
+        found = run_connected(app, lambda: app.dead_letters.list(queue, limit=limit + 1, **filters))
+        advice = f"Only the first {limit} are shown. Raise --limit for more, or use --newest."
+        more = advice if len(found) > limit else None
     letters = [letter if reveal else letter.redacted() for letter in found[:limit]]
     if json:
         print_json([_summary(letter) for letter in letters])
     elif letters:
-        headings = ["key", "id", "queue", "task", "reason", "died", "error"]
+        headings = ["key", "id", "queue", "task", "reason", "died", "error", "arguments"]
         print_table(headings, map(_row, letters))
     else:
-        say("No dead letters.")
-    if len(found) > limit:
-        warn(f"Only the first {limit} are shown. Raise --limit for more.")
+        say(_none(filters))
+    if more:
+        warn(more)
+
+
+def groups(
+    source: AppSource,
+    queue: OneQueue = None,
+    task: OfTask = None,
+    error: WithError = None,
+    search: WithWords = None,
+    json: JsonFlag = False,
+) -> None:
+    """Count dead letters by task and error, largest group first."""
+    app = source.load()
+    filters = LetterFilters(task=task, error=error, search=search)
+    found = run_connected(app, lambda: app.dead_letters.search(queue, limit=1, **filters))
+    if json:
+        print_json(found.groups)
+    elif found.groups:
+        rows = [(g.id, g.count, g.task, _when(g.last_died), g.error) for g in found.groups]
+        print_table(["group", "count", "task", "last died", "error"], rows)
+    else:
+        say(_none(filters))
+    if found.ungrouped:
+        warn(f"Not in these groups: {counted(found.ungrouped, 'dead letter')}. Add a filter.")
 
 
 def show(
@@ -72,7 +136,7 @@ def show(
     if json:
         print_json(_summary(letter) | contents)
         return
-    shown = _summary(letter) | {"died": _when(letter)}
+    shown = _summary(letter) | {"died": _when(letter.died)}
     for label, value in (shown | {key: as_json(each) for key, each in contents.items()}).items():
         if value is not None:
             say(f"{label:9}{printable(str(value))}")
@@ -83,18 +147,39 @@ def show(
 
 
 def replay(
-    source: AppSource, ids: Ids = None, everything: Everything = False, queue: OneQueue = None
+    source: AppSource,
+    ids: Ids = None,
+    everything: Everything = False,
+    queue: OneQueue = None,
+    task: OfTask = None,
+    error: WithError = None,
+    search: WithWords = None,
+    group: InGroup = None,
 ) -> None:
-    """Enqueue dead letters again as new jobs, and print the new ids."""
-    _require_choice(ids, everything)
+    """Enqueue dead letters again as new jobs, which go on from the failure, and print their ids."""
+    filters = LetterFilters(task=task, error=error, search=search, group=group)
+    _require_choice(ids, everything, filters)
     app = source.load()
-    letters = app.dead_letters
-    jobs = run_connected(
-        app, lambda: letters.replay(*ids, queue=queue) if ids else letters.replay_all(queue)
-    )
-    for job in jobs:
-        say(job.id)
-    warn(f"Replayed {counted(len(jobs), 'dead letter')}.")
+
+    async def replay_named(ids: list[str]) -> int:
+        for job in (jobs := await app.dead_letters.replay(*ids, queue=queue)):
+            say(job.id)
+        return len(jobs)
+
+    async def replay_matching() -> int:
+        queues, count = await app.queues.names(*filter(None, [queue])), 0
+        matching = bulk.Matching(queues, Filter.of(filters))
+        async with aclosing(bulk.replay(source_of(app.dead_letters), matching)) as outcomes:
+            async for outcome in outcomes:
+                count += outcome.removed
+                for job in outcome.jobs:
+                    say(job.message.id)
+                for refusal in outcome.refusals:
+                    warn(f"{refusal.key} stays: {refusal.error}")
+        return count
+
+    count = run_connected(app, lambda: replay_named(ids) if ids else replay_matching())
+    warn(f"Replayed {counted(count, 'dead letter')}.")
 
 
 def discard(
@@ -102,23 +187,47 @@ def discard(
     ids: Ids = None,
     everything: Everything = False,
     queue: OneQueue = None,
+    task: OfTask = None,
+    error: WithError = None,
+    search: WithWords = None,
+    group: InGroup = None,
     force: ForceFlag = False,
 ) -> None:
     """Delete dead letters."""
-    _require_choice(ids, everything)
+    filters = LetterFilters(task=task, error=error, search=search, group=group)
+    _require_choice(ids, everything, filters)
     app = source.load()
-    if everything and not force:
-        confirm(f"Delete every dead letter in {queue or 'every queue'} on {app.conf.broker}?")
-    letters = app.dead_letters
-    count = run_connected(
-        app, lambda: letters.discard(*ids, queue=queue) if ids else letters.discard_all(queue)
-    )
+    letters, as_of = app.dead_letters, None
+    place = f"in {queue or 'every queue'} on {app.conf.broker}"
+    if _has_any(filters) and not force:
+        found = run_connected(app, lambda: letters.search(queue, limit=1, **filters))
+        if not found.matched:
+            say(_none(filters))
+            return
+        confirm(f"Delete {counted(found.matched, 'matching dead letter')} {place}?")
+        as_of = found.as_of
+    elif everything and not force:
+        confirm(f"Delete every dead letter {place}?")
+    if ids:
+        count = run_connected(app, lambda: letters.discard(*ids, queue=queue))
+    else:
+        count = run_connected(app, lambda: letters.discard_all(queue, as_of=as_of, **filters))
     say(f"Discarded {counted(count, 'dead letter')}.")
 
 
-def _require_choice(ids: list[str] | None, everything: bool) -> None:
-    if bool(ids) == everything:
-        raise InvalidArgument("give either the ids of dead letters or --all")
+def _require_choice(ids: list[str] | None, everything: bool, filters: LetterFilters) -> None:
+    if bool(ids) == (everything or _has_any(filters)):
+        raise InvalidArgument(
+            "give either the ids of dead letters, or else --all or a filter such as --task"
+        )
+
+
+def _has_any(filters: LetterFilters) -> bool:
+    return bool(Filter.of(filters))
+
+
+def _none(filters: LetterFilters) -> str:
+    return "No dead letter matches." if _has_any(filters) else "No dead letters."
 
 
 def _summary(letter: DeadLetter) -> dict[str, object]:
@@ -127,9 +236,18 @@ def _summary(letter: DeadLetter) -> dict[str, object]:
 
 
 def _row(letter: DeadLetter) -> tuple[object, ...]:
-    error = clip(str(letter.failure), 200)
-    return letter.key, letter.id, letter.queue, letter.task, letter.reason, _when(letter), error
+    parts = [text for text in short_arguments(letter) or () if text not in ("()", "{}")]
+    texts = clip(str(letter.failure), 200), clip(" ".join(parts), 80)
+    return (
+        letter.key,
+        letter.id,
+        letter.queue,
+        letter.task,
+        letter.reason,
+        _when(letter.died),
+        *texts,
+    )
 
 
-def _when(letter: DeadLetter) -> str:
-    return f"{letter.died:%Y-%m-%d %H:%M:%S}Z"
+def _when(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}Z"

@@ -1,4 +1,4 @@
-"""`aqworker call` and `aqworker result`."""
+"""`aqworker call`, `result` and `signal`."""
 
 from typing import Annotated, Any
 
@@ -77,6 +77,19 @@ def result(
     app = source.load()
     seconds = _read_timeout(timeout)
     run_connected(app, lambda: _print_result(app.job(id), seconds, traceback))
+
+
+def signal(
+    source: AppSource,
+    id: Annotated[str, typer.Argument(help="The job's id.")],
+    name: Annotated[str, typer.Argument(help="The signal's name, as in the task's wait_for.")],
+    value: Annotated[str, typer.Option(metavar="JSON", help="What wait_for returns.")] = "null",
+) -> None:
+    """Send a signal to a job. It is kept until the job waits for it."""
+    app = source.load()
+    given = _read_json("--value", value, Any, """'{"approved": true}' or '"text"'""")
+    run_connected(app, lambda: app.job(id).signal(name, given))
+    say(f"Sent {name!r} to {id}.")
 
 
 async def _print_result(job: Job[Any], timeout: float | None, traceback: bool) -> None:

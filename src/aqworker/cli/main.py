@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from aqworker.app import App
-from aqworker.cli import beat, dead, jobs, migrate, monitoring, multi, queues, remote, run, shell
+from aqworker.cli import (
+    beat,
+    dead,
+    history,
+    jobs,
+    migrate,
+    monitoring,
+    multi,
+    queues,
+    remote,
+    run,
+    shell,
+)
 from aqworker.cli.app_source import AppSource, with_app_options
 from aqworker.cli.options import split_short_options
 from aqworker.cli.output import EXIT_ERROR, EXIT_UNAVAILABLE, EXIT_USAGE, say, warn
@@ -41,6 +53,7 @@ def _root(
 ) -> None:
     """An asyncio-native task queue for Redis Streams, RabbitMQ, PostgreSQL and SQLite."""
     gc.freeze()  # or collecting the imported modules at exit takes a fifth of a short command
+    source.runs_tasks = context.invoked_subcommand in ("run", "worker")
     if context.invoked_subcommand in _SERVICES:
         from aqworker.cli.orphans import leave_to_init
 
@@ -64,7 +77,11 @@ def build() -> typer.Typer:
         run.run,
         jobs.call,
         jobs.result,
+        jobs.signal,
+        history.jobs,
         queues.queues,
+        queues.pause,
+        queues.resume,
         queues.purge,
         remote.status,
         monitoring.events,
@@ -87,7 +104,7 @@ def build() -> typer.Typer:
     letters = _group()
     letters.callback()(with_app_options(dead.dead))
     letters.command("list")(with_app_options(dead.list_letters))
-    for sub_command in (dead.show, dead.replay, dead.discard):
+    for sub_command in (dead.groups, dead.show, dead.replay, dead.discard):
         letters.command()(with_app_options(sub_command))
     cli.add_typer(letters, name="dead")
     return cli
@@ -95,12 +112,16 @@ def build() -> typer.Typer:
 
 def main(app: App | None = None) -> None:
     """Run the command line, for `app` or else for the app that -A names."""
+    execute(AppSource(instance=app), sys.argv[1:], None if app else "aqworker")
+
+
+def execute(source: AppSource, words: list[str], program: str | None) -> None:
+    """Run the command that `words` spell, and exit. `program` is its name in the help."""
     startup.remember()
     green.decline_patches()
     nesting.prepare_for_nest_asyncio()
     try:
-        words = split_short_options(sys.argv[1:])
-        build()(words, prog_name=None if app else "aqworker", obj=AppSource(instance=app))
+        build()(split_short_options(words), prog_name=program, obj=source)
     except (AqworkerError, TimeoutError) as error:
         warn(f"Error: {error}")
         sys.exit(_exit_status(error))

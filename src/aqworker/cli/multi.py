@@ -38,15 +38,16 @@ def multi(
         hint = names.suggestion(words[0], _ACTIONS) or f" Use {', '.join(_ACTIONS)}."
         raise InvalidArgument(f"multi has no action {words[0]!r}.{hint}")
     root: Any = context.find_root().command
-    action(plan_nodes([*words[1:], *source.as_options()], root.commands["run"].params))
+    nodes = plan_nodes([*words[1:], *source.as_options()], root.commands["run"].params)
+    action([node._replace(program_words=source.program_words) for node in nodes])
 
 
 def _command(node: NodePlan) -> list[str]:
-    """Start a node through this same program, which is `aqworker` or an app's own `main()`."""
+    """Start a node through this same program, such as `aqworker` or an app's own `main()`."""
     from aqworker.cli.daemon import own_command
 
     program = own_command()[: len(sys.orig_argv) - len(sys.argv) + 1]
-    return [*program, "run", *node.options, "--detach"]
+    return [*program, *node.program_words, "run", *node.options, "--detach"]
 
 
 def _start(nodes: Sequence[NodePlan]) -> None:

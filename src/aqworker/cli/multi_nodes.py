@@ -18,6 +18,8 @@ class NodePlan(NamedTuple):
     name: str
     pidfile: Path
     options: list[str]
+    program_words: Sequence[str] = ()
+    """What comes between the program's name and `run`."""
 
     def pid(self) -> int | None:
         """Return the worker's process id, or None if it is not running."""

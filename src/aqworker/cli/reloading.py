@@ -2,14 +2,17 @@
 
 import contextlib
 import importlib.util
+import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from aqworker.app import App
 from aqworker.cli import daemon
 from aqworker.cli.output import warn
+from aqworker.runtime import startup
 
 
 class Changes:
@@ -49,16 +52,32 @@ class Changes:
         raise AssertionError("the watch has no end")
 
 
-def restart_after_next_change(error: Exception) -> NoReturn:
-    """Report an import error, and restart after the next change to the code."""
+def restart(program_words: Sequence[str], error: object = None) -> NoReturn:
+    """Restart, but after an error in the code only once that has changed.
+
+    `program_words` lead to the command line within another program, such as Django's `manage.py`.
+    """
     from watchfiles import PythonFilter, watch
 
     events = watch(Path.cwd(), watch_filter=PythonFilter(), rust_timeout=200, yield_on_timeout=True)
     changed = next(events)  # which starts the watch
-    warn(f"Error: {error}\nWaiting for a change.")
-    for _, path in changed or next(filter(None, events)):
-        _forget_bytecode(Path(path))
+    while error := error or (program_words and _failure_to_reach(program_words)):
+        warn(f"Error: {error}\nWaiting for a change.")
+        for _, path in changed or next(filter(None, events)):
+            _forget_bytecode(Path(path))
+        error, changed = None, set()
     daemon.restart()
+
+
+def _failure_to_reach(program_words: Sequence[str]) -> str | None:
+    """Such a program imports the project first, and would die before we could catch anything."""
+    program = daemon.own_command()[: 1 - len(sys.argv)]
+    directory, environment = startup.recall()
+    command = [*program, *program_words, "--version"]
+    done = subprocess.run(
+        command, cwd=directory, env=environment, capture_output=True, text=True, check=False
+    )
+    return f"the project does not load.\n{done.stderr.rstrip()}" if done.returncode else None
 
 
 def _modified_at(path: Path) -> int:

@@ -23,7 +23,8 @@ from aqworker.cli.output import (
 from aqworker.config import names
 from aqworker.control import revoking
 from aqworker.control.commands import Command, Kind
-from aqworker.control.shapes import Replies, RequestInfo
+from aqworker.control.shapes import MAY_STILL_OBEY, Replies, RequestInfo
+from aqworker.control.typed_queues import rejoin_queues, split_queues
 from aqworker.errors import InvalidArgument
 
 Destination = Annotated[
@@ -48,13 +49,17 @@ def status(
     json: JsonFlag = False,
 ) -> None:
     """List the workers that are online."""
-    answers = _broadcast(source.load(), "ping", {}, destination, pattern, timeout)
+    question = "ping" if json else "_overview"
+    answers = _broadcast(source.load(), question, {}, destination, pattern, timeout)
     replies, missing = _by_node(answers), answers.missing
     if json:
         print_json(replies)
     elif replies:
-        rows = [*((node, "online") for node in replies), *((node, "silent") for node in missing)]
-        print_table(["node", "status"], rows)
+        rows = [
+            (node, "shutting down" if reply.get("shutdown") else "online")
+            for node, reply in replies.items()
+        ]
+        print_table(["node", "status"], [*rows, *((node, "silent") for node in missing)])
         say(f"\n{counted(len(replies), 'node')} online.")
     _report_problems(answers)
 
@@ -84,7 +89,8 @@ def remote(kind: Kind, summary: str) -> Callable[..., None]:
         command = _find(commands, words[0], kind)
         if help:
             return say(_help(command, brief=False))
-        given = arguments.parse(command, words[1:])
+        parsed = arguments.parse(command, rejoin_queues(command.name, words[1:]))
+        given = split_queues(command.name, parsed)
         answers = _broadcast(app, command.name, given, destination, pattern, timeout)
         replies = _by_node(answers)
         if json:
@@ -93,7 +99,7 @@ def remote(kind: Kind, summary: str) -> Callable[..., None]:
             _print_replies(_as_lists(replies) if command.name == "query_task" else replies)
         if not replies and command.name in revoking.COMMANDS and not (destination or pattern):
             warn("The revocation is kept, and holds for workers that start later.")
-        return _report_problems(answers)
+        return _report_problems(answers, changes=kind == "control")
 
     send.__doc__ = summary
     return send
@@ -134,14 +140,15 @@ def _by_node(replies: Replies[Any]) -> dict[str, Any]:
     return {node: body for reply in replies for node, body in reply.items()}
 
 
-def _report_problems(answers: Replies[Any]) -> None:
+def _report_problems(answers: Replies[Any], changes: bool = False) -> None:
     replies, missing = _by_node(answers), answers.missing
+    later = f" {MAY_STILL_OBEY}" if changes and not answers.is_complete else ""
     if not replies:
         expected = f" Expected: {', '.join(missing)}." if missing else ""
-        warn(f"Error: no worker replied.{expected}")
+        warn(f"Error: no worker replied.{expected}{later}")
         raise typer.Exit(EXIT_UNAVAILABLE)
-    if missing:
-        warn(f"No reply from {', '.join(missing)}.")
+    if missing or later:
+        warn(f"No reply from {', '.join(missing) or 'some workers'}.{later}")
     if any(isinstance(reply, dict) and "error" in reply for reply in replies.values()):
         raise typer.Exit(EXIT_ERROR)
     if answers.not_terminated:

@@ -32,6 +32,10 @@ def run(
     include: Annotated[
         Names, _tasks("-I", "--include", metavar="A,B", help="Further task modules.")
     ] = None,
+    celery: Annotated[
+        Text,
+        _tasks(metavar="APP", help="Also serve this Celery app. -Q and -X name its queues too."),
+    ] = None,
     soft_time_limit: Annotated[
         Text, _tasks(metavar="TIME", help="Raise SoftTimeLimitExceeded in a task after this long.")
     ] = None,
@@ -101,7 +105,7 @@ def run(
     check: Annotated[bool, _node("--check", help="Only check the app and the options.")] = False,
 ) -> None:
     """Run tasks until stopped. TERM or Ctrl-C lets running tasks finish; QUIT requeues them."""
-    from aqworker.cli import daemon, reloading, serving
+    from aqworker.cli import bridging, daemon, reloading, serving
     from aqworker.worker import node
     from aqworker.worker.observe import logs
     from aqworker.worker.worker import Worker
@@ -111,14 +115,16 @@ def run(
     daemon.outlive_early_signals()
     name = node.node_name(hostname)
     launch = daemon.detach() if detach else daemon.Launch()
-    modules = split_names(include)
+    modules, unwanted = split_names(include), split_names(exclude)
+    named = queues and split_names(queues)
     try:
         app = source.load()
         for module in modules:
             import_user_module(module)
+        bridges = [] if celery is None else [bridging.to_celery(celery, named, unwanted)]
     except AqworkerError as error:
         if autoreload:
-            reloading.restart_after_next_change(error)
+            reloading.restart(source.program_words, error)
         raise
     if green.is_patched():
         raise ImproperlyConfigured(
@@ -151,10 +157,10 @@ def run(
     # A pool child must import the app's module too, and in the same order as this process.
     app.conf.imports = (*source.modules, *app.conf.imports, *modules)
 
-    wanted = app.choose_queues(queues and split_names(queues), app.conf)
-    unwanted = split_names(exclude)
-    chosen = [each for each in wanted if each not in unwanted]
-    worker = Worker(app, queues=chosen, hostname=hostname, embedded=False)
+    if named and bridges and not app.conf.task_create_missing_queues:  # the rest are Celery's alone
+        named = [each for each in named if each in app.choose_queues(None, app.conf)]
+    chosen = [each for each in app.choose_queues(named, app.conf) if each not in unwanted]
+    worker = Worker(app, queues=chosen, hostname=hostname, embedded=False, bridges=bridges)
     for mistake in mistakes.find(app):
         warn(f"Warning: {mistake}")
     if check:
@@ -163,7 +169,9 @@ def run(
         launch.log = logs.set_up(loglevel, app.conf.worker_log_format, logfile, name)
         with launch.in_background():
             ending = serving.serve(worker, launch, autoreload, beat)
-        if ending.restart:
+        if ending.restart and autoreload and source.program_words:
+            reloading.restart(source.program_words)
+        elif ending.restart:
             daemon.restart()
     if ending.abandon:
         daemon.exit_now()

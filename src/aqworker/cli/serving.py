@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -19,9 +20,11 @@ from aqworker.cli import reloading
 from aqworker.cli.daemon import Launch, outlive_early_signals
 from aqworker.cli.output import counted
 from aqworker.config.names import printable
+from aqworker.control.pausing import list_queues
 from aqworker.runtime import green, loops
 from aqworker.runtime.forks import WORKER_SIGNALS
 from aqworker.runtime.timing import spawn, stop
+from aqworker.worker.bridge import Bridge
 from aqworker.worker.commands.inspection import StatsView
 from aqworker.worker.worker import Worker
 
@@ -76,7 +79,7 @@ class _WorkerProcess:
                 if worker.parts is not None and not worker.stopping:
                     if beat:
                         await extras.enter_async_context(worker.app.scheduler())
-                    self._launch.ready(_banner(worker.parts.stats))
+                    self._launch.ready(_banner(worker.parts.stats, worker.bridges))
                 await worker.wait()
         finally:
             await worker.app.close()
@@ -133,7 +136,7 @@ def _stacks() -> str:
     return out.getvalue().rstrip()
 
 
-def _banner(worker: StatsView) -> str:
+def _banner(worker: StatsView, bridges: Sequence[Bridge]) -> str:
     settings, capacity = worker.settings, worker.capacity
     processes = capacity.pool.can_stop
     pool = counted(capacity.concurrency, "process" if processes else "thread")
@@ -145,13 +148,15 @@ def _banner(worker: StatsView) -> str:
     tasks = [
         f"{name} ({places.get(task.spec.executor, task.spec.executor)})"
         for name, task in sorted(worker.tasks.items())
+        if not task.is_built_in
     ]
     port = settings.worker_http_port
     lines = {
         "node": [worker.identity.member.name],
         "broker": [str(settings.broker)],
         "store": [str(settings.store or "none: results go only to the sender")],
-        "queues": [", ".join(worker.consumers.queues)],
+        "queues": [list_queues(worker.consumers.queues, worker.consumers.paused)],
+        **{bridge.system: bridge.banner() for bridge in bridges},
         "slots": [f"{counted(capacity.coroutines, 'coroutine')}, {pool}"],
         "http": [f"{settings.worker_http_host} port {port}"] if port else [],
         "gevent": ["patch_all() applies to pool processes only"] if green.has_declined() else [],

@@ -86,7 +86,9 @@ class Claims:
         """Make jobs UNKNOWN again. If a task arrived after all, its worker writes it anew."""
         with contextlib.suppress(TimeoutError, AqworkerError):
             async with asyncio.timeout(1):
-                await self._store.write([replace(entry, ttl=_AT_ONCE) for entry in entries])
+                await self._store.write([replace(e, ttl=_AT_ONCE, arguments=None) for e in entries])
+                large = [entry.arguments.name for entry in entries if entry.arguments]
+                await self._store.expire_beside(Space.ARGUMENTS, large, 0)
 
     async def _stored_holder(self, key: Entry) -> Holder | None:
         with before_publishing():

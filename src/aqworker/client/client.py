@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import copy
+import functools
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,6 +20,7 @@ from aqworker.client.producer import Producer
 from aqworker.client.routing import Router
 from aqworker.client.sessions import Session, Sessions
 from aqworker.config.settings import Settings
+from aqworker.config.urls import parse_url
 from aqworker.drivers.backend import SETTINGS_OF_ONE_DRIVER
 from aqworker.errors import no_store
 from aqworker.middleware import Enqueueing, Stack
@@ -38,6 +40,8 @@ class Client:
         self.router = Router(settings)
         self.endless_wait: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
         """Goes around a wait for a result that has no timeout. A test harness may end the wait."""
+        self.retries_background_work = True
+        """Whether a suspended job is woken for work that was cut short. That takes real time."""
         self._block: ContextVar[Block | None] = ContextVar("aqworker_deferred", default=None)
         self._sessions: dict[asyncio.AbstractEventLoop, Sessions] = {}
         self._portal = Portal()
@@ -91,9 +95,13 @@ class Client:
     def has_been_used(self) -> bool:
         return bool(self._sessions)
 
+    @property
+    def has_store(self) -> bool:
+        return self.settings.store_url is not None or _can_store(self.settings.broker_url)
+
     def require_store(self, what: str) -> None:
         """Raise if the app has no store. `what` names the feature that needs one."""
-        if self.settings.store_url is None and not self.settings.broker.can_store:
+        if not self.has_store:
             raise no_store(what)
 
     def session(self) -> Session:
@@ -124,6 +132,10 @@ class Client:
         if self._portal.is_open:
             await asyncio.to_thread(self._portal.close)
 
+    def close_sync(self) -> None:
+        """Close the connections of synchronous callers."""
+        self._portal.close()
+
     @contextlib.contextmanager
     def redirected(self, url: str) -> Iterator[Self]:
         """Use one other server as broker and store for a while, with connections of its own."""
@@ -144,6 +156,11 @@ class Client:
             vars(self.settings).update(before)
 
 
+@functools.lru_cache(maxsize=8)  # parsing takes longer than a durable step does
+def _can_store(broker_url: str | None) -> bool:
+    return not broker_url or parse_url(broker_url).can_store
+
+
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()
 _inherited: list[object] = []
 
@@ -152,6 +169,19 @@ def leave_deferred_blocks() -> None:
     """Let no block that is open now hold what this context enqueues."""
     for client in list(_clients):
         client._block.set(None)
+
+
+@contextlib.contextmanager
+def outside_deferred_blocks() -> Iterator[None]:
+    """Like `leave_deferred_blocks`, for the length of a block."""
+    tokens = [
+        client._block.set(None) for client in list(_clients) if client._block.get() is not None
+    ]
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)
 
 
 def _disown_after_fork() -> None:

@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from aqworker.client import entries, following
+from aqworker.client import bursts, entries, following
 from aqworker.client.claims import Claims, before_publishing
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import Prepared, PreparedJob
 from aqworker.client.refusals import is_outage, publish_each
+from aqworker.client.sequences import put_in_order
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.store import Store
@@ -26,6 +27,7 @@ from aqworker.errors import (
     PermanentRefusal,
     TooLargeForServer,
 )
+from aqworker.flow_control.waiters import id_in, waiter_of
 from aqworker.runtime.batching import MAX_ITEMS, Batcher
 from aqworker.runtime.timing import mark_retrieved, spawn, stop
 
@@ -34,6 +36,10 @@ logger = logging.getLogger("aqworker")
 Publish = Callable[[list[Outgoing]], Awaitable[bool]]
 """Publishes all the messages, or declines and returns False."""
 
+_Errors = Sequence[AqworkerError | None]
+_Deliver = Callable[[list[PreparedJob]], Awaitable[_Errors]]
+
+_UNRECORDED = "tasks were enqueued without a PENDING record: %s"
 _OF_ONE_JOB = (JobExists, PermanentRefusal)
 """These concern one job. After any other error, the remaining jobs are not tried."""
 
@@ -42,18 +48,22 @@ class Committer:
     def __init__(
         self, backend: Backend, claims: Claims, on_sent: Callable[[Sequence[PreparedJob]], None]
     ) -> None:
+        self._backend = backend
         self._broker = backend.broker
         self._store = backend.store
         self._shares_connection = backend.shares_connection
         self._claims = claims
         self._on_sent = on_sent
-        self._batcher: Batcher[PreparedJob, None] = Batcher(
-            self._publish, backend.broker.pipelines and backend.shares_connection
+        self._plain: Batcher[PreparedJob, None] = Batcher(
+            functools.partial(self._send, self._publish),
+            backend.broker.pipelines and backend.shares_connection,
         )
+        # One batch at a time, so that the store has keyed jobs in the order of their enqueues.
+        self._keyed: Batcher[PreparedJob, None] = Batcher(functools.partial(self._send, self._put))
         self._claiming: set[asyncio.Task[None]] = set()
 
     async def commit(self, prepared: Prepared) -> None:
-        """Return once the broker has every job. Otherwise say truly which of them it may have."""
+        """Return once the servers have every job. Otherwise say truly which they may have."""
         if prepared.entries:
             with nothing_enqueued():
                 await self._store.write_in_batches(prepared.entries)
@@ -63,10 +73,9 @@ class Committer:
             except AqworkerError as error:
                 raise enqueue_error(jobs, [error]) from None
         outcomes: list[BaseException | None] = []
-        for start in range(0, len(jobs), MAX_ITEMS):
-            chunk = map(self._submit, jobs[start : start + MAX_ITEMS])
-            outcomes += await asyncio.gather(*chunk, return_exceptions=True)
-            if any(each and not isinstance(each, _OF_ONE_JOB) for each in outcomes[start:]):
+        for chunk in _chunks(jobs):
+            outcomes += await asyncio.gather(*map(self._submit, chunk), return_exceptions=True)
+            if any(each and not isinstance(each, _OF_ONE_JOB) for each in outcomes[-len(chunk) :]):
                 break
         if any(outcomes):
             raise enqueue_error(jobs, outcomes)
@@ -82,15 +91,17 @@ class Committer:
 
     async def flush(self) -> None:
         await asyncio.gather(*self._claiming, return_exceptions=True)
-        await self._batcher.flush()
+        await self._plain.flush()
+        await self._keyed.flush()
 
     async def close(self) -> None:
         await stop(*self._claiming)
-        await self._batcher.close()
+        await self._plain.close()
+        await self._keyed.close()
 
     def _submit(self, job: PreparedJob) -> Awaitable[None]:
         if not job.claims:
-            return self._batcher.submit(job, len(job.outgoing.body))
+            return self._add_to_batch(job)
         # Shielded, because a claim that is left unconfirmed would free the id of a queued job.
         task = spawn(self._send_claimed(job))
         self._claiming.add(task)
@@ -98,24 +109,55 @@ class Committer:
         task.add_done_callback(mark_retrieved)
         return asyncio.shield(task)
 
-    async def _publish(self, jobs: list[PreparedJob]) -> Sequence[AqworkerError | None]:
-        errors = await self._record_and_publish(jobs)
+    def _add_to_batch(self, job: PreparedJob) -> Awaitable[None]:
+        batcher = self._plain if job.message.keys is None else self._keyed
+        return batcher.submit(job, len(job.outgoing.body))
+
+    async def _send(self, deliver: _Deliver, jobs: list[PreparedJob]) -> _Errors:
+        errors = await deliver(jobs)
         if (first := errors[0]) and is_outage(first) and errors.count(first) == len(errors):
             raise first  # the batcher then fails the waiting callers too, without another timeout
         self._on_sent([job for job, error in zip(jobs, errors, strict=True) if error is None])
         return errors
 
-    async def _record_and_publish(self, jobs: list[PreparedJob]) -> Sequence[AqworkerError | None]:
+    def _publish(self, jobs: list[PreparedJob]) -> Awaitable[_Errors]:
         batch = [job.outgoing for job in jobs]
+        return self._record_and(functools.partial(publish_each, self._broker, batch), jobs)
+
+    async def _put(self, jobs: list[PreparedJob]) -> _Errors:
+        """A debounced call gets its record afterwards, since the store may give it another's id."""
+        waiters = [waiter_of(job.message, job.outgoing) for job in jobs]
+        last_calls: dict[str, PreparedJob] = {}
+
+        async def put() -> _Errors:
+            outcomes = await put_in_order(self._backend, jobs, waiters)
+            for job, waiter, name in zip(jobs, waiters, outcomes, strict=True):
+                if waiter.max_delay is not None and isinstance(name, str):
+                    job.message.id = id_in(name)
+                    last_calls[name] = job
+            return [None if isinstance(each, str) else each for each in outcomes]
+
+        pairs = zip(jobs, waiters, strict=True)
+        at_once = [job if w.max_delay is None else replace(job, pending=None) for job, w in pairs]
+        errors = await self._record_and(put, at_once)
+        try:
+            await bursts.record(self._store, last_calls)
+        except AqworkerError as error:
+            logger.warning(_UNRECORDED, error)
+        return errors
+
+    async def _record_and(
+        self, publish: Callable[[], Awaitable[_Errors]], jobs: list[PreparedJob]
+    ) -> _Errors:
         if not (pending := [job.pending for job in jobs if job.pending is not None]):
-            return await publish_each(self._broker, batch)
+            return await publish()
         recording = self._store.write(pending)
         if not self._shares_connection:
             with before_publishing():
                 await recording
         unrecorded = None
         try:
-            errors = await publish_each(self._broker, batch)
+            errors = await publish()
             await recording
         except AqworkerError as error:
             unrecorded = error
@@ -125,7 +167,7 @@ class Committer:
             failed = [job.pending for job, error in zip(jobs, errors, strict=True) if error]
             await self._claims.withdraw([entry for entry in failed if entry is not None])
         elif unrecorded and not all(errors):
-            logger.warning("tasks were enqueued without a PENDING record: %s", unrecorded)
+            logger.warning(_UNRECORDED, unrecorded)
         return errors
 
     async def _send_claimed(self, job: PreparedJob) -> None:
@@ -134,7 +176,7 @@ class Committer:
         claims, message, key = self._claims, job.message, job.unique_key
         unrecorded = replace(job, pending=None) if message.token else job  # its claim is its record
         send: Callable[[], Awaitable[None]]
-        send = functools.partial(self._batcher.submit, unrecorded, len(job.outgoing.body))
+        send = functools.partial(self._add_to_batch, unrecorded)
         if message.queue is not None:
             send = functools.partial(claims.listed, message.queue, job.pending, send)
         if message.token:
@@ -155,11 +197,28 @@ class Committer:
                 await self._store.write([entries.of_unique_key(record)])
 
 
+def _chunks(jobs: Sequence[PreparedJob]) -> Iterator[Sequence[PreparedJob]]:
+    """Split jobs into those that can be sent together. A job that claims takes longer than others,
+    so the next with its `ordered_by` key has to wait for it.
+    """
+    start, claiming = 0, set[str]()
+    for at, job in enumerate(jobs):
+        key = (keys := job.message.keys) and keys.ordered_by
+        if at - start == MAX_ITEMS or key in claiming:
+            yield jobs[start:at]
+            start, claiming = at, set()
+        if key and job.claims:
+            claiming.add(key)
+    if jobs:
+        yield jobs[start:]
+
+
 async def give_way(job: PreparedJob, holder: Holder, store: Store) -> None:
     """Make a job that is not sent stand for the one that has its unique key."""
     assert job.unique_key is not None
     ending = job.unique_key.if_taken
     job.message.id, job.message.token = holder
+    job.message.keys = None  # that job has its own
     if ending.membership and holder != (ending.id, ending.token):
         with contextlib.suppress(AqworkerError):  # then the group's records last longer
             await store.count_in(ending)

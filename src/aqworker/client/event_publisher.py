@@ -86,12 +86,15 @@ class EventPublisher:
 
 def about(message: Message) -> Event:
     """Return the fields that every task event has."""
-    return {
+    event: Event = {
         "uuid": message.id,
         "name": message.task,
         "retries": message.attempt - 1,
         "sent": message.sent,
     }
+    if message.journal:  # one attempt may then pass through many workers, whose clocks differ
+        event["turn"] = message.turn
+    return event
 
 
 def introduce(message: Message, queue: str) -> Event:

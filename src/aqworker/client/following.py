@@ -9,15 +9,17 @@ from typing import NamedTuple
 from aqworker.client.entries import Holder
 from aqworker.client.result_channel import Mailbox
 from aqworker.drivers.backend import Backend
+from aqworker.drivers.history import Index, Mark, position_of
 from aqworker.drivers.outbox import Name
 from aqworker.drivers.store import Space, Store
 from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
+from aqworker.formats.journal import job_name
 from aqworker.formats.message import Undecodable
 from aqworker.formats.records import JobState, Record, decode_record
 from aqworker.runtime.batching import MAX_ITEMS
-from aqworker.runtime.timing import Backoff, wait_for_event
+from aqworker.runtime.timing import Backoff, together, wait_for_event
 
-_RECHECK_INTERVAL = 10.0
+RECHECK_INTERVAL = 10.0
 """A record that expires or is flushed away sends no notice."""
 
 _READ = b""
@@ -50,7 +52,7 @@ class _Notices:
     async def next(self) -> bytes:
         if not self._waiting:
             self._arrived.clear()
-            await wait_for_event(self._arrived, _RECHECK_INTERVAL)
+            await wait_for_event(self._arrived, RECHECK_INTERVAL)
         return self._waiting.popleft() if self._waiting else _READ
 
 
@@ -109,6 +111,25 @@ async def forget(store: Store, ended: Sequence[Record]) -> None:
     rows = [(each.token, each.id, tombstone(each.state, each.token)) for each in ended]
     for start in range(0, len(rows), MAX_ITEMS):
         await store.overwrite(rows[start : start + MAX_ITEMS])
+        await _forget_history(store, ended[start : start + MAX_ITEMS])
+    # Only now, so that a reader who finds no more items also finds that the job is forgotten.
+    durable = [each for each in ended if each.journal]
+    await together([store.journals.forget_items(job.journal, job_name(job)) for job in durable])
+
+
+async def _forget_history(store: Store, ended: Sequence[Record]) -> None:
+    """Delete the arguments, errors and search texts that are kept beside these records."""
+    failed = [each for each in ended if each.failure]
+    large = [job_name(each) for each in ended if each.args_size or each.failure]
+    await store.expire_beside(Space.ARGUMENTS, large, 0)
+    await store.expire_beside(Space.FAILED, list(map(job_name, failed)), 0)
+    await store.history.drop(
+        [
+            Mark(position_of(each), Index.FAILED, key)
+            for each in failed
+            for key in (each.id, Space.FAILED + job_name(each))
+        ]
+    )
 
 
 async def records_of(backend: Backend, jobs: Sequence[KnownJob]) -> list[Record | None]:

@@ -4,18 +4,26 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
-from numbers import Integral
-from typing import Annotated, Any, Self, SupportsInt, TypedDict, TypeGuard, get_args
+from typing import Annotated, Any, Self, TypedDict, get_args
 from uuid import UUID
 
 from aqworker.client.transactions import adapt
 from aqworker.config import names, routes, units
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import InvalidArgument, read
-from aqworker.formats.message import Stamp
+from aqworker.flow_control.debounce import Debounce
+from aqworker.formats.message import Keys, Stamp
 
 # What other task queues call these options.
 _OTHER_NAMES = {"task_id": "id", "job_id": "id", "delay": "countdown", "queue_name": "queue"}
+_KEY_OPTIONS = ("ordered_by", "fair_by", "debounce", "limit_key")
+_NOT_WITH_DEBOUNCE = {
+    "countdown": "each says when the job starts",
+    "eta": "each says when the job starts",
+    "id": "all the calls of a burst are one job, with one id",
+    "unique": "one keeps the last call's arguments, and the other the first one's",
+    "ordered_by": "a call that is merged into an earlier job would overtake those in between",
+}
 
 
 class CallOptions(TypedDict, total=False):
@@ -44,6 +52,12 @@ class CallOptions(TypedDict, total=False):
     """Keep the `unique` key taken for this long after its job has ended, however it ended."""
     limit_key: str | UUID | int | None
     """Apply the task's `Limit` separately to the calls with this key, such as one customer's."""
+    ordered_by: str | UUID | int | None
+    """Run the queue's jobs with this key one at a time, in the order in which they are enqueued."""
+    fair_by: str | UUID | int | None
+    """Let the calls with this key, such as one tenant's, take turns with those of other keys."""
+    debounce: Debounce | None
+    """Make one job of a burst of calls, with the arguments of the last."""
     transaction: object | None
     """Run the job if and only if this PostgreSQL transaction commits.
 
@@ -70,11 +84,6 @@ def _expiry(value: object) -> datetime | float:
     return units.moment(value) if units.is_moment(value) else units.delay(value)
 
 
-def _is_integer(value: object) -> TypeGuard[SupportsInt]:
-    """An IntEnum member or one of numpy's integers is one too, and a bool is not."""
-    return type(value) is not bool and isinstance(value, Integral) and hasattr(value, "__index__")
-
-
 def _stamp(value: object) -> Stamp:
     if isinstance(value, str):
         return value.encode().decode()
@@ -82,7 +91,7 @@ def _stamp(value: object) -> Stamp:
         return value
     if isinstance(value, float) and abs(value) < 2**63:
         return float(value)
-    if _is_integer(value) and abs(int(value)) < 2**63:
+    if names.is_integer(value) and abs(int(value)) < 2**63:
         return int(value)
     raise ValueError(f"can hold only text, numbers, booleans and lists of them, not {value!r:.80}")
 
@@ -96,15 +105,18 @@ def _stamps(value: object) -> dict[str, Stamp | list[Stamp]]:
     }
 
 
-def _key(value: object) -> str:
-    """An integer or a UUID stands for its text."""
-    if _is_integer(value):
-        value = str(int(value))
-    return names.name(str(value) if isinstance(value, UUID) else value)
+def _name(value: object) -> str:
+    return names.name(names.as_text(value))
+
+
+def _debounce(value: object) -> Debounce:
+    if not isinstance(value, Debounce):
+        raise ValueError(f"must be a Debounce(key, wait=...), not {value!r:.80}")
+    return value
 
 
 def _id(value: object) -> str:
-    if (id := _key(value)).startswith("\0"):
+    if (id := _name(value)).startswith("\0"):
         raise ValueError("must not begin with a zero byte, which marks the store's own entries")
     return id
 
@@ -129,9 +141,12 @@ class CheckedOptions:
     id: Annotated[str | None, _id] = None
     stamps: Annotated[dict[str, Stamp | list[Stamp]] | None, _stamps] = None
     priority: Annotated[int | None, routes.priority] = None
-    unique: Annotated[str | None, _key] = None
+    unique: Annotated[str | None, _name] = None
     unique_for: Annotated[float | None, units.positive_seconds] = None
-    limit_key: Annotated[str | None, _key] = None
+    limit_key: Annotated[str | None, names.key] = None
+    ordered_by: Annotated[str | None, names.key] = None
+    fair_by: Annotated[str | None, names.key] = None
+    debounce: Annotated[Debounce | None, _debounce] = None
     transaction: Annotated[Transaction | None, adapt] = None
 
     def merged(self, given: Mapping[str, object]) -> Self:
@@ -146,9 +161,29 @@ class CheckedOptions:
         merged = replace(self, **changes)
         if merged.countdown is not None and merged.eta is not None:
             raise InvalidArgument("give either the option 'countdown' or 'eta', not both")
+        if merged.debounce is not None:
+            merged._check_debounce()
         if merged.expires is not None:
             merged.start_after(0, "the job")
         return merged
+
+    @property
+    def key_option(self) -> str | None:
+        """The name of an option that makes the job wait in the store, if it has one."""
+        if self.ordered_by or self.fair_by or self.debounce or self.limit_key:
+            return next(name for name in _KEY_OPTIONS if getattr(self, name))
+        return None
+
+    @property
+    def keys(self) -> Keys:
+        if debounce := self.debounce:
+            return Keys(None, self.fair_by, debounce.key, debounce.max_wait)
+        return Keys(self.ordered_by, self.fair_by)
+
+    @property
+    def delay(self) -> float:
+        """The seconds for which the job waits, unless it has an `eta`."""
+        return self.debounce.wait if self.debounce else self.countdown or 0
 
     def start_after(self, before: float, job: str) -> float:
         """Return the seconds until a job can start, if the steps before it wait for `before`.
@@ -160,16 +195,22 @@ class CheckedOptions:
         now, left = time.time(), self.expires
         if isinstance(left, datetime):
             left = max(left.timestamp() - now, 0)
-        wait = before + (self.countdown or 0)
+        wait = before + self.delay
         if self.eta is not None:
             wait = max(before, self.eta.timestamp() - now)
         if left is not None and wait > 0 and left <= wait:
+            delayed_by = "'debounce'" if self.debounce else "'countdown' or 'eta'"
             raise InvalidArgument(
                 f"{job} could never run: it waits {wait:g} s to start, and expires in {left:g} s. "
                 "The option 'expires' counts from the enqueue, so make it longer than the wait "
-                "that 'countdown' or 'eta' sets"
+                f"that {delayed_by} sets"
             )
         return wait
+
+    def _check_debounce(self) -> None:
+        for name, why in _NOT_WITH_DEBOUNCE.items():
+            if getattr(self, name) is not None:
+                raise InvalidArgument(f"give either the option 'debounce' or {name!r}, since {why}")
 
 
 _READERS = readers_of(CheckedOptions)

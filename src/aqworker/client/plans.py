@@ -24,6 +24,8 @@ class Draft(Struct):
     """Set while a `deferred` block holds the draft. Its `Job` learns the final id through these."""
     is_staged: bool = False
     """Whether it went into a transaction, so that its unique key is claimed only later."""
+    behind: str | None = None
+    """For a chain's job: its sender's id, if any step cannot start until that job has ended."""
 
 
 class Plan(Struct):

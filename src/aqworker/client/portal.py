@@ -6,6 +6,7 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
+from aqworker.errors import WouldDeadlock
 from aqworker.runtime import green, loops
 
 T = TypeVar("T")
@@ -87,6 +88,16 @@ waiting_caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar(
     "aqworker_caller", default=None
 )
 """Who waits for the current coroutine, if that runs for a `_sync` method."""
+
+
+def refuse_on_loop(method: str, instead: str) -> None:
+    """The loop may be the one that has to run the job, or to receive its result."""
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        raise WouldDeadlock(
+            f"{method}() would block this thread's event loop, which the job may need. "
+            f"Write `{instead}`, or call the synchronous code through asyncio.to_thread()"
+        )
 
 
 def _run_into(outcome: asyncio.Future[T], function: Callable[[], T]) -> None:

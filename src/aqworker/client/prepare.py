@@ -15,8 +15,8 @@ from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.store import Entry
 from aqworker.errors import InvalidArgument
 from aqworker.formats.codec import too_large
-from aqworker.formats.message import Message, encode
-from aqworker.formats.records import ENQUEUED_STEP, JobState, Record, record_of
+from aqworker.formats.message import NO_KWARGS, Message, encode
+from aqworker.formats.records import ENQUEUED_STEP, UNKNOWN_ARGS, JobState, Record, record_of
 
 
 class ServerTraits(NamedTuple):
@@ -69,14 +69,24 @@ def prepare(plan: Plan, settings: Settings, servers: ServerTraits) -> Prepared:
         return Prepared(jobs, plan.entries)
     first = max((draft.delay for draft in plan.starts), default=0)
     delay = min(first + sum(draft.delay for draft in plan.later), servers.max_delay)
-    records = [pending_record(draft.message) for draft in plan.promised]
-    promised = [entries.of_record(record, settings.result_expires, delay) for record in records]
+    records = [promised_record(draft.message, draft.lane.queue) for draft in plan.promised]
+    promised = [
+        entries.of_record(record, settings.result_expires, delay, settings.history)
+        for record in records
+    ]
     return Prepared(jobs, [*plan.entries, *promised])
 
 
-def pending_record(message: Message) -> Record:
+def pending_record(message: Message, queue: str | None = None) -> Record:
     """Return the record of a job that has just been enqueued."""
-    return record_of(message, JobState.PENDING, step=ENQUEUED_STEP)
+    return record_of(message, JobState.PENDING, ENQUEUED_STEP, queue=queue)
+
+
+def promised_record(last: Message, queue: str | None) -> Record:
+    """A chain's last step lacks its first argument, which may turn out to be hidden."""
+    record = pending_record(last, queue)
+    record.args, record.kwargs = UNKNOWN_ARGS, NO_KWARGS
+    return record
 
 
 def _job(draft: Draft, settings: Settings, servers: ServerTraits) -> PreparedJob:
@@ -87,19 +97,19 @@ def _job(draft: Draft, settings: Settings, servers: ServerTraits) -> PreparedJob
             f"{message.task}: the message", len(outgoing.body), settings.max_message_size
         )
     _check_delay(draft, servers)
-    return prepare_job(message, outgoing, settings.result_expires, servers.keeps_records)
+    return prepare_job(message, outgoing, settings, servers.keeps_records)
 
 
 def prepare_job(
-    message: Message, outgoing: Outgoing, result_expires: float, keeps_records: bool
+    message: Message, outgoing: Outgoing, settings: Settings, keeps_records: bool
 ) -> PreparedJob:
     if not (message.tracked and keeps_records):
         return PreparedJob(message, outgoing)
-    record = pending_record(message)
-    pending = entries.of_record(record, result_expires, outgoing.delay)
+    record, result_expires = pending_record(message, outgoing.lane.queue), settings.result_expires
+    pending = entries.of_record(record, result_expires, outgoing.delay, settings.history)
     if message.unique is None:
         return PreparedJob(message, outgoing, pending)
-    ending = entries.of_record(record_of(message, JobState.REVOKED), result_expires)
+    ending = entries.of_record(record_of(message, JobState.REVOKED), result_expires, history=False)
     key = UniqueKey(entries.of_unique_key(record, outgoing.delay), if_taken=ending)
     return PreparedJob(message, outgoing, pending, key)
 

@@ -91,4 +91,4 @@ def _expect_replies(drafts: Sequence[Draft], channel: ResultChannel) -> None:
     """With no store, each message says where its worker is to send the job's records."""
     for draft in drafts:
         draft.message.reply_to = channel.topic
-        draft.mailbox = channel.expect(pending_record(draft.message))
+        draft.mailbox = channel.expect(pending_record(draft.message, draft.lane.queue))

@@ -12,7 +12,7 @@ from aqworker.drivers.broker import Broker
 from aqworker.drivers.subscriptions import AwaitedListener
 from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
 from aqworker.formats.message import Undecodable
-from aqworker.formats.records import Record, decode_record
+from aqworker.formats.records import Record, abridged, decode_record
 from aqworker.runtime.timing import wait_for_event
 
 _LOOK_INTERVAL = 1.0
@@ -29,7 +29,7 @@ class Mailbox:
     """The latest record of one job. It lives as long as its Job, and any loop may wait on it."""
 
     def __init__(self, record: Record) -> None:
-        self._record: Record | None = record
+        self._record: Record | None = abridged(record)
         self._pid, self._loop = os.getpid(), asyncio.get_running_loop()
         self._sender = running_job.get()
         self._lost: str | None = None

@@ -36,7 +36,7 @@ class Router:
                 break
         queue = queue or settings.task_default_queue
         self.check_queue(queue)
-        if priority and priority >= settings.priorities(queue):
+        if priority and priority not in settings._priority_range(queue):
             raise InvalidArgument(
                 f"{task}: priority {priority} needs "
                 f"task_queues=[Queue({queue!r}, priorities={priority + 1})] or more"

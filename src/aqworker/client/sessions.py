@@ -29,6 +29,8 @@ class Session:
         self.producer = Producer(self.backend, settings)
         self.caller: object = None
         """Remote control's end of this session, once it has been used."""
+        self.letter_readers: dict[str, object] = {}
+        """What finds a job's dead letter, for each queue in which a job has been resumed."""
         self._closing = asyncio.Event()
         self._lifetime = spawn(self._close_when_asked())
 

@@ -13,8 +13,9 @@ from aqworker.client.claims import POLL, Claims, id_taken
 from aqworker.client.commit import enqueue_error, give_way, nothing_enqueued
 from aqworker.client.entries import Holder
 from aqworker.client.prepare import Prepared, PreparedJob
+from aqworker.client.sequences import staged
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.outbox import Insert, Name, Outbox, Staged
+from aqworker.drivers.outbox import Insert, Name, Outbox
 from aqworker.drivers.store import Space
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import JobExists
@@ -60,12 +61,12 @@ class Stager:
 
     def _rows(self, jobs: Sequence[PreparedJob], prepared: Prepared) -> Insert:
         if self._needs_relay:
-            return Insert(list(map(_staged, jobs)), prepared.entries)
-        direct = [job for job in jobs if not job.claims]
+            return Insert(list(map(staged, jobs)), prepared.entries)
+        direct = [job for job in jobs if not _needs_worker(job)]
         # A chain that begins with an empty group has its record among both.
         entries = [*prepared.entries, *(job.pending for job in direct if job.pending)]
         return Insert(
-            jobs=[_staged(job) for job in jobs if job.claims],
+            jobs=[staged(job) for job in jobs if _needs_worker(job)],
             entries=(),
             direct=[job.outgoing for job in direct],
             direct_entries=list({(each.space, each.id): each for each in entries}.values()),
@@ -107,12 +108,12 @@ class Stager:
         return None
 
 
+def _needs_worker(job: PreparedJob) -> bool:
+    """A claim, or a place in the waitlists, takes a lock that the transaction must not hold."""
+    return job.claims or job.message.keys is not None
+
+
 def _names(job: Message | Record) -> list[Name]:
     """The key comes first: a job whose key is taken gives way, even if its id is taken too."""
     key = [Name(Space.UNIQUE, job.unique)] if job.unique else []
     return [*key, Name(Space.JOB, job.id)] if job.token else key
-
-
-def _staged(job: PreparedJob) -> Staged:
-    record = job.pending.body if job.pending else None
-    return Staged(job.outgoing, job.message.id, job.message.unique, record)

@@ -5,6 +5,9 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from numbers import Integral
+from typing import SupportsInt, TypeGuard
+from uuid import UUID
 
 MAX_NAME_BYTES = 200
 
@@ -19,6 +22,25 @@ def name(value: object) -> str:
     if not 0 < (length := len(value.encode())) <= MAX_NAME_BYTES:
         raise ValueError(f"must be 1 to {MAX_NAME_BYTES} bytes long, not {length}")
     return str.__str__(value)  # a StrEnum member becomes its plain value
+
+
+def is_integer(value: object) -> TypeGuard[SupportsInt]:
+    """An IntEnum member or one of numpy's integers is one too, and a bool is not."""
+    return type(value) is not bool and isinstance(value, Integral) and hasattr(value, "__index__")
+
+
+def as_text(value: object) -> object:
+    """An integer or a UUID stands for its text."""
+    if is_integer(value):
+        return str(int(value))
+    return str(value) if isinstance(value, UUID) else value
+
+
+def key(value: object) -> str:
+    """Turn a key, which is any text, into a name. One that is empty or long becomes its slug."""
+    if not isinstance(text := as_text(value), str):
+        raise ValueError(f"must be text, an integer or a UUID, not {type(value).__name__}")
+    return str.__str__(text) if 0 < len(text.encode()) <= MAX_NAME_BYTES else slug(text)
 
 
 def one_or_more(value: object) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
@@ -30,9 +30,8 @@ class Origin:
         The main program is at the bottom of every stack, so it counts only as a direct caller.
         """
         frames = list(_callers_frames())
-        top = next((each for each in frames if each.f_code.co_name == "<module>"), None)
-        is_import = top and _name_of(top) not in _MAIN and _name_of(top) in sys.modules
-        frame = top if top and is_import else frames[0]
+        top = _top_level(frames)
+        frame = top if top and _is_import(top) else frames[0]
         has_file = frame.f_globals.get("__file__", "<stdin>") != "<stdin>"
         return cls(_name_of(frame), has_file, top.f_code if top else None)
 
@@ -43,6 +42,24 @@ class Origin:
             return False
         at_a_prompt = not (self.is_importable or earlier.is_importable)
         return at_a_prompt or Path(now.co_filename).resolve() == Path(then.co_filename).resolve()
+
+
+def is_importing() -> bool:
+    """Whether the caller runs because a module is being imported."""
+    top = _top_level(_callers_frames())
+    return top is not None and _is_import(top)
+
+
+def is_serving_request() -> bool:
+    """Whether a WSGI or ASGI application has called the caller, in this thread, for a request."""
+    for frame in _callers_frames():
+        parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        if parameters[-2:] == ("environ", "start_response"):
+            return True
+        if parameters[-3:] == ("scope", "receive", "send"):
+            scope = frame.f_locals.get("scope")
+            return isinstance(scope, dict) and scope.get("type") in ("http", "websocket")
+    return False
 
 
 def importable_name(module: str) -> str:
@@ -100,6 +117,14 @@ def _callers_frames() -> Iterator[FrameType]:
         if _name_of(frame).partition(".")[0] != "aqworker" or frame.f_back is None:
             yield frame
         frame = frame.f_back
+
+
+def _top_level(frames: Iterable[FrameType]) -> FrameType | None:
+    return next((each for each in frames if each.f_code.co_name == "<module>"), None)
+
+
+def _is_import(top: FrameType) -> bool:
+    return _name_of(top) not in _MAIN and _name_of(top) in sys.modules
 
 
 def _name_of(frame: FrameType) -> str:

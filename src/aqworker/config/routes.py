@@ -8,6 +8,9 @@ from aqworker.config import names, text, units
 from aqworker.errors import ImproperlyConfigured, read
 
 MAX_PRIORITIES = 10
+MAX_SPREAD = 4
+"""How far below 0 a priority can be, for an integration whose own scale has 0 in the middle."""
+EVERY_PRIORITY = range(-MAX_SPREAD, MAX_PRIORITIES)
 
 
 @dataclass(frozen=True, slots=True)

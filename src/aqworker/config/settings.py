@@ -75,6 +75,18 @@ class Settings:
     """How long a job's final state and result are kept."""
     dead_letter_expires: float = _setting(30 * units.DAY, units.positive_seconds)
     """How long a dead letter is kept."""
+    history: bool = _setting(True, readers.boolean)
+    """Whether the store lists jobs and keeps their arguments, for `app.jobs` and the monitors."""
+    history_successes: int = _setting(10_000, functools.partial(units.count, least=0))
+    """Redis lists this many of the jobs that succeeded last, and at times up to twice as many.
+    Other stores list every success until its result expires.
+    """
+    journal_max_steps: int = _setting(10_000, units.count)
+    """How many steps, runs, sleeps and waits one durable job may have, and how many signals."""
+    journal_max_bytes: int = _setting(64 * 2**20, units.size)
+    """The size limit of one job's journal, with its steps' results and its signals."""
+    stream_max_bytes: int = _setting(64 * 2**20, units.size)
+    """The size limit of all that one job emits."""
     tracing: bool = _setting(False, readers.boolean)
     """Make an OpenTelemetry span for each enqueue and each run."""
 
@@ -257,6 +269,9 @@ class Settings:
         finally:
             _holds.pop(key, None)
 
+    def _is_held_by(self, holder: str) -> bool:
+        return any(held is self and by == holder for held, by in list(_holds.values()))
+
     @property
     def broker(self) -> Url:
         """The broker's URL: `broker_url`, or else that of the default SQLite file."""
@@ -292,6 +307,16 @@ class Settings:
     def priorities(self, queue: str) -> int:
         """Return how many priorities a queue has in `task_queues`, which by default is 1."""
         return next((each.priorities for each in self.task_queues if each.name == queue), 1)
+
+    def _priority_range(self, queue: str) -> range:
+        """Return every priority for which a queue has lanes."""
+        spread = max((of(self, queue) for of in self._spreads), default=0)
+        return range(-spread, max(self.priorities(queue), spread + 1))
+
+    @functools.cached_property
+    def _spreads(self) -> "list[Callable[[Settings, str], int]]":
+        """Each says how many priorities on either side of 0 an integration needs in a queue."""
+        return []
 
     def masked(self) -> dict[str, Any]:
         """Return every setting, with passwords hidden."""

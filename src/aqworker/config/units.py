@@ -7,8 +7,10 @@ import contextlib
 import math
 import re
 import signal
+import time
 from collections.abc import Mapping
 from datetime import datetime, timedelta
+from email.utils import parsedate_to_datetime
 from numbers import Number
 
 from aqworker.config.text import unquoted
@@ -82,6 +84,14 @@ def delay(value: object) -> float:
     if not -math.inf < amount <= LONGEST:
         raise _not_a_duration(value)
     return max(amount, 0.0)
+
+
+def delay_or_time(value: object) -> float:
+    """Like `delay`, but it also takes the time itself, as HTTP's Retry-After header may give it."""
+    if isinstance(value, str) and value.rstrip().upper().endswith(" GMT"):
+        with contextlib.suppress(ValueError):
+            value = parsedate_to_datetime(value)
+    return delay(moment(value).timestamp() - time.time() if is_moment(value) else value)
 
 
 def moment(value: object) -> datetime:

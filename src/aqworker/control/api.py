@@ -84,6 +84,7 @@ class Control:
         answers = await _send(self._client, command, arguments or {}, to, wait)
         replies = Replies({node: body} for node, body in answers.replies.items() if wait)
         replies.missing, replies.not_terminated = answers.missing, answers.not_terminated
+        replies.is_complete = answers.from_addressed and not answers.missing
         return replies
 
     def inspect(
@@ -198,7 +199,8 @@ class Control:
     ) -> Acknowledgements:
         """Have workers stop taking tasks from a queue.
 
-        Prefetched tasks go back to the queue, and running tasks finish.
+        Prefetched tasks go back to the queue, and running tasks finish. A worker that starts later
+        takes from the queue again: to keep every worker from it, use `app.queues.pause`.
         """
         return await self.broadcast("cancel_consumer", {"queue": queue}, **options)
 
@@ -212,11 +214,33 @@ class Control:
         """Remove `n` processes from each worker's pool. A busy process finishes its task first."""
         return await self.broadcast("pool_shrink", {"n": n}, **options)
 
+    async def resize(
+        self,
+        *,
+        pool: int | None = None,
+        coroutines: int | None = None,
+        **options: Unpack[BroadcastOptions],
+    ) -> Acknowledgements:
+        """Set each worker's pool size, its number of coroutine slots, or both.
+
+        The prefetch follows, and no running task is stopped. A worker refuses a size that its
+        autoscaler is in charge of: call `autoscale_off` first.
+        """
+        if pool is None and coroutines is None:
+            raise InvalidArgument("give a size for pool, for coroutines, or for both")
+        sizes = {"pool": pool, "coroutines": coroutines}
+        given = {name: read(name, units.count, n) for name, n in sizes.items() if n is not None}
+        return await self.broadcast("resize", given, **options)
+
     async def autoscale(
         self, max: int, min: int, **options: Unpack[BroadcastOptions]
     ) -> Acknowledgements:
         """Turn autoscaling on, or change its bounds: the pool has `min` to `max` processes."""
         return await self.broadcast("autoscale", {"max": max, "min": min}, **options)
+
+    async def autoscale_off(self, **options: Unpack[BroadcastOptions]) -> Acknowledgements:
+        """Turn autoscaling off. Each pool keeps its present size, or 1 if that is 0."""
+        return await self.broadcast("autoscale_off", **options)
 
     async def pool_restart(
         self,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from aqworker.config.settings import Settings
 from aqworker.control import wire
 from aqworker.control.poll import Answers, Poll
 from aqworker.drivers.broker import Broker, Member
-from aqworker.drivers.subscriptions import AwaitedListener
+from aqworker.drivers.subscriptions import AwaitedListener, Unsubscribe
 from aqworker.errors import read
 from aqworker.formats.codec import encode_untyped
 from aqworker.formats.message import Undecodable, encode
@@ -23,7 +23,8 @@ Callback = Callable[[dict[str, Any]], Awaitable[object] | object]
 """A function or coroutine that is called with each `{node: reply}` as it arrives."""
 
 _MAX_HEARD = 10_000
-_NAMESAKE_GRACE = 0.2
+_GRACE = 0.2
+"""How long to go on listening once no reply is expected, though one may come."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,8 @@ class Audience:
     timeout: float = 1.0
     limit: int | None = None
     callback: Callback | None = None
+    expected: Collection[str] | None = None
+    """The ids of the only members that are worth waiting for, if others are known to be silent."""
 
     @classmethod
     def checked(
@@ -62,12 +65,14 @@ def _nodes(value: object) -> list[str]:
 class Caller(AwaitedListener):
     """One subscription serves all of a session's requests."""
 
-    def __init__(self, broker: Broker, settings: Settings) -> None:
+    def __init__(self, broker: Broker, settings: Settings, topic: str = wire.TOPIC) -> None:
+        """Requests go to the members of `topic`, who by default are the workers."""
         super().__init__()
+        self._members_topic = topic
         self._broker = broker
         self._settings = settings
         self._topic = f"control.reply.{secrets.token_hex(12)}"
-        self._subscribed = False
+        self._unsubscribe: Unsubscribe | None = None
         self._inboxes: dict[str, asyncio.Queue[wire.Reply]] = {}
         self._heard: dict[Member, str] = {}
         self._clock = 0
@@ -85,23 +90,23 @@ class Caller(AwaitedListener):
     async def ask(self, command: str, arguments: Mapping[str, object], to: Audience) -> Answers:
         request = self._request(command, arguments, to)
         request.reply_to, request.ticket = self._topic, secrets.token_hex(8)
-        if not self._subscribed:
-            self._subscribed = True
-            self._broker.subscribe(self._topic, self)
+        self._unsubscribe = self._unsubscribe or self._broker.subscribe(self._topic, self)
         await self.until_listening(2 * self._settings.broker_connection_timeout)
         self._inboxes[request.ticket] = inbox = asyncio.Queue[wire.Reply]()
         try:
             # Counted first: a worker that leaves on this very request is still waited for.
-            poll = Poll(request, to.limit, await self._broker.roster(wire.TOPIC))
+            poll = Poll(request, to.limit, await self._broker.roster(self._members_topic))
             await self._send(request)
             deadline = asyncio.get_running_loop().time() + to.timeout
-            while not poll.is_over() and (reply := await _next(inbox, deadline)):
+            while not poll.is_over():
+                if poll.awaits_only_namesakes() or poll.has_heard_all(to.expected):
+                    deadline = min(deadline, asyncio.get_running_loop().time() + _GRACE)
+                if (reply := await _next(inbox, deadline)) is None:
+                    break
                 self._clock = max(self._clock, reply.clock)
                 entry = poll.add(reply)
                 if entry and to.callback and inspect.isawaitable(called := to.callback(entry)):
                     await called
-                if poll.awaits_only_namesakes():
-                    deadline = min(deadline, asyncio.get_running_loop().time() + _NAMESAKE_GRACE)
         finally:
             del self._inboxes[request.ticket]
         answers = poll.answers(self._heard)
@@ -109,6 +114,11 @@ class Caller(AwaitedListener):
         if len(self._heard) > _MAX_HEARD:
             self._heard.clear()
         return answers
+
+    def close(self) -> None:
+        """Only a caller that does not last as long as its broker needs this."""
+        if self._unsubscribe is not None:
+            self._unsubscribe()
 
     def on_message(self, body: bytes) -> None:
         with contextlib.suppress(Undecodable, KeyError):  # or it comes after its caller has gone
@@ -129,7 +139,7 @@ class Caller(AwaitedListener):
         )
 
     async def _send(self, request: wire.Request) -> None:
-        await self._broker.broadcast([(wire.TOPIC, encode(request))])
+        await self._broker.broadcast([(self._members_topic, encode(request))])
 
 
 async def _next(inbox: asyncio.Queue[wire.Reply], deadline: float) -> wire.Reply | None:

@@ -1,6 +1,6 @@
 """The tally of one request: who has replied, and who else could."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,12 @@ class Poll:
     def awaits_only_namesakes(self) -> bool:
         """Whether each destination has replied, on a broker that cannot say how many share it."""
         return self._request.destination is not None and not self._unmatched(self._responded)
+
+    def has_heard_all(self, ids: Collection[str] | None) -> bool:
+        """Whether the members with these ids have responded. None stands for no such list."""
+        if ids is None or len(ids) > len(self._responded):
+            return False
+        return {member.id for member in self._responded}.issuperset(ids)
 
     def answers(self, heard: Mapping[Member, str]) -> Answers:
         """`heard` are the workers that responded to earlier requests, with their labels."""

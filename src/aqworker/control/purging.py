@@ -1,12 +1,10 @@
 """Emptying queues, and ending the jobs and workflows of what was in them."""
 
 import contextlib
-import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
-from aqworker.client import Client, copies, entries
-from aqworker.client.entries import UNFINISHED_TTL
+from aqworker.client import Client, copies, entries, notices
 from aqworker.client.following import KnownJob, records_of
 from aqworker.client.prepare import pending_record
 from aqworker.client.staged_jobs import move_entries, take_over_ids
@@ -15,17 +13,15 @@ from aqworker.config.settings import Settings
 from aqworker.control import revoking
 from aqworker.control.caller import Audience, Caller
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.broker import Lane
+from aqworker.drivers.broker import Lane, Outgoing
 from aqworker.drivers.outbox import Outbox
-from aqworker.flow_control import parking
-from aqworker.formats import revocations
-from aqworker.formats.message import Flow, Message, decode_or_none
-from aqworker.formats.records import Failure, JobState, record_of
+from aqworker.durable import waking
+from aqworker.flow_control.waiters import body_of
+from aqworker.formats.message import Message, decode_or_none
+from aqworker.formats.records import JobState, has_record, record_of
 from aqworker.runtime.batching import MAX_ITEMS
-from aqworker.workflows import steps
-from aqworker.workflows.advance import Workflows
+from aqworker.workflows.purged import PURGED, PurgedSteps
 
-_PURGED = Failure("Purged", "its queue was purged")
 _PATIENCE = 5.0
 
 
@@ -36,33 +32,37 @@ class Purge:
         self._outbox = backend.outbox
         self._result_expires = settings.result_expires
         self._status_writer = status_writer
-        self._workflows = Workflows(backend, status_writer, settings, is_revoked=lambda id: False)
-        self._to_report: dict[str, tuple[Flow, Message]] = {}
+        self._steps = PurgedSteps(backend, status_writer, settings)
+        self._notices: list[Outgoing] = []
 
     async def empty(self, queues: Mapping[str, Sequence[Lane]]) -> None:
         if self._outbox is not None:  # first, or a relay could refill the lanes
             for queue in queues:
                 await self._empty_outbox(self._outbox, queue)
+        for queue in queues:  # likewise, or a worker could wake them into the lanes
+            await self._empty_suspended(queue)
         # Then ready messages: removing them needs no publish, and can end a memory alarm.
         await self._empty_lanes(queues)
         if self._broker.delivers_purged:
             marked = array("q")
             async with contextlib.aclosing(self._broker.purge_delayed(list(queues))) as batches:
-                async for bodies in batches:
+                async for queue, bodies in batches:
                     marked.extend(map(hash, bodies))
-                    await self._end(bodies, comes_again=True)
+                    await self._end(queue, bodies, comes_again=True)
             fell_due: set[int] = set()
             await self._empty_lanes(queues, lambda bodies: fell_due.update(map(hash, bodies)))
             self.count -= len(fell_due.intersection(marked))  # those were counted in both places
 
     async def finish(self) -> None:
-        """Send the error tasks. If they were sent earlier, they could be purged themselves."""
-        for flow, step in self._to_report.values():
-            await self._workflows.send_error_task(flow, step, _PURGED)
+        """Tell the purged jobs' workflows and foreign senders, once nothing more is purged."""
+        while self._notices:
+            await self._broker.publish_all(self._notices[-MAX_ITEMS:])
+            del self._notices[-MAX_ITEMS:]
+        await self._steps.finish()
 
-    async def end_on_arrival(self, message: Message) -> None:
+    async def end_on_arrival(self, message: Message, queue: str) -> None:
         """End the job of a delayed message that the purge could only mark, now that it is due."""
-        await self._end_jobs([message], comes_again=False)
+        await self._end_jobs(queue, [message], comes_again=False)
         await self.finish()
 
     async def _empty_outbox(self, outbox: Outbox, queue: str) -> None:
@@ -74,9 +74,16 @@ class Purge:
                     message.copy = copies.new_copy_number()
                 if self._store.keeps_records:
                     records = [pending_record(message) for message in messages if message.tracked]
-                    await take_over_ids(self._store, [entries.of_record(r, 0) for r in records])
-                await self._end_messages(len(rows), messages, comes_again=False)
+                    await take_over_ids(
+                        self._store, [entries.of_record(r, 0, history=False) for r in records]
+                    )
+                await self._end_messages(queue, len(rows), messages, comes_again=False)
                 await outbox.remove(rows)
+
+    async def _empty_suspended(self, queue: str) -> None:
+        while jobs := await self._store.journals.suspended(queue):
+            await self._end(queue, [waking.unpack(queue, job.payload).body for job in jobs])
+            await self._store.journals.dismiss(jobs)
 
     async def _empty_lanes(
         self,
@@ -88,54 +95,36 @@ class Purge:
                 async with contextlib.aclosing(self._broker.purge(lane)) as batches:
                     async for bodies in batches:
                         note(bodies)
-                        await self._end(bodies)
-            while parked := await self._store.gates.purge(queue):
-                await self._end([parking.unpack(queue, each).body for each in parked])
+                        await self._end(queue, bodies)
+            while keyed := await self._store.waitlists.purge(queue):
+                await self._end(queue, list(map(body_of, keyed)))
+            # A job that was suspended meanwhile has just lost its place under its key.
+            await self._empty_suspended(queue)
 
-    async def _end(self, bodies: Sequence[bytes], comes_again: bool = False) -> None:
+    async def _end(self, queue: str, bodies: Sequence[bytes], comes_again: bool = False) -> None:
         messages = [message for message in map(decode_or_none, bodies) if message]
-        await self._end_messages(len(bodies), messages, comes_again)
+        await self._end_messages(queue, len(bodies), messages, comes_again)
 
-    async def _end_messages(self, count: int, found: list[Message], comes_again: bool) -> None:
+    async def _end_messages(
+        self, queue: str, count: int, found: list[Message], comes_again: bool
+    ) -> None:
         """`count` includes those that could not be read."""
         surplus = await copies.surplus_among(self._store, found, self._result_expires)
         messages = [message for message in found if message.copy not in surplus]
-        self.count += count - len(surplus)
-        await self._end_jobs(messages, comes_again)
-        paced = {parking.key_of(message) for message in messages if message.waited}
-        if paced:
-            await self._store.gates.forget_turns(list(paced))
+        self.count += count - len(surplus) - sum(map(notices.is_notice, messages))
+        await self._end_jobs(queue, messages, comes_again)
 
-    async def _end_jobs(self, messages: Sequence[Message], comes_again: bool) -> None:
-        statuses, failed = [], {}
-        for message in messages:
-            if message.tracked:
-                record = record_of(message, JobState.REVOKED, failure=_PURGED)
-                statuses.append(StatusUpdate(record, message.reply_to))
-            for flow in message.flows or ():
-                if flow.task is not None:
-                    statuses.append(StatusUpdate(steps.ending(flow, _PURGED), message.reply_to))
-                if flow.on_error is not None:
-                    failed[revocations.of_error_task(flow.id)] = flow, message
-        await self._status_writer.write(statuses)
-        reported = await self._reported(failed, comes_again)
-        for key in failed.keys() - reported:
-            self._to_report.setdefault(key, failed[key])
-
-    async def _reported(
-        self, failed: Mapping[str, tuple[Flow, Message]], comes_again: bool
-    ) -> set[str]:
-        """Return the error tasks that a purge has sent already, for a step that was delayed."""
-        etas = {key: step.eta for key, (_, step) in failed.items() if step.eta}
-        if not (etas and self._broker.delivers_purged):
-            return set()
-        reported = await self._store.revoked_among(list(etas))
-        if comes_again:
-            now = time.time()
-            await self._store.revoke(
-                {key: max(0, eta - now) + UNFINISHED_TTL for key, eta in etas.items()}
+    async def _end_jobs(self, queue: str, messages: Sequence[Message], comes_again: bool) -> None:
+        foreign = (message for message in messages if message.foreign)
+        self._notices += (notices.notice_of(m, queue, JobState.REVOKED, PURGED) for m in foreign)
+        statuses = [
+            StatusUpdate(
+                record_of(message, JobState.REVOKED, failure=PURGED, queue=queue), message.reply_to
             )
-        return reported
+            for message in filter(has_record, messages)
+        ]
+        await self._status_writer.write(statuses)
+        await self._steps.end(messages, comes_again)
 
 
 @contextlib.asynccontextmanager

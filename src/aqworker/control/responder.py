@@ -44,7 +44,7 @@ class Responder(AwaitedListener):
         self._broker = broker
         self._identity = identity
         self.member = identity.member
-        self._commands = commands
+        self.commands = commands
         self._max_size = max_size
         self._on_gap = on_gap
         self._handle_for: Callable[[Command], object] | None = None
@@ -121,20 +121,29 @@ class Responder(AwaitedListener):
 
     async def _obey(self, request: wire.Request) -> Raw:
         try:
-            result = await self._run(request)
+            result = await self.run(request.command, request.arguments)
             body = encode_value(f"{request.command}: the reply", result, self._max_size)
         except (Exception, SystemExit) as error:
-            expected = isinstance(error, AqworkerError)
-            text = clip(str(error)) if expected else str(Failure.of(error))
-            trace = None if expected else error
-            logger.error("the command %r failed: %s", request.command, text, exc_info=trace)
-            body = Raw(encode({"error": text}))
-        return Raw(_URL_PASSWORD.sub(rb"\1\2***", bytes(body)))
+            body = Raw(encode(error_reply(request.command, error)))
+        return Raw(without_url_passwords(bytes(body)))
 
-    async def _run(self, request: wire.Request) -> object:
-        if (command := self._commands.get(request.command)) is None:
-            hint = names.suggestion(request.command, self._commands)
-            raise InvalidArgument(f"unknown command {request.command!r}.{hint}")
+    async def run(self, name: str, arguments: Raw) -> object:
+        """Check a command's arguments, and return its reply."""
+        if (command := self.commands.get(name)) is None:
+            hint = names.suggestion(name, self.commands)
+            raise InvalidArgument(f"unknown command {name!r}.{hint}")
         assert self._handle_for is not None
-        _, arguments = command.codec.decode_arguments(NO_ARGS, request.arguments)
-        return await command.run(self._handle_for(command), arguments)
+        _, decoded = command.codec.decode_arguments(NO_ARGS, arguments)
+        return await command.run(self._handle_for(command), decoded)
+
+
+def error_reply(command: str, error: BaseException) -> dict[str, str]:
+    """Log that a command has failed, and return what its caller is told."""
+    expected = isinstance(error, AqworkerError)
+    text = clip(str(error)) if expected else str(Failure.of(error))
+    logger.error("the command %r failed: %s", command, text, exc_info=None if expected else error)
+    return {"error": text}
+
+
+def without_url_passwords(reply: bytes) -> bytes:
+    return _URL_PASSWORD.sub(rb"\1\2***", reply)

@@ -2,9 +2,9 @@
 
 The revocation is stored first, so a worker either hears the broadcast or finds it on starting.
 Before a worker replies, it rewrites the record of each revoked job that it is running. Once all
-workers have replied, a job that is PENDING or in RETRY is therefore really waiting, and a job whose
-STARTED record is unchanged has lost its worker. The caller marks both kinds REVOKED. If the lost
-worker comes back, it stops the job.
+workers have replied, a job that is PENDING, WAITING or in RETRY is therefore really waiting, and a
+job whose STARTED record is unchanged has lost its worker. The caller marks both kinds REVOKED. If
+the lost worker comes back, it stops the job.
 """
 
 import asyncio
@@ -21,15 +21,18 @@ from msgspec.structs import replace
 from aqworker.client import Client, entries
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.client.following import KnownJob, records_of
+from aqworker.client.journal_endings import end_journals
 from aqworker.client.staged_jobs import call_off
 from aqworker.config import names, units
-from aqworker.control import terminating
+from aqworker.control import failed_jobs, terminating
 from aqworker.control.caller import Audience, Caller
 from aqworker.control.poll import Answers
 from aqworker.errors import BrokerUnavailable, InvalidArgument, NotTerminated, read
-from aqworker.formats import revocations
+from aqworker.formats import lineage, revocations
+from aqworker.formats.journal import job_name
 from aqworker.formats.message import Stamp
-from aqworker.formats.records import REVOKED, WAITING, JobState, Record
+from aqworker.formats.records import IDLE_STATES, REVOKED, JobState, Record
+from aqworker.formats.reminders import Recipient
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.runtime.timing import together
 
@@ -118,22 +121,30 @@ async def _revoke_jobs(
     arguments: Mapping[str, object],
     to: Audience,
 ) -> Answers:
-    backend, usual = client.session().backend, client.settings.worker_revoke_expires
-    records = await records_of(backend, jobs) if _is_for_all(to) else [None] * len(jobs)
+    usual = client.settings.worker_revoke_expires
+    known = await _with_continuations(client, jobs) if _is_for_all(to) else None
     lifetimes, found = {}, {}
-    for job, record in zip(jobs, records, strict=True):
+    for job, record in known or [(job, None) for job in jobs]:
         token = record.token if job.token is None and record else job.token
         key = revocations.of_job(job.id, token)
         lifetimes[key] = max(0, (job.eta or 0) - time.time()) + usual
         if record and not record.state.final and record.token == token:
             found[key] = job, record
+            if record.journal:
+                lifetimes[revocations.of_work(record.journal)] = usual
     lasting = await asyncio.gather(*(_lifetime(client, job) for job, _ in found.values()))
     unfinished = {
         key: _Unfinished(*found[key], max(lifetime, lifetimes[key]))
         for key, lifetime in zip(found, lasting, strict=True)
     }
     lifetimes |= {key: each.lifetime for key, each in unfinished.items()}
+    for each in unfinished.values():  # the members of a resumed workflow carry its earlier ids
+        earlier = (revocations.of_job(id, "") for id in lineage.earlier(each.job.id))
+        lifetimes |= dict.fromkeys(earlier, each.lifetime)
+    for key, lifetime in (await failed_jobs.revoke_remains(client, known or ())).items():
+        lifetimes[key] = max(lifetime, lifetimes.get(key, 0))
     await _keep(client, lifetimes, to)
+    await _hurry(client, known or ())
 
     announce = functools.partial(_announce, client, lifetimes, command, arguments)
     answers = await announce(to)
@@ -155,6 +166,14 @@ async def _revoke_jobs(
     return answers
 
 
+async def _with_continuations(client: Client, jobs: Sequence[KnownJob]) -> failed_jobs.Found:
+    """Return the jobs, and those that have resumed any of them, each with its record."""
+    backend = client.session().backend
+    known = list(zip(jobs, await records_of(backend, jobs), strict=True))
+    later = await failed_jobs.continuations(client, known)
+    return [*known, *zip(later, await records_of(backend, later), strict=True)]
+
+
 async def _lifetime(client: Client, job: KnownJob) -> float:
     """A revocation must outlast its job's delay, as a record does."""
     backend = client.session().backend
@@ -170,9 +189,22 @@ def _is_for_all(to: Audience) -> bool:
 
 
 async def _keep(client: Client, lifetimes: dict[str, float], to: Audience) -> None:
-    remaining = iter(lifetimes.items())
+    """Store revocations, and make the suspended and keyed jobs that they cover due to meet them."""
+    store, remaining = client.session().backend.store, iter(lifetimes.items())
     while _is_for_all(to) and (batch := dict(islice(remaining, MAX_ITEMS))):
-        await client.session().backend.store.revoke(batch)
+        await store.revoke(batch)
+        await store.journals.wake(list(batch))
+        await store.waitlists.hurry_tagged(list(map(names.slug, batch)))
+
+
+async def _hurry(client: Client, jobs: Iterable[tuple[KnownJob, Record | None]]) -> None:
+    """A keyed job's delay must not hold up those behind it, nor may later calls merge into it."""
+    revoked = [
+        job_name(record or Recipient(job.id, job.token or ""))
+        for job, record in jobs
+        if record is None or job.token in (None, record.token)
+    ]
+    await client.session().backend.store.waitlists.hurry(revoked)
 
 
 async def _announce(
@@ -201,8 +233,10 @@ async def _end_waiting(
         if record is None or record.token != before.record.token:
             continue
         if record.state in (JobState.SUCCESS, JobState.FAILURE):
-            ended.append(key)
-        elif record.state in WAITING and all_replied:
+            # The other members of a failed workflow are still queued.
+            if record.state is JobState.SUCCESS or not before.record.is_chain:
+                ended.append(key)
+        elif record.state in IDLE_STATES and all_replied:
             waiting.append(before._replace(record=record))
         elif record == before.record and all_replied:
             silent[key] = before
@@ -213,14 +247,16 @@ async def _end_waiting(
 
 
 async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
-    backend, rows, named = client.session().backend, [], []
+    backend, rows, ended, now = client.session().backend, [], [], time.time()
+    named = []
     for job, record, lifetime in jobs:
         if record.token:
             named.append(record)
-        revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=time.time())
+        revoked = replace(record, state=JobState.REVOKED, failure=REVOKED, at=now, waiting_for=())
+        ended.append(revoked)
         if revoked.unique:
             rows.append(entries.of_unique_key(revoked))
-        row = entries.of_record(revoked, client.settings.result_expires)
+        row = entries.of_record(revoked, client.settings.result_expires, 0, client.settings.history)
         rows.append(replace(row, ttl=max(row.ttl, lifetime)))
         if job.mailbox is not None:
             job.mailbox.put(revoked)
@@ -228,3 +264,4 @@ async def _end(client: Client, jobs: Iterable[_Unfinished]) -> None:
         with contextlib.suppress(BrokerUnavailable):  # the stored revocation still stops them
             await together([call_off(backend.outbox, backend.store, each) for each in named])
     await backend.store.write_in_batches(rows)
+    await end_journals(backend, client.settings, ended)

@@ -7,12 +7,17 @@ from aqworker.formats.message import Message
 
 T = TypeVar("T")
 
+MAY_STILL_OBEY = "The command may still take effect: a blocked worker obeys it when it wakes."
+"""What to tell a person when a worker has not answered a command."""
+
 
 class Replies(list[dict[str, T]], Generic[T]):
     """The replies to a control command: a list with one `{node: reply}` for each worker."""
 
     missing: list[str]
     """The workers that did not reply, of those that were named or are known to be alive."""
+    is_complete: bool = False
+    """Whether every addressed worker replied. If not, the others may still obey the command."""
     not_terminated: str | None = None
     """Why a job may still be running after a request to terminate it, or else None."""
 
@@ -42,7 +47,7 @@ class DeliveryInfo(TypedDict):
     routing_key: str
     """The name of the queue."""
     priority: int
-    """The job's priority, from 0 to 9."""
+    """The job's priority. A higher one runs first, and the default is 0."""
     redelivered: bool
     """Whether an earlier worker took the message and was lost before it acknowledged it."""
 
@@ -95,7 +100,7 @@ class ScheduledInfo(TypedDict):
     eta: str | None
     """When it is due, in ISO 8601, or None if that is not known."""
     priority: int
-    """The job's priority, from 0 to 9."""
+    """The job's priority. A higher one runs first, and the default is 0."""
     request: RequestInfo
     """The job's id, task and arguments."""
 
@@ -120,6 +125,8 @@ class QueueInfo(TypedDict):
     """Always true."""
     exchange: NotRequired[ExchangeInfo]
     """Present only if `Control.add_consumer` has bound the queue to an exchange."""
+    paused: NotRequired[bool]
+    """Present, and true, only while the queue is paused."""
 
 
 class ClockInfo(TypedDict):
@@ -226,6 +233,26 @@ class TaskLimits(TypedDict):
     time_limit: float | None
 
 
+class Shutdown(TypedDict):
+    elapsed: float
+    left: float | None
+    """For how many more seconds running tasks may finish. None if there is no limit."""
+
+
+class QueueLoad(TypedDict):
+    """One worker's tasks from one queue."""
+
+    running: int
+    prefetched: int
+    """Those that it holds and has not started, apart from the throttled."""
+    throttled: int
+    """Those that it holds until their turns under a `rate_limit`."""
+    deferred: int
+    """Those that it has sent back to the broker for that reason, and which are not due again."""
+    oldest_age: float
+    """The longest that any of those which have not started has been due, in seconds."""
+
+
 class Overview(TypedDict):
     """What a worker tells the monitors."""
 
@@ -233,6 +260,8 @@ class Overview(TypedDict):
     hostname: str
     stats: Stats
     queues: list[str]
+    paused: NotRequired[list[str]]
+    """Those of its queues that are paused. A worker from before pauses does not say."""
     has_pool: bool
     slots: dict[str, list[int]]
     """How many of each kind are busy, and how many there are."""
@@ -243,3 +272,5 @@ class Overview(TypedDict):
     reserved: int
     held: list[str]
     """The id of every task that is running or reserved."""
+    by_queue: NotRequired[dict[str, QueueLoad]]
+    shutdown: NotRequired[Shutdown | None]

@@ -2,12 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Hashable,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from aqworker.config.settings import Settings
+from aqworker.drivers.scans import Position, Read, Scan, scan
 from aqworker.drivers.subscriptions import Listener, Subscriptions, Unsubscribe
 from aqworker.errors import AqworkerError, InvalidArgument, raise_first
 from aqworker.runtime.batching import MAX_BYTES
@@ -17,6 +27,8 @@ PAGE_BYTES = 4 * 2**20
 """A read in bulk stops at PAGE messages, or at the one that takes it past this size."""
 LETTER_HEAD = 256 * 2**10
 """A dead letter's first line always fits in this many bytes, however long the traceback."""
+MAX_LOOKAHEAD = 32
+"""How far a worker fetches beyond its window, while what it gets is gathered into batches."""
 
 
 class Lane(NamedTuple):
@@ -30,6 +42,12 @@ class Outgoing(Struct, frozen=True, gc=False):
     lane: Lane
     body: bytes
     delay: float = 0
+    even_if_full: bool = False
+    """Whether a server that refuses new tasks for lack of memory must take it."""
+
+    def carrying_on(self) -> "Outgoing":
+        """Mark it as the next part of work that was accepted earlier, which must be able to end."""
+        return Outgoing(self.lane, self.body, self.delay, even_if_full=True)
 
 
 class Delivery(Struct, frozen=True, gc=False):
@@ -55,6 +73,9 @@ def read_count(count: int) -> tuple[int, bool]:
 class Ack(Struct, frozen=True):
     """Forget the message."""
 
+    goes_on: bool = False
+    """Whether its job has a later turn elsewhere. A keyed job then keeps its place in its order."""
+
 
 class Release(Struct, frozen=True):
     """Give the message back as it came, with no crash counted."""
@@ -64,6 +85,8 @@ class Replace(Struct, frozen=True):
     """Publish one or more messages, and then forget this one."""
 
     successors: Sequence[Outgoing]
+    ahead: bool = False
+    """Whether a keyed job's next turn goes before the jobs that are ready."""
 
 
 class Bury(Struct, frozen=True):
@@ -137,35 +160,11 @@ class LeaseHealth:
     on_change: Callable[[], None] = staticmethod(lambda: None)
 
 
-class Consumer(ABC):
-    """Takes messages from some lanes, and settles them.
+class Custodian(ABC):
+    """Settles the messages that it has given out: a broker's consumer, or a worker's permits."""
 
-    No queue starves another. Within a queue, the lanes that were named first are emptied first.
-
-    What it has given out stays its own for as long as its process lives, even if the interpreter
-    never gets a turn. After a method raises BrokerUnavailable, calling it again reconnects.
-    """
-
-    looked_at = 0.0
-    """When a waiting `fetch` last looked for messages, by the monotonic clock. It does so often."""
     budget = Budget()
-    """Set it before `assign`."""
-
-    @abstractmethod
-    async def assign(self, lanes: Sequence[Lane], window: int) -> None:
-        """Take from these lanes from now on, creating them if need be. Not during a `fetch`.
-
-        What was taken from other lanes but never returned by `fetch` goes back, and what was
-        returned can still be settled. A server that pushes may send `window` unsettled messages
-        per lane.
-        """
-
-    @abstractmethod
-    async def fetch(self, limit: int, max_bytes: int = MAX_BYTES) -> list[Delivery]:
-        """Wait for messages and return from one to `limit`. Cancelling it loses none.
-
-        The message that brings their size to `max_bytes` is the last.
-        """
+    """A consumer must have it before `assign`."""
 
     @abstractmethod
     async def holds(self, deliveries: Sequence[Delivery]) -> list[bool]:
@@ -188,9 +187,41 @@ class Consumer(ABC):
     def set_aside(self, delivery: Delivery) -> None:  # noqa: B027 (most brokers do not push)
         """Let `fetch` go on as if this delivery had been settled, though it is still held."""
 
+    def look_further(self, delivery: Delivery) -> None:  # noqa: B027
+        """Expect more deliveries that are set aside at once, as this one was."""
+
     def unsent(self, delivery: Delivery, action: Replace) -> Sequence[Outgoing]:
         """After `settle` has raised, leave out the successors that arrived all the same."""
         return action.successors
+
+
+class Consumer(Custodian):
+    """Takes messages from some lanes, and settles them.
+
+    No queue starves another. Within a queue, the lanes that were named first are emptied first.
+
+    What it has given out stays its own for as long as its process lives, even if the interpreter
+    never gets a turn. After a method raises BrokerUnavailable, calling it again reconnects.
+    """
+
+    looked_at = 0.0
+    """When a waiting `fetch` last looked for messages, by the monotonic clock. It does so often."""
+
+    @abstractmethod
+    async def assign(self, lanes: Sequence[Lane], window: int) -> None:
+        """Take from these lanes from now on, creating them if need be. Not during a `fetch`.
+
+        What was taken from other lanes but never returned by `fetch` goes back, and what was
+        returned can still be settled. A server that pushes may send `window` unsettled messages
+        per lane.
+        """
+
+    @abstractmethod
+    async def fetch(self, limit: int, max_bytes: int = MAX_BYTES) -> list[Delivery]:
+        """Wait for messages and return from one to `limit`. Cancelling it loses none.
+
+        The message that brings their size to `max_bytes` is the last.
+        """
 
     @abstractmethod
     async def close(self) -> None:
@@ -206,8 +237,16 @@ class Broker(ABC):
     """Whether publishes that are begun together keep their order, and overlap."""
     delivers_purged = False
     """Whether `purge` leaves delayed messages. If so, see `purge_delayed`."""
+    reads_dead_backwards = True
+    """Whether it has `newest_dead`."""
     probes_freely = True
     """Whether asking about a lane that does not exist costs next to nothing."""
+    queues_caveat: str | None = None
+    """A sentence on what `known_queues` leaves out, if anything."""
+    due_caveat: str | None = None
+    """A sentence on what `scan_due` leaves out, if anything."""
+    delayed_caveat: str | None = None
+    """A sentence on what `scan_delayed` leaves out, if anything."""
 
     def __init__(self, settings: Settings, broadcasts: Subscriptions) -> None:
         self.lease_health = LeaseHealth()
@@ -268,25 +307,47 @@ class Broker(ABC):
     @abstractmethod
     async def roster(self, topic: str) -> Roster: ...
 
-    @abstractmethod
-    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
-        """Return the `limit` delayed messages that are due first, as `previews.abridged`."""
+    async def scan_due(self, lanes: Sequence[Lane], before: Position | None = None) -> Scan:
+        """Yield the ready and held messages, the last to become due first. See `due_caveat`."""
+        async with aclosing(scan(await self._sources(lanes, True), before, due=True)) as pages:
+            async for page in pages:
+                yield page
+
+    async def scan_delayed(self, lanes: Sequence[Lane], after: Position | None = None) -> Scan:
+        """Yield the delayed messages, the first to be due first. See `delayed_caveat`."""
+        async with aclosing(scan(await self._sources(lanes, False), after, due=False)) as pages:
+            async for page in pages:
+                yield page
+
+    async def longest_delay(self) -> float:
+        """Return a number of seconds within which every delayed message is due."""
+        return self.max_delay
 
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         """Return the logical queues that are in use, as far as the server can list them."""
         return set()
 
+    async def note_queues(self, queues: Collection[str]) -> None:  # noqa: B027
+        """Have `known_queues` find these, which no app declares. Most servers need not be told."""
+
     @abstractmethod
     async def depth(self, queue: str, tracks: Sequence[str]) -> Depth: ...
+
+    async def heads(self, queue: str, tracks: Sequence[str]) -> list[bytes] | None:
+        """Return each lane's oldest ready message and its first delayed one, among perhaps others.
+
+        None if the broker cannot read them without delivering them.
+        """
+        return None
 
     @abstractmethod
     def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
         """Remove the waiting messages, and delayed ones if it can, and yield them in batches."""
 
-    def purge_delayed(self, queues: Sequence[str]) -> AsyncGenerator[Sequence[bytes]]:
-        """Mark the delayed messages as purged, and yield those that `delayed` would have listed.
+    def purge_delayed(self, queues: Sequence[str]) -> AsyncGenerator[tuple[str, Sequence[bytes]]]:
+        """Mark the delayed messages as purged, and yield those that a scan would have listed.
 
-        They are still delivered when they are due.
+        Each batch comes with its queue. The messages are still delivered when they are due.
         """
         raise NotImplementedError
 
@@ -303,12 +364,20 @@ class Broker(ABC):
         Close one reading of a queue before beginning another.
         """
 
+    async def newest_dead(self, queue: str, before: Hashable = None) -> Sequence[Buried]:
+        """Return a page of whole dead letters, newest first, from just before a receipt."""
+        raise NotImplementedError
+
     @abstractmethod
     async def clear_dead(self, queue: str) -> int:
         """Delete the dead letters without reading them, and return how many there were."""
 
     async def close(self) -> None:
         await self._broadcasts.close()
+
+    @abstractmethod
+    async def _sources(self, lanes: Sequence[Lane], due: bool) -> Mapping[str, Read]:
+        """Return the places in which these lanes have such messages, each under a lasting name."""
 
     def _channel(self, topic: str) -> str:
         """Return the name under which a topic travels on the server."""

@@ -1,13 +1,14 @@
 """What an outbox does: it takes jobs inside the application's transaction, for workers to relay."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.store import Entry, Space
+from aqworker.drivers.timetable import Change
 from aqworker.drivers.transaction import Transaction
 
 
@@ -26,6 +27,8 @@ class Staged(Struct, frozen=True, gc=False):
     unique: str | None
     record: bytes | None
     """Its PENDING record, which `find` returns until the store has it."""
+    sequence: str | None = None
+    """Set if it must leave the outbox after the earlier rows that have this one."""
 
 
 class Insert(NamedTuple):
@@ -53,6 +56,8 @@ class OutboxRow(Struct, frozen=True, gc=False):
     outgoing: Outgoing
     send: str | None
     """Names the entries that were inserted with it, if there were any."""
+    is_repeat: bool = False
+    """Whether it has been taken before."""
 
 
 class Backlog(NamedTuple):
@@ -84,12 +89,23 @@ class Outbox(ABC):
         """Add the rows, all or none."""
 
     @abstractmethod
+    async def sequences_among(self, sequences: Collection[str]) -> set[str]:
+        """Return those that have committed rows."""
+
+    @abstractmethod
+    async def append(self, jobs: Sequence[Staged]) -> None:
+        """Add rows in a transaction of their own."""
+
+    @abstractmethod
     async def find(self, name: Name) -> list[bytes]:
         """Return the records of the committed jobs that have a name, oldest first."""
 
     @abstractmethod
     async def take(self, seconds: float) -> list[OutboxRow]:
-        """Return a page of rows, which nobody else is given for that many seconds."""
+        """Return a page of rows, which nobody else is given for that many seconds.
+
+        A row comes only after, and in one page with, all the earlier rows of its sequence.
+        """
 
     @abstractmethod
     def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
@@ -113,3 +129,14 @@ class Outbox(ABC):
     @abstractmethod
     async def backlog(self) -> dict[str, Backlog]:
         """Count the rows of each queue that has any."""
+
+    @abstractmethod
+    async def insert_change(self, transaction: Transaction, change: Change) -> None:
+        """Add the saving or the deletion of a schedule. It must have an id."""
+
+    @abstractmethod
+    async def changes(self) -> list[Change]:
+        """Return a page of the committed changes of schedules, oldest first."""
+
+    @abstractmethod
+    async def remove_changes(self, changes: Sequence[Change]) -> None: ...

@@ -2,14 +2,21 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from aqworker.drivers.gates import Gates
+from aqworker.drivers.history import Arguments, History, Index, Listing
+from aqworker.drivers.journals import Journals
+from aqworker.drivers.optional_writes import unless_refused
+from aqworker.drivers.parked import ParkedJobs
 from aqworker.drivers.subscriptions import Listener, Unsubscribe
+from aqworker.drivers.timetable import Timetable
+from aqworker.drivers.waitlists import Waitlists
+from aqworker.formats.records import ENQUEUED_STEP
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.runtime.timing import spawn, together
 
@@ -30,6 +37,22 @@ class Space(StrEnum):
     """The last tick that a schedule has sent, and the claims on its ticks."""
     COPY = "\0copy:"
     """Which copy of a message from the outbox arrived first."""
+    LETTER = "\0letter:"
+    """Where a job's dead letter is, and which job has replayed it."""
+    GENERATION = "\0generation:"
+    """How often a workflow has been resumed, and whether it has failed since."""
+    DUE = "\0due:"
+    """When the last delayed step that a revocation's key would cover is due."""
+    OUTLINE = "\0outline:"
+    """The shape of a workflow, for operators."""
+    ARGUMENTS = "\0arguments:"
+    """A job's arguments, if they are too large for its record."""
+    FAILED = "\0failed:"
+    """A copy of the record of a job that has a dead letter, which lasts as long as the letter."""
+    BACKFILL = "\0backfill:"
+    """How far the listing of the first release's jobs has come."""
+    LOCK = "\0lock:"
+    """Work that only one process may do at a time."""
 
 
 class JoinTerms(NamedTuple):
@@ -61,10 +84,29 @@ class Entry(Struct, frozen=True, gc=False):
     claimed_in: str | None = None
     """For a final entry, the queue under which its claim was listed."""
     space: Space = Space.JOB
+    listing: Listing | None = None
+    arguments: Arguments | None = None
 
     @property
     def name(self) -> str:
         return f"{self.token}:{self.id}"
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it is a sender's, for a job that no worker has met."""
+        return not self.final and self.step <= ENQUEUED_STEP
+
+
+def of_arguments(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries of large arguments. Each is final, so the first write of it stands.
+
+    It has step 0 if its job is new, so that a full Redis refuses it as it does the job.
+    """
+    return [
+        Entry(kept.name, "", int(not e.is_new), True, e.ttl, kept.body, space=Space.ARGUMENTS)
+        for e in entries
+        if (kept := e.arguments) and kept.body
+    ]
 
 
 def token_and_id(name: str) -> tuple[str, str]:
@@ -76,10 +118,16 @@ class JoinCount(NamedTuple):
     """Whether this member closed the join."""
     members: int
     size: int
+    ttl: float = 0
+    """The seconds that the join has left."""
 
 
 class Store(ABC):
-    gates: Gates
+    waitlists: Waitlists
+    journals: Journals
+    timetable: Timetable
+    history = History()
+    parked = ParkedJobs()
     keeps_records = True
     """False for the stand-in in no_store.py. Records then travel to their senders as replies."""
 
@@ -109,9 +157,11 @@ class Store(ABC):
         final is also ignored if the one in place has a higher step.
         """
         writing = self._write(entries)
-        if involved := [entry for entry in entries if entry.membership or entry.claimed_in]:
-            return spawn(self._after_write(involved, writing))
-        return writing
+        if not (involved := [e for e in entries if e.membership or e.claimed_in or e.arguments]):
+            return writing
+        if arguments := of_arguments(involved):
+            writing = asyncio.gather(writing, unless_refused(self._write(arguments)))
+        return spawn(self._after_write(involved, writing))
 
     async def write_in_batches(self, entries: Sequence[Entry]) -> None:
         """Like `write`, for any number of entries, without holding the server up."""
@@ -156,6 +206,13 @@ class Store(ABC):
     async def revoked_among(self, keys: Sequence[str]) -> set[str]: ...
 
     @abstractmethod
+    async def set_paused(self, queue: str, paused: bool) -> bool:
+        """Pause a queue, with no expiry, or resume it. Return whether that was a change."""
+
+    @abstractmethod
+    async def paused_queues(self) -> set[str]: ...
+
+    @abstractmethod
     async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> JoinCount:
         """Add a member's result, once.
 
@@ -164,6 +221,16 @@ class Store(ABC):
 
     @abstractmethod
     async def joined(self, key: str) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    async def prolong(
+        self, ttl: float, entries: Sequence[tuple[Space, str]], joins: Sequence[str] = ()
+    ) -> None:
+        """Keep these entries, final or not, and these joins for at least that many seconds.
+
+        A missing entry stays missing. A missing join is created with no member. `join` shortens
+        that lifetime only by closing the join, and only if `closed_ttl` is less than `open_ttl`.
+        """
 
     @abstractmethod
     def _write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]: ...
@@ -176,19 +243,53 @@ class Store(ABC):
     async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
         """Give the final entries with these tokens and ids new bodies, and change nothing else."""
 
+    async def finalize(self, space: Space, id: str, ttl: float) -> None:
+        """Make an entry with no token final, for that many seconds, unless it is final already."""
+        if (body := await self.read(id, space)) is not None:
+            await self.write([Entry(id, "", 0, True, ttl, body, space=space)])
+
     async def count_in(self, entry: Entry) -> None:
         """Add an entry to its membership's set. The last one starts the expiry of them all."""
         assert entry.membership is not None
         key, terms = entry.membership
-        if (await self.join(key, entry.name, b"", terms)).closed:
+        if (count := await self.join(key, entry.name, b"", terms)).closed:
             jobs = list(map(token_and_id, await self.joined(key)))
             for start in range(0, len(jobs), MAX_ITEMS):
                 await self.expire(jobs[start : start + MAX_ITEMS], terms.closed_ttl)
+            cohort = key.removesuffix(":ended")  # whose id is also that of the group's outline
+            await unless_refused(self.finalize(Space.OUTLINE, cohort, terms.closed_ttl))
+        elif count.ttl > terms.open_ttl + 60:  # the set was prolonged, for a member that waits
+            await self.prolong(count.ttl, [(entry.space, entry.id)])
 
     async def _after_write(self, entries: list[Entry], writing: asyncio.Future[Any]) -> None:
         await writing
         await together([self.count_in(entry) for entry in entries if entry.membership])
         await together([self.unlist_claim(e.claimed_in, e) for e in entries if e.claimed_in])
+        await unless_refused(self._keep_arguments(entries))
+
+    async def expire_beside(self, space: Space, names: Sequence[str], ttl: float) -> None:
+        """Like `expire`, for the ARGUMENTS or FAILED entries that are kept beside jobs' records."""
+        if names:
+            await self.expire([("", space + name) for name in names], ttl)
+
+    async def _keep_arguments(self, entries: list[Entry]) -> None:
+        """Give large arguments the lifetimes of their entries, within the budget for ended jobs."""
+        longer, shorter = defaultdict(list), defaultdict(list)
+        retired, longest = [], 0.0
+        for entry in entries:
+            if (kept := entry.arguments) is None or entry.is_new:
+                continue
+            if entry.final:
+                shorter[entry.ttl if kept.size else 0].append(kept.name)
+            if entry.final and entry.space is Space.JOB:
+                retired += [(kept.name, kept.size)] if kept.size else []
+                longest = max(longest, entry.ttl)
+            elif kept.size and not (entry.listing and entry.listing.index is Index.STARTED):
+                longer[entry.ttl].append((Space.ARGUMENTS, kept.name))
+        if retired:
+            shorter[0] += await self.history.retire(retired, longest)
+        await together([self.prolong(ttl, keys) for ttl, keys in longer.items()])
+        await together([self.expire_beside(Space.ARGUMENTS, n, ttl) for ttl, n in shorter.items()])
 
     async def close(self) -> None:  # noqa: B027 (the driver closes what is shared)
         pass

@@ -37,6 +37,22 @@ class Alarm(asyncio.Event):
         pass
 
 
+class OnNews:
+    """A listener that calls back whenever something was, or may have been, published."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def on_listening(self) -> None:
+        self._callback()
+
+    def on_message(self, body: bytes) -> None:
+        self._callback()
+
+    def on_lost(self, error: AqworkerError) -> None:
+        pass
+
+
 class AwaitedListener(ABC):
     """A listener whose owner waits, before it publishes or goes on, until messages will arrive."""
 

@@ -14,8 +14,8 @@ class State:
     """The latest state of each task and worker, built from events that may come in any order.
 
     It keeps up to `max_tasks` tasks and `max_workers` workers. When it is full, it drops the oldest
-    task from the largest of three groups: unfinished tasks, successes, and the rest. So a flood of
-    successes pushes out neither failures nor tasks that are still running.
+    task from the largest of four groups: WAITING tasks, other unfinished ones, successes, and the
+    rest. So a flood of successes or of waits pushes out neither failures nor running tasks.
     """
 
     def __init__(self, max_tasks: int = 10_000, max_workers: int = 1000) -> None:
@@ -28,8 +28,10 @@ class State:
         self._max_tasks = read("max_tasks", units.count, max_tasks)
         self._max_workers = read("max_workers", units.count, max_workers)
         self._unfinished: OrderedDict[str, None] = OrderedDict()
+        self._waiting: OrderedDict[str, None] = OrderedDict()
         self._succeeded: OrderedDict[str, None] = OrderedDict()
         self._others: OrderedDict[str, None] = OrderedDict()
+        self._groups = (self._succeeded, self._others, self._waiting, self._unfinished)
 
     def event(self, event: Event) -> None:
         """Apply an event. A malformed event, or one of an unknown type, is only counted."""
@@ -45,7 +47,7 @@ class State:
         id = event.uuid
         if (task := self.tasks.get(id)) is None:
             if len(self.tasks) >= self._max_tasks:
-                largest = max(self._succeeded, self._others, self._unfinished, key=len)
+                largest = max(self._groups, key=len)
                 del self.tasks[largest.popitem(last=False)[0]]
             task = self.tasks[id] = TaskState(event)
         else:
@@ -59,11 +61,11 @@ class State:
 
     def unfinished_tasks(self) -> list[TaskState]:
         """Return the tasks that have not succeeded, failed, been rejected or been revoked."""
-        return [self.tasks[id] for id in self._unfinished]
+        return [self.tasks[id] for id in (*self._unfinished, *self._waiting)]
 
     def clear(self) -> None:
         """Forget all tasks and workers, and set `event_count` to 0."""
-        for table in (self.tasks, self.workers, self._unfinished, self._succeeded, self._others):
+        for table in (self.tasks, self.workers, *self._groups):
             table.clear()
         self.event_count = 0
 
@@ -72,7 +74,7 @@ class State:
 
     def _group_of(self, phase: Phase) -> OrderedDict[str, None]:
         if phase not in FINAL:
-            return self._unfinished
+            return self._waiting if phase == "WAITING" else self._unfinished
         return self._succeeded if phase == "SUCCESS" else self._others
 
     def _add_worker(self, event: Event) -> None:

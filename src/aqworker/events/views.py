@@ -10,13 +10,14 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta
 
-from aqworker.formats.records import Progress
+from aqworker.formats.records import Awaited, Progress
 
 Phase = Literal[
     "PENDING",
     "RECEIVED",
     "STARTED",
     "RETRY",
+    "WAITING",
     "SUCCESS",
     "FAILURE",
     "REJECTED",
@@ -34,6 +35,7 @@ PHASES: dict[str, Phase] = {
     "task-started": "STARTED",
     "task-progress": "STARTED",
     "task-released": "PENDING",
+    "task-suspended": "WAITING",
     "task-retried": "RETRY",
     "task-rejected": "REJECTED",
     "task-revoked": "REVOKED",
@@ -42,7 +44,7 @@ PHASES: dict[str, Phase] = {
 }
 _RANKS = {type: rank for rank, type in enumerate(PHASES)}
 
-_WorkerEventType = Literal["worker-online", "worker-heartbeat", "worker-offline"]
+_WorkerEventType = Literal["worker-online", "worker-heartbeat", "worker-blocked", "worker-offline"]
 TYPES = (*PHASES, *get_args(_WorkerEventType))
 
 _MISSED_HEARTBEATS = 3
@@ -59,6 +61,7 @@ class TaskEvent(msgspec.Struct, kw_only=True, gc=False):
     pid: int | None = None
     name: str | None = None
     retries: int = 0
+    turn: int = 0
     sent: float | None = None
     args: str | None = None
     kwargs: str | None = None
@@ -69,6 +72,7 @@ class TaskEvent(msgspec.Struct, kw_only=True, gc=False):
     parent_id: str | None = None
     wait: _Seconds | None = None
     progress: Progress | None = None
+    waiting_for: tuple[Awaited, ...] = ()
     result: str | None = None
     runtime: _Seconds | None = None
     exception: str | None = None
@@ -83,12 +87,14 @@ class TaskEvent(msgspec.Struct, kw_only=True, gc=False):
 
     def order(self) -> tuple[object, ...]:
         stage = 2 if self.phase in FINAL else self.type != "task-sent"
-        return stage, self.retries, self.timestamp, _RANKS[self.type], self.clock, self.hostname
+        # A suspension ends its turn, whatever a stale delivery of that turn goes on to report.
+        run = self.retries, self.turn, self.type == "task-suspended"
+        return stage, run, self.timestamp, _RANKS[self.type], self.clock, self.hostname
 
     def weight(self) -> tuple[object, ...]:
         """Hosts' clocks may differ, so a worker that holds the task outranks one that held it."""
-        stage, retries, *rest = self.order()
-        return stage, retries, self.phase != "PENDING", *rest
+        stage, run, *rest = self.order()
+        return stage, run, self.phase != "PENDING", *rest
 
 
 def read_task_event(event: object) -> TaskEvent | None:
@@ -146,7 +152,7 @@ class TaskState:
 
     @property
     def started(self) -> float | None:
-        """When the latest attempt began, in Unix seconds."""
+        """When the latest attempt began, or last woke from a wait, in Unix seconds."""
         event = self._events.get("task-started")
         return event.timestamp if event else None
 
@@ -172,7 +178,7 @@ class TaskState:
 
     @property
     def runtime(self) -> float | None:
-        """How many seconds the latest attempt ran, once it has ended."""
+        """How many seconds the latest attempt ran, without its waits. None while it runs."""
         return self._latest.runtime
 
     @property
@@ -190,6 +196,11 @@ class TaskState:
         """The progress that the latest attempt last reported."""
         events = [each for each in self._in_order() if each.retries == self.retries]
         return next((each.progress for each in events if each.progress), None)
+
+    @property
+    def waiting_for(self) -> tuple[Awaited, ...]:
+        """What a WAITING job waits for: the first 10 things, if there are more."""
+        return self._latest.waiting_for
 
     def as_dict(self) -> dict[str, Any]:
         """Return the attributes as plain data, along with event fields such as `eta` and `pid`."""
@@ -240,7 +251,7 @@ class WorkerState(msgspec.Struct, kw_only=True):
     """One worker, as its latest event shows it."""
 
     type: _WorkerEventType
-    """The type of that event: `worker-online`, `worker-heartbeat` or `worker-offline`."""
+    """The type of that event: `worker-online`, `-heartbeat`, `-blocked` or `-offline`."""
     hostname: str
     """The worker's node name."""
     id: str | None = None
@@ -269,6 +280,16 @@ class WorkerState(msgspec.Struct, kw_only=True):
     """The worker's version of aqworker."""
     sw_sys: str | None = None
     """The worker's operating system, such as `Linux`."""
+    blocked_for: _Seconds | None = None
+    """In `worker-blocked`, for how many seconds the event loop has been blocked."""
+    blocked_at: str | None = None
+    """In `worker-blocked`, the file and line that the event loop's thread is at."""
+    blocking_task: str | None = None
+    """In `worker-blocked`, the name of the task that blocks the event loop, if a task does."""
+    blocking_job: str | None = None
+    """In `worker-blocked`, the id of that task's job."""
+    queues: list[str] = []
+    """In `worker-blocked`, the queues that the worker consumes."""
 
     @property
     def alive(self) -> bool:

@@ -1,1 +1,4 @@
-"""Limits that hold across all workers, and the waiting that they cause."""
+"""What decides when a job may start: limits, order, fairness and debouncing.
+
+A job that has any of these is *keyed*. It waits in the store, as drivers/waitlists.py describes.
+"""

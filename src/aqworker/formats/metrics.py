@@ -96,6 +96,11 @@ def worker_gauges(workers: dict[str, tuple[dict[str, list[int]], float]]) -> lis
     ]
 
 
+def pause_gauge(queues: Mapping[str, bool]) -> Metric:
+    samples = [([queue], paused) for queue, paused in queues.items()]
+    return gauge("queue_paused", "Whether a queue is paused.", ["queue"], samples)
+
+
 def outbox_gauges(queues: Mapping[str, tuple[int, float]]) -> list[Metric]:
     """`queues` maps each name to its tasks in the outbox, and the age of the oldest."""
     depths = [([queue], depth) for queue, (depth, _) in queues.items()]

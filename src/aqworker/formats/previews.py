@@ -1,5 +1,6 @@
-"""Short forms of a task's arguments and result, for operators. No secret is in them."""
+"""Short forms of a task's arguments, result and waits, for operators. No secret is in them."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -8,15 +9,17 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from aqworker.errors import InvalidArgument
+from aqworker.formats import masking
 from aqworker.formats.codec import STATE, read_plain
+from aqworker.formats.masking import HIDDEN as HIDDEN
 from aqworker.formats.message import NO_KWARGS, Message, decode_or_none, encode
-from aqworker.formats.records import clip
-
-HIDDEN = "<hidden>"
+from aqworker.formats.records import Awaited, clip
+from aqworker.runtime.timing import as_iso
 
 _TAG = ord("$")  # plain text may hold it too, but a search for one byte is far quicker
 _MAX_VALUE = 500
 _MAX_ARGUMENTS = 20
+_MAX_AWAITED = 5
 _MAX_TEXT = 1000
 _MAX_UNABRIDGED = 4096
 
@@ -30,6 +33,21 @@ def arguments(message: Message) -> tuple[list[Any], dict[str, Any]]:
     more = ["..."] if len(args) > _MAX_ARGUMENTS else []
     shown = [*map(show, args[:_MAX_ARGUMENTS]), *more]
     return shown, {name: show(raw) for name, raw in kwargs.items()}
+
+
+def awaited(waiting_for: Sequence[Awaited]) -> str:
+    """Say what a job waits for, as in `the signal 'paid' until 2030-01-31T09:00:00+00:00`."""
+    texts = [
+        f"the {each.kind} {each.name!r}"
+        + (f" until {when}" if each.until and (when := as_iso(each.until // 1)) else "")
+        for each in waiting_for[:_MAX_AWAITED]
+    ]
+    return ", ".join(texts) + (" and more" if len(waiting_for) > _MAX_AWAITED else "")
+
+
+def waits(waiting_for: Sequence[Awaited], hidden: bool) -> tuple[Awaited, ...]:
+    """A wait's name is often made from the job's arguments, so it is hidden with them."""
+    return tuple(replace(each, name=HIDDEN) if hidden else each for each in waiting_for)
 
 
 def arguments_as_text(message: Message) -> tuple[str, str]:
@@ -55,7 +73,7 @@ def abridged(body: bytes) -> bytes:
     args, kwargs = _split(message)
     short_args = Raw(encode([*map(_cut, args)]))
     short_kwargs = Raw(encode({name: _cut(raw) for name, raw in kwargs.items()}))
-    bare = replace(message, stamps=None, next=None, headers=None)
+    bare = replace(message, stamps=None, next=None, headers=None, earlier=())
     return encode(replace(bare, args=short_args, kwargs=short_kwargs))
 
 
@@ -79,11 +97,14 @@ def value(encoded: Raw) -> Any:
     text = bytes(memoryview(encoded)[: _MAX_VALUE + 1])
     if b'{"$":"object","secret":true' in text:
         return HIDDEN
+    has_private = masking.has_private(text)
     if len(text) <= _MAX_VALUE and text.count(b"[") + text.count(b"{") < 40:
         try:
-            return read_plain(encoded, codecs=False)
+            return read_plain(masking.masked(encoded) if has_private else encoded, codecs=False)
         except InvalidArgument:
             pass
+    if has_private:
+        text = text.partition(masking.PRIVATE)[0]
     # An instance's attributes other than its fields can hold a key or a password.
     shown = text[:_MAX_VALUE].decode(errors="ignore").partition(f',"{STATE}":')[0]
     return shown.removeprefix('"') + "..."

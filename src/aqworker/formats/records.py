@@ -1,20 +1,33 @@
-"""What is stored about a job: its state, and its dead letter if it cannot go on."""
+"""A job's record: its state, its call and its errors."""
 
 import time
 import traceback
-import zlib
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Literal, Self
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import Raw
 from msgspec.structs import replace
 
-from aqworker.formats.message import Cohort, Message, Undecodable, Versioned, decoder, encode
+from aqworker.formats import lineage, masking
+from aqworker.formats.codec.classes import class_name
+from aqworker.formats.masking import HIDDEN, MAX_INLINE, Secrets
+from aqworker.formats.message import (
+    NO_KWARGS,
+    Cohort,
+    Message,
+    PastAttempt,
+    Versioned,
+    decoder,
+)
 
 VERSION = 1
 
+GROUP = "<group>"
+"""The task in the record of a chain that ends in a group."""
+
 NO_RESULT = Raw()
+UNKNOWN_ARGS = Raw()
 
 # A record replaces another only if its step is no lower, so a late write cannot turn a job back.
 CLAIMED_STEP = 0
@@ -37,6 +50,8 @@ class JobState(StrEnum):
     """A worker is running the job."""
     RETRY = "RETRY"
     """An attempt has failed, and the job is waiting for its next one."""
+    WAITING = "WAITING"
+    """The job is suspended in the store: it sleeps, or waits for a signal or for other jobs."""
     SUCCESS = "SUCCESS"
     """The task has returned."""
     FAILURE = "FAILURE"
@@ -51,7 +66,7 @@ class JobState(StrEnum):
 
 
 FINAL_STATES = frozenset({JobState.SUCCESS, JobState.FAILURE, JobState.REVOKED})
-WAITING = frozenset({JobState.PENDING, JobState.RETRY})
+IDLE_STATES = frozenset({JobState.PENDING, JobState.RETRY, JobState.WAITING})
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -63,6 +78,10 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """The exception's message."""
     traceback: str = ""
     """The formatted traceback. It is empty if the task's own code raised nothing."""
+    class_path: str = ""
+    """The exception's class, as `module:QualifiedName`. It is empty if there was no exception."""
+    args: str = ""
+    """The exception's `args` as JSON. They are kept only for a job from another task queue."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -73,17 +92,20 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
             first = first.exceptions[0]
         if first is not error:
             text += f", the first being {type(first).__name__}: {text_of(first)}"
-        return cls(type(error).__name__, clip(text), clip(trace, _MAX_TRACEBACK))
+        kind = type(error)
+        path = clip(class_name(kind), _MAX_BRIEF)
+        return cls(kind.__name__, clip(text), clip(trace, _MAX_TRACEBACK), path)
 
     def brief(self) -> Self:
         """Return a form that is small enough for any server."""
-        return type(self)(self.type, self.message[:_MAX_BRIEF])
+        return type(self)(self.type, self.message[:_MAX_BRIEF], class_path=self.class_path)
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
 REVOKED = Failure("Revoked", "it was called off")
+EXPIRED = Failure("Expired", "it expired before it could start")
 
 
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -97,8 +119,31 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     """The task's own words about what it is doing."""
 
 
+class Awaited(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One thing that a WAITING job waits for."""
+
+    kind: Literal["sleep", "signal", "run"]
+    """Whether the task is in `sleep`, `wait_for` or `run`."""
+    name: str
+    """The name of the sleep, the signal or the run."""
+    until: float | None = None
+    """When the sleep ends or the wait times out, in Unix seconds."""
+
+
+class StoppedBy(msgspec.Struct, frozen=True):
+    """The step at which a workflow stopped."""
+
+    id: str
+    """The step's job id."""
+    task: str
+    """The name of the step's task."""
+
+
 class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
-    """A job's state, as the store keeps it or a reply carries it."""
+    """A job's state and history, as the store keeps it or a reply carries it.
+
+    The fields from `sent_to` on are missing from what the first release wrote.
+    """
 
     id: str
     token: str = ""
@@ -106,118 +151,170 @@ class Record(Versioned, kw_only=True, omit_defaults=True, gc=False):
     state: JobState
     step: int
     at: float
+    """When it last changed."""
     attempt: int = 1
     progress: Progress | None = None
     result: Raw = NO_RESULT
     failure: Failure | None = None
     hidden: bool = False
-    """Whether the failure may quote arguments that are kept from operators."""
+    """Whether the failure or a wait's name may quote arguments that are kept from operators."""
     unique: str | None = None
     unique_for: float = 0
     same_as: tuple[str, str] | None = None
     """The id and token of the job that turned out to have this one's unique key."""
     cohort: Cohort | None = None
     queue: str | None = None
+    """The queue under which the claim on its chosen id or unique key is listed."""
+    journal: str = ""
+    waiting_for: tuple[Awaited, ...] = ()
+    is_chain: bool = False
+    """Whether the job stands for a chain, whose steps all share its signals."""
+    sent_to: str | None = None
+    """The job's queue."""
+    sent: float | None = None
+    due: float | None = None
+    started: float | None = None
+    worker: str | None = None
+    parent: str | None = None
+    root: str | None = None
+    workflow: str | None = None
+    stopped_by: StoppedBy | None = None
+    """For a chain's job that another step has ended. `failure` is then that step's."""
+    earlier: tuple[PastAttempt, ...] = ()
+    hides_arguments: bool = False
+    by_name: bool = False
+    args: Raw = UNKNOWN_ARGS
+    """Masked, like `kwargs`. A step of a workflow has none until a worker has met it."""
+    kwargs: Raw = NO_KWARGS
+    args_size: int = 0
+    """The size of the whole arguments, if `args` and `kwargs` are abridged."""
+    safe_failure: Failure | None = None
+    """What operators see in place of `failure`, if the arguments have secrets."""
+    memo: str = ""
+
+
+def has_record(message: Message) -> bool:
+    """A job with a journal has a record even if its result is ignored, to show that it waits."""
+    return message.tracked or bool(message.journal)
+
+
+def queued_state(message: Message) -> JobState:
+    """Return the state of a job that has not started, as far as its message tells."""
+    return JobState.RETRY if message.attempt > 1 else JobState.PENDING
+
+
+def step_of(message: Message) -> int:
+    """Return the step of the records that a worker writes in this turn of the job."""
+    return _FIRST_WORKER_STEP + message.turn
 
 
 def record_of(
     message: Message,
     state: JobState,
-    *,
     step: int | None = None,
     progress: Progress | None = None,
     result: Raw = NO_RESULT,
     failure: Failure | None = None,
+    waiting_for: tuple[Awaited, ...] = (),
+    queue: str | None = None,
+    worker: str | None = None,
+    started: float | None = None,
 ) -> Record:
     """Return the record of a message's job in this state, as of now."""
-    return Record(
+    # Every job passes here, and setting a field is far quicker than passing it by keyword.
+    record = Record(
         v=VERSION,
         id=message.id,
-        token=message.token,
         task=message.sent_as or message.task,  # the name by which its sender can decode the result
         state=state,
         step=_FIRST_WORKER_STEP + message.turn if step is None else step,
         at=time.time(),
-        attempt=message.attempt,
-        progress=progress,
-        result=result,
-        failure=failure,
-        hidden=message.hidden and failure is not None,
-        unique=message.unique,
-        unique_for=message.unique_for,
-        cohort=message.cohort,
-        queue=message.queue,
     )
+    record.token, record.attempt, record.sent = message.token, message.attempt, message.sent
+    record.progress, record.result, record.failure = progress, result, failure
+    record.sent_to, record.worker, record.started = queue, worker, started
+    record.args, record.kwargs, record.by_name = message.args, message.kwargs, message.by_name
+    record.parent, record.root, record.earlier = message.parent, message.root, message.earlier
+    record.unique, record.unique_for = message.unique, message.unique_for
+    record.cohort, record.queue, record.workflow = message.cohort, message.queue, message.workflow
+    record.journal, record.waiting_for, record.memo = message.journal, waiting_for, message.memo
+    if message.flows:
+        record.is_chain = lineage.ends_chain(message)
+    if message.eta or message.due:
+        record.due = max(message.eta or 0, message.due or 0)
+    if masking.has_secrets(message):
+        _mask(record, message)
+    return record
 
 
-decode_record = decoder(Record, VERSION, "a job's record")
+def _mask(record: Record, message: Message) -> None:
+    record.hides_arguments = message.hidden
+    record.hidden = message.hidden and (record.failure is not None or bool(record.waiting_for))
+    record.args, record.kwargs = masking.shown(message)
+    record.safe_failure, record.earlier = safe_errors(message, record.failure)
 
 
-class DeathReason(StrEnum):
-    """Why a message became a dead letter."""
-
-    FAILED = "failed"
-    """The last attempt raised or ran out of time, or the arguments or result did not fit."""
-    REJECTED = "rejected"
-    """The task raised `Reject`."""
-    EXPIRED = "expired"
-    """The job's `expires` passed before it could start."""
-    CRASHED = "crashed"
-    """Its process died too often, or it was interrupted with `acks_late` off."""
-    UNKNOWN_TASK = "unknown-task"
-    """No worker knew the task within `task_unknown_grace`."""
-    UNDECODABLE = "undecodable"
-    """The bytes in the queue were not a message that this release can read."""
+def abridged(record: Record) -> Record:
+    """Return a record as it is stored and sent: with large arguments cut down."""
+    if record.args_size or (size := len(record.args) + len(record.kwargs)) <= MAX_INLINE:
+        return record
+    args, kwargs = masking.abridge(masking.Shown(record.args, record.kwargs))
+    return replace(record, args=args, kwargs=kwargs, args_size=size)
 
 
-class DeadLetterHeader(Versioned, kw_only=True, omit_defaults=True):
-    """The first line of a dead letter. The message follows it, byte for byte."""
-
-    id: str
-    task: str | None = None
-    reason: DeathReason
-    failure: Failure
-    attempt: int = 1
-    died: Annotated[float, Meta(ge=0, le=2**36)]
-    hidden: bool = False
-    deflated: Annotated[int, Meta(ge=0, le=2**31)] = 0
-    """The size of the message, if it follows in zlib's format because it would not fit as it is."""
+def whole_arguments(record: Record) -> bytes:
+    """Return what is stored beside a record that has to be abridged: `[args, kwargs]`."""
+    return b"[%b,%b]" % (record.args, record.kwargs)
 
 
-_decode_header = decoder(DeadLetterHeader, VERSION, "a dead letter")
+def with_arguments(record: Record, whole: bytes) -> Record:
+    """Return a record with what `whole_arguments` gave, in place of its abridged arguments."""
+    args, kwargs = msgspec.json.decode(whole, type=tuple[Raw, Raw])
+    return replace(record, args=args, kwargs=kwargs, args_size=0)
 
 
-def encode_letter(header: DeadLetterHeader, body: bytes) -> bytes:
-    """Return a dead letter's bytes: the header's line, and then the message."""
-    return b"%b\n%b" % (encode(header), zlib.compress(body) if header.deflated else body)
-
-
-def decode_letter(letter: bytes) -> tuple[DeadLetterHeader, bytes]:
-    """Split a dead letter into its header and message. Raises Undecodable if it is none."""
-    head, _, body = letter.partition(b"\n")
-    if (header := _decode_header(head)).deflated:
-        try:
-            body = zlib.decompressobj().decompress(body, header.deflated)
-        except zlib.error as error:
-            raise Undecodable(f"it is not a dead letter: {error}") from None
-    return header, body
-
-
-def shrink_letter(letter: bytes) -> bytes | None:
-    """Return the next smaller form of a letter that a server has refused. No form cuts the message.
-
-    Compressing a JSON message always saves more than a brief header takes. Other bytes may not
-    compress, and are then stored with no header, which also reads as an undecodable letter.
-    """
+def safe_errors(
+    message: Message, failure: Failure | None
+) -> tuple[Failure | None, tuple[PastAttempt, ...]]:
+    """Return a job's failure and earlier attempts, without what they quote of its secrets."""
+    if not ((failure or message.earlier) and masking.has_secrets(message)):
+        return failure, message.earlier
     try:
-        header, body = decode_letter(letter)
-    except Undecodable:
-        return None
-    if body and not header.deflated:
-        return encode_letter(replace(header, deflated=len(body)), body)
-    if (brief := header.failure.brief()) != header.failure:
-        return encode_letter(replace(header, failure=brief), body)
-    return body if header.reason is DeathReason.UNDECODABLE else None
+        secrets = Secrets(message.args, message.kwargs, message.hidden)
+    except ValueError:
+        secrets = None
+    return failure and scrub_failure(failure, secrets), scrub_attempts(message.earlier, secrets)
+
+
+def scrub_failure(failure: Failure, secrets: Secrets | None) -> Failure:
+    """Without `secrets`, nothing says what the text may quote, so only the type is kept."""
+    if failure in (REVOKED, EXPIRED):
+        return failure
+    texts = failure.message, failure.traceback
+    said, trace = map(secrets.scrub, texts) if secrets else (None, None)
+    if said is None or trace is None:
+        said, trace = HIDDEN, ""
+    return Failure(failure.type, said, trace, failure.class_path)
+
+
+def scrub_attempts(
+    earlier: tuple[PastAttempt, ...], secrets: Secrets | None
+) -> tuple[PastAttempt, ...]:
+    def scrubbed(each: PastAttempt) -> PastAttempt:
+        safe = scrub_failure(Failure(each.type, each.message, each.traceback), secrets)
+        return replace(each, message=safe.message, traceback=safe.traceback)
+
+    return tuple(map(scrubbed, earlier))
+
+
+_decode = decoder(Record, VERSION, "a job's record")
+
+
+def decode_record(body: bytes) -> Record:
+    """The arguments are copied, or they would keep a large result in memory after it is dropped."""
+    record = _decode(body)
+    record.args, record.kwargs = record.args.copy(), record.kwargs.copy()
+    return record
 
 
 def text_of(error: object) -> str:

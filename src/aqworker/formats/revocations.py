@@ -7,6 +7,7 @@ from aqworker.formats.message import Message, Stamp, Versioned, decoder, encode
 VERSION = 1
 
 _ANY_TOKEN = "*"
+_WORK = "work:"
 
 
 class _Expiries(Versioned):
@@ -40,6 +41,11 @@ def of_workflow(id: str) -> tuple[str, str]:
     return of_job(id, ""), of_job(id, None)
 
 
+def of_work(journal: str) -> str:
+    """For the job that has a journal, those that resume it, and all that they send with `run`."""
+    return f"{_WORK}{journal}"
+
+
 def of_stamp(key: str, value: Stamp) -> str:
     """Values are compared as text, so that `7` from a command line matches the number."""
     return f"stamp:{json.dumps([key, value if isinstance(value, str) else json.dumps(value)])}"
@@ -53,11 +59,25 @@ def of_error_task(workflow: str) -> str:
 def covering(message: Message) -> list[str]:
     """Return the keys of all revocations that would apply to a message."""
     keys = [of_job(message.id, message.token), of_job(message.id, None)]
+    if message.journal:
+        keys.append(of_work(message.journal))
     for flow in message.flows or ():
         keys += of_workflow(flow.id)
+        if flow.caller is not None:
+            keys += [of_work(flow.caller.journal), *flow.caller.revoked_by]
     for key, value in (message.stamps or {}).items():
         keys += [of_stamp(key, each) for each in (value if isinstance(value, list) else [value])]
-    return keys
+    return list(dict.fromkeys(keys))  # or inherited keys would repeat with every generation
+
+
+def of_all_around(step: Message) -> list[str]:
+    """Return the keys of the chains and callers that a step is part of, at any depth."""
+    keys = [of_job(flow.id, "") for flow in step.flows or () if flow.task is not None]
+    for flow in step.flows or ():
+        if flow.caller is not None:
+            above = (k for k in flow.caller.revoked_by if is_of_one_job(k) or k.startswith(_WORK))
+            keys += [of_work(flow.caller.journal), *above]
+    return list(dict.fromkeys(keys))
 
 
 def is_of_one_job(key: str) -> bool:

@@ -21,6 +21,8 @@ class Wait(Struct, frozen=True, gc=False):
     limit_key: str | None = None
     knows_limit_key: bool = False
     """Only a handle that comes from the job's enqueue does."""
+    sequence: str = ""
+    """The awaited job's `full_sequence`, if it has one and its handle knows."""
     is_poll: bool = False
     """Whether the task has only looked at a job that has not started. No end will be told."""
 

@@ -22,6 +22,7 @@ logger = logging.getLogger("aqworker")
 T = TypeVar("T", Enqueueing, CurrentJob)
 Returns = Callable[[object], None]
 """Takes the task's return value, which each hook then gets from its `yield`."""
+Scope = Callable[[CurrentJob], contextlib.AbstractContextManager[None]]
 
 
 class Stack:
@@ -30,6 +31,8 @@ class Stack:
         self.layers: list[Middleware] = []
         """From the outermost. Where there is none, callers skip the stack altogether."""
         self.added: list[Middleware] = []
+        self.scope: Scope | None = None
+        """What a framework puts around each attempt, outside the layers. It costs less than one."""
 
     def add(self, middleware: Middleware) -> None:
         if not isinstance(middleware, Middleware):

@@ -1,5 +1,6 @@
 """OpenTelemetry spans. The app chooses the provider, the exporter and the propagator."""
 
+import asyncio
 import os
 from collections.abc import Iterator
 
@@ -32,6 +33,8 @@ class Tracing(Middleware):
     def around_run(self, job: CurrentJob) -> Iterator[None]:
         attributes = _about(job) | _operation("process")
         attributes |= {"aqworker.attempt": job.attempt, "process.pid": os.getpid()}
+        if job.batch:
+            attributes["messaging.batch.message_count"] = len(job.batch)
         # Attached, and not only named as the parent, so that the sender's baggage arrives too.
         token = context.attach(propagate.extract(job.headers))
         try:
@@ -39,19 +42,27 @@ class Tracing(Middleware):
                 f"process {job.task}",
                 kind=SpanKind.CONSUMER,
                 attributes=attributes,
+                links=[link for each in job.batch if (link := _link_to_sender(each))],
                 record_exception=False,
                 set_status_on_exception=False,
             ) as span:
                 try:
                     yield
                 except BaseException as error:  # the library would pass over a cancellation
-                    if not _only_postpones(error):
+                    if job.is_suspending and isinstance(error, asyncio.CancelledError):
+                        span.set_attribute("aqworker.suspended", True)
+                    elif not _only_postpones(error):
                         span.record_exception(error)
                         span.set_attribute("error.type", type(error).__name__)
                         span.set_status(StatusCode.ERROR, type(error).__name__)
                     # The attempt fails even so. The span's block would assign to a frozen error.
         finally:
             context.detach(token)
+
+
+def _link_to_sender(job: CurrentJob) -> trace.Link | None:
+    sender = trace.get_current_span(propagate.extract(job.headers)).get_span_context()
+    return trace.Link(sender, {"messaging.message.id": job.id}) if sender.is_valid else None
 
 
 def _only_postpones(error: BaseException) -> bool:

@@ -34,27 +34,36 @@ class Outages:
         self, operation: Callable[[], Awaitable[T]], but: type[Exception] | tuple[()] = ()
     ) -> T:
         """Repeat an operation until it does not raise BrokerUnavailable, or raises `but`."""
+        problem = None
         async for failures in Backoff():
             if failures:
                 await self._probe_servers()
             try:
-                return await operation()
+                result = await operation()
             except BrokerUnavailable as error:
                 if isinstance(error, but) or not self._waits_out(error):
                     raise
-                self.problem = str(error)
+                self.problem = problem = str(error)
                 self._report(error)
+            else:
+                if self._probe and problem and problem == self.problem:  # the probe came too soon
+                    self.note_available()
+                return result
         raise AssertionError("a Backoff never ends")
+
+    def note_available(self) -> None:
+        """The servers have answered, so any outage is over."""
+        self.problem = None
+        if self._awaits_return:
+            self._awaits_return = False
+            logger.warning("connected again")
 
     async def _probe_servers(self) -> None:
         """An operation may go on to wait for hours, so it cannot show that an outage is over."""
         if self._probe is not None:
             with contextlib.suppress(BrokerUnavailable):
                 await self._probe()
-                self.problem = None
-                if self._awaits_return:
-                    self._awaits_return = False
-                    logger.warning("connected again")
+                self.note_available()
 
     def _report(self, error: BrokerUnavailable) -> None:
         now = time.monotonic()

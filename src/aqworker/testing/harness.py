@@ -16,8 +16,11 @@ from aqworker.client.portal import waiting_caller
 from aqworker.config import names, units
 from aqworker.config.plugins import require_extra
 from aqworker.drivers.backend import Backend
+from aqworker.durable import waking
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, TaskFailed, WouldDeadlock, read
-from aqworker.formats.records import DeathReason
+from aqworker.formats import previews
+from aqworker.formats.letters import DeathReason
+from aqworker.jobs import Job
 from aqworker.resources import Resource
 from aqworker.runtime.timing import stop
 from aqworker.tasks import Task
@@ -28,12 +31,14 @@ from aqworker.testing.transactions.outbox import HarnessOutbox
 if TYPE_CHECKING:
     from time_machine import Traveller
 
+    from aqworker.worker.run.held_runs import HeldRuns
     from aqworker.worker.worker import Worker
 
 T = TypeVar("T")
 
 _QUICK_LOOKS = 20
 _POLL = 0.002
+_OVERSHOOT = 0.001
 _WORKER_SETTINGS: dict[str, object] = {
     "worker_autoscale": None,
     "worker_disable_rate_limits": True,
@@ -95,6 +100,8 @@ class Harness:
             stack.callback(Backend.stand_in_outboxes.pop, self.app.conf.broker)
             stack.callback(setattr, self._client, "endless_wait", self._client.endless_wait)
             self._client.endless_wait = self._while_jobs_run
+            stack.callback(setattr, self._client, "retries_background_work", True)
+            self._client.retries_background_work = False
             self._cleanup = stack.pop_all()
         return self
 
@@ -137,7 +144,11 @@ class Harness:
     async def drain(self, *, check: bool = True) -> None:
         """Run every task that is ready, and every task that those enqueue. Leave delayed tasks.
 
-        If a task becomes a dead letter, raise TaskFailed, unless `check` is false.
+        A durable job runs until it has to wait, and goes on if something has woken it. A batch
+        runs without its wait, once nothing else can run.
+
+        If a task becomes a dead letter, raise TaskFailed, unless `check` is false. A failure that
+        goes to a job's `run`, or into a group's results, counts only if it makes that job fail.
         """
         async with self._working("drain") as worker:
             await self._until_idle(worker)
@@ -152,26 +163,42 @@ class Harness:
     ) -> None:
         """Move the clock forward by a duration, or to a time, and run what falls due on the way.
 
-        The clock stops for a `drain` at each delayed task, retry and tick of a schedule. Each stop
-        takes a few milliseconds, so to pass days quickly, skip frequent schedules: `schedules` is
-        False to skip all, or the names of those that are to tick. Skipped ticks are never sent.
+        The clock stops for a `drain` at each delayed task, retry, end of a sleep, timeout of a wait
+        and tick of a schedule. Each stop takes a few milliseconds, so to pass days quickly, skip
+        frequent schedules: `schedules` is False to skip all, or the names of those that are to
+        tick. Skipped ticks are never sent.
         """
-        now = time.time()
+        now, began = time.time(), time.monotonic()
         if units.is_moment(by):
             end = read("the time", units.moment, by).timestamp()
         else:
             end = now + read("by", units.seconds, by)
-        ticks = UpcomingTicks(self.app.schedules, schedules, now)
+        ticks = await UpcomingTicks.of(self.app.schedules, schedules, now)
         async with self._working("advance", ticks) as worker:
             await self._until_idle(worker)
-            while (moment := min(ticks.next_time, self._reader.next_due())) <= end:
-                self._travel_to(moment)
-                for schedule, tick in ticks.take(moment):
+            for stops in itertools.count():
+                # A sleep of an hour that began on the way is late by the real time that has passed.
+                drift = 0 if units.is_moment(by) else time.monotonic() - began + stops * _OVERSHOOT
+                due = min(await ticks.next_time(end), self._reader.next_due())
+                wake = self._reader.next_wake()
+                if due > end and wake > end + drift:
+                    break
+                self._travel_to(moment := min(due, wake) if due <= end else wake)
+                for schedule, tick in await ticks.take(min(moment, end)):
                     await self._client.send(schedule.plan(self._client, tick), deferrable=False)
                 await self._until_idle(worker)
             self._travel_to(end)
             await self._until_idle(worker)
         await self._check(check)
+
+    async def signal(
+        self, job: Job[Any] | Enqueued | str, name: str, value: object = None, *, check: bool = True
+    ) -> None:
+        """Send a signal to a job, an entry of `enqueued()` or an id, and then `drain`."""
+        if not isinstance(job, Job):
+            job = self.app.job(job.id if isinstance(job, Enqueued) else job)
+        await job.signal(name, value)
+        await self.drain(check=check)
 
     def drain_sync(self, *, check: bool = True) -> None:
         """Like `drain`, for a test that cannot await."""
@@ -186,6 +213,12 @@ class Harness:
     ) -> None:
         """Like `advance`, for a test that cannot await."""
         self._run_sync(lambda: self.advance(by, schedules=schedules, check=check))
+
+    def signal_sync(
+        self, job: Job[Any] | Enqueued | str, name: str, value: object = None, *, check: bool = True
+    ) -> None:
+        """Like `signal`, for a test that cannot await."""
+        self._run_sync(lambda: self.signal(job, name, value, check=check))
 
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator["Worker"]:
@@ -231,6 +264,7 @@ class Harness:
             advice = ticks.advice() if ticks else ""
             raise TimeoutError(
                 f"{call} took over {self.timeout:g} s, which is harness.timeout. {advice}{state}"
+                f"{self._advice_on_pauses()}"
             ) from None
 
     @contextlib.asynccontextmanager
@@ -249,8 +283,21 @@ class Harness:
             raise WouldDeadlock(
                 f"result() has waited for {self.timeout:g} s (harness.timeout), and nothing is "
                 "running jobs. Call harness.drain() first, or harness.advance() for a delayed job, "
-                "or wait inside `async with harness.worker():`"
+                f"or wait inside `async with harness.worker():`{await self._advice_on_waits()}"
+                f"{self._advice_on_pauses()}"
             ) from None
+
+    async def _advice_on_waits(self) -> str:
+        statuses = [await self.app.job(id).status() for id in self._reader.suspended()]
+        waits = "".join(
+            f". Job {each.id!r} is WAITING for {previews.awaited(each.waiting_for)}"
+            for each in statuses
+        )
+        return waits and f"{waits}. harness.signal() sends a signal, and advance() passes the time"
+
+    def _advice_on_pauses(self) -> str:
+        paused = ", ".join(map(repr, self._reader.paused()))
+        return paused and f". No task of a paused queue starts until app.queues.resume(): {paused}"
 
     async def _expire_when_idle(self, limit: asyncio.Timeout) -> None:
         while True:
@@ -268,7 +315,7 @@ class Harness:
             if not self.processes:
                 stack.enter_context(_limits_on_coroutines_only(self.app))
             stack.callback(setattr, self, "_worker", None)
-            worker = self.app.worker(queues=queues, hostname=None, **settings)
+            worker = self.app.worker(queues=queues, hostname=None, bridges=(), **settings)
             self._worker = await stack.enter_async_context(worker)
         return self._worker
 
@@ -308,6 +355,12 @@ class Harness:
             if worker.stopping:
                 return await worker.wait()
             await worker.parts.loader.add_queues(remaining.queues)
+            if held_runs.batches.aside and self._has_all_items(held_runs):
+                held_runs.batches.flush()
+            if remaining.has_woken:  # the worker's own timer does not know that the clock has moved
+                backend = self.app.backend()
+                woken, _ = await backend.store.journals.take_due(waking.LEASE)
+                await waking.publish(backend, [each for each in woken if each.queue])
             if looks >= _QUICK_LOOKS:
                 await asyncio.sleep(_POLL)
             # SQLite's connection looks for new messages after each request. This request does
@@ -316,6 +369,12 @@ class Harness:
         await worker.parts.settler.flush()
         return await asyncio.sleep(0)  # or ticks that start no task could outlast the timeout
 
+    def _has_all_items(self, held_runs: "HeldRuns") -> bool:
+        """Whether no more calls can join a batch, unless some batch runs first."""
+        if any(each.busy > len(each.blocked) for each in held_runs.slots.values()):
+            return False
+        return self._reader.count_at_hand() <= len(held_runs.active() + held_runs.reserved())
+
     def _travel_to(self, moment: float) -> None:
         if self._traveller is None:
             require_extra("testing", "moving the clock", "time_machine")
@@ -323,15 +382,16 @@ class Harness:
 
             self._traveller = self._cleanup.enter_context(travel(time.time(), tick=True))
         if (ahead := moment - time.time()) > 0:
-            self._traveller.shift(ahead + 0.001)
-            self._reader.skip(ahead + 0.001)
+            self._traveller.shift(ahead + _OVERSHOOT)
+            self._reader.skip(ahead + _OVERSHOOT)
 
     async def _check(self, raises: bool) -> None:
         letters = await self.app.dead_letters.list(limit=None)
         new = [each for each in letters if (each.id, each.died) not in self._known_dead]
         self._known_dead.update((each.id, each.died) for each in new)
+        handed_on = self._reader.failing_as_values() if raises and new else ()
         for letter in sorted(new, key=lambda each: each.died):
-            if raises and letter.reason is not DeathReason.EXPIRED:
+            if raises and letter.reason is not DeathReason.EXPIRED and letter.id not in handed_on:
                 failure = letter.failure
                 raise TaskFailed(letter.id, failure.type, failure.message, failure.traceback)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection
 from aqworker.app import App
 from aqworker.config import plugins
 from aqworker.errors import InvalidArgument, no_store
-from aqworker.flow_control.limiter import Limiter
 from aqworker.worker.fetch.capacity import Capacity
+from aqworker.worker.fetch.permits import Permits
 from aqworker.worker.pool.suspect_executor import SuspectExecutor
 from aqworker.worker.reloads import reloaded
 from aqworker.worker.run.held_runs import HeldRuns
@@ -27,17 +27,18 @@ class Loader:
     held_runs: HeldRuns
     capacity: Capacity
     suspects: SuspectExecutor
-    limiter: Limiter
+    permits: Permits
     on_fatal: Callable[[Exception], None]
     _adding: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
     _retired: dict[App, weakref.WeakSet[Run]] = dataclasses.field(default_factory=dict)
 
     def load_tasks(self) -> None:
         self.tasks.load()
+        self.held_runs.give_back_outdated()
         if limited := [name for name, task in self.tasks.items() if task.spec.limit]:
             if self.tasks.settings.store is None:
                 raise no_store(f"{limited[0]}: a Limit")
-            self.limiter.in_use.set()
+            self.permits.in_use = True
         self.held_runs.apply_rate_limits()
         self.capacity.pool.load(self.tasks.app, self.tasks.queues)
         self.suspects.outdate()
@@ -75,7 +76,8 @@ class Loader:
         custom = settings.worker_reloader
         reloader = plugins.load("worker_reloader", custom) if custom else importlib.reload
         if modules is None:
-            own = [module for each in tasks.values() for module in each.declared.modules]
+            declared = [each.declared for each in tasks.values() if not each.is_built_in]
+            own = [module for each in declared for module in each.modules]
             modules = [*dict.fromkeys(m for m in (*settings.imports, *own) if m != "__main__")]
         old, tasks.app = tasks.app, reloaded(tasks.app, modules, reloader if again else None)
         if tasks.app is not old:

@@ -37,6 +37,7 @@ def reloaded(
 def _take_over(new: App, old: App) -> None:
     """Keep the settings, and the open resources, even those that were declared in a function."""
     new.conf.update(**dataclasses.asdict(old.conf))
+    new.middleware.scope = old.middleware.scope
     earlier = list(old.resources.values())
     for resource in new.resources.values():
         if namesake := next((each for each in earlier if each.name == resource.name), None):

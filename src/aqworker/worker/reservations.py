@@ -2,14 +2,43 @@
 
 import asyncio
 from collections.abc import Hashable
+from dataclasses import dataclass
 
-from aqworker.drivers.broker import Consumer, Delivery
+from aqworker.drivers.broker import MAX_LOOKAHEAD, Bury, Custodian, Delivery, Outgoing
+from aqworker.drivers.waitlists import Hold
+from aqworker.formats.message import Message
+
+
+@dataclass(eq=False, slots=True)
+class Permit:
+    """The receipt of a keyed job. It stands for the job's place in its order, and in its Limit."""
+
+    hold: Hold
+    start_at: float
+    """The earliest that its Limit's rate lets it start, by the monotonic clock."""
+    is_void: bool
+    """Whether the worker may have lost its lease since it asked for the job."""
+    is_used: bool = False
+    """Whether the job has had the start that was booked for it under a rate."""
+    sent: tuple[Outgoing | Bury, ...] = ()
+    """What the broker already has of the job's verdict."""
 
 
 class Reservation:
     """A delivery that the worker holds. Each gets exactly one verdict."""
 
-    __slots__ = ("counted", "delivery", "key", "marked", "size", "stored", "window")
+    __slots__ = (
+        "counted",
+        "delivery",
+        "foreign",
+        "journal",
+        "key",
+        "marked",
+        "may_bury",
+        "size",
+        "stored",
+        "window",
+    )
 
     def __init__(self, delivery: Delivery, window: "PrefetchWindow") -> None:
         self.delivery = delivery
@@ -24,6 +53,17 @@ class Reservation:
         """What a redelivery of its message is recognised by."""
         self.stored = False
         """Whether its job has a record in the store."""
+        self.journal = ""
+        """The key of its job's journal, which may have been begun since the message was sent."""
+        self.may_bury = False
+        """For a job with a journal, whether this is the message that becomes its dead letter."""
+        self.foreign: Message | None = None
+        """Its message, if the sender is to be answered through a bridge."""
+
+    @property
+    def full_size(self) -> int:
+        """The bytes that it counts for while it is not set aside."""
+        return len(self.delivery.body)
 
 
 class PrefetchWindow:
@@ -36,20 +76,22 @@ class PrefetchWindow:
     in the results, successors and dead letters that are yet to be written.
     """
 
-    def __init__(self, track: str, consumer: Consumer) -> None:
+    def __init__(self, track: str, consumer: Custodian) -> None:
         self.track = track
         self.consumer = consumer
         self.size = 1
         self.bytes_left = consumer.budget.size
         """The last message fetched can take this below zero."""
         self._active = 0
-        self._settling = 0
+        self.settling = 0
+        self._lookahead = 0
         self._freed = asyncio.Event()
 
     def room(self) -> int:
         if self.bytes_left <= 0:
             return 0
-        return max(0, self.size - self._active - max(0, self._settling - self.size))
+        room = self.size - self._active - max(0, self.settling - self.size)
+        return room + self._lookahead if room > 0 else 0
 
     async def until_room(self) -> int:
         while not (room := self.room()):
@@ -60,8 +102,18 @@ class PrefetchWindow:
     def reserve(self, deliveries: list[Delivery]) -> list[Reservation]:
         reservations = [Reservation(delivery, self) for delivery in deliveries]
         self._active += len(reservations)
+        self._lookahead = 0
         self.bytes_left -= sum([each.size for each in reservations])
         return reservations
+
+    def look_further(self, reservation: Reservation) -> None:
+        """Let the next fetch take one more delivery, since the last brought one that took no place.
+
+        So a narrow window fills a batch in few round trips, and takes few other tasks too many.
+        """
+        if self.consumer.budget.has_slack:  # otherwise the user wants nothing fetched ahead
+            self._lookahead = min(self._lookahead + 1, MAX_LOOKAHEAD)
+            self.consumer.look_further(reservation.delivery)
 
     def discount(self, reservation: Reservation) -> None:
         """Stop counting a delivery against the window's size."""
@@ -70,7 +122,7 @@ class PrefetchWindow:
             self._active -= 1
             self._freed.set()
 
-    def suspend(self, reservation: Reservation) -> None:
+    def set_aside(self, reservation: Reservation) -> None:
         """Make room for another delivery, in count and in bytes, while this one's task waits."""
         self.discount(reservation)
         self.reweigh(reservation, 0)
@@ -80,7 +132,7 @@ class PrefetchWindow:
         """Count a delivery again, when its task's wait is over."""
         reservation.counted = True
         self._active += 1
-        self.reweigh(reservation, len(reservation.delivery.body))
+        self.reweigh(reservation, reservation.full_size)
 
     def reweigh(self, reservation: Reservation, size: int) -> None:
         self.bytes_left -= size - reservation.size
@@ -88,12 +140,20 @@ class PrefetchWindow:
         self._freed.set()
 
     def on_verdict(self, reservation: Reservation, size: int) -> None:
-        self._settling += 1
+        self.settling += 1
         self.bytes_left -= size
         reservation.size += size
         self.discount(reservation)
 
+    def set_verdict_aside(self, reservation: Reservation) -> None:
+        """Like `set_aside`, for a delivery that has its verdict and cannot be settled yet."""
+        self.settling -= 1
+        self.set_aside(reservation)
+
+    def resume_verdict(self) -> None:
+        self.settling += 1
+
     def on_settled(self, reservation: Reservation) -> None:
-        self._settling -= 1
+        self.settling -= 1
         self.bytes_left += reservation.size
         self._freed.set()

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import importlib
 import logging
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from aqworker.app import App
@@ -25,6 +25,7 @@ from aqworker.runtime.forks import default_signals_in_forks
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker import node
+from aqworker.worker.bridge import Bridge
 from aqworker.worker.observe import log_routing
 from aqworker.worker.run.held_runs import everything
 from aqworker.worker.run.outcomes import Interrupted
@@ -48,6 +49,7 @@ class Worker:
         hostname: str | None = None,
         overrides: Mapping[str, object] | None = None,
         embedded: bool = True,
+        bridges: Sequence[Bridge] = (),
     ) -> None:
         self.is_embedded = embedded
         """Whether it runs inside another program, rather than as `aqworker run`."""
@@ -64,9 +66,13 @@ class Worker:
             require_extra("monitor", "--http-port", "prometheus_client")
         for module in settings.imports:
             importlib.import_module(module)
+        app._find_more_tasks()
         self.hostname = node.node_name(hostname)
         """The name by which remote control and events know the worker."""
-        self._queues = app.choose_queues(queues, settings)
+        self.bridges = bridges
+        """Its links to other task queues."""
+        bridged = [queue for bridge in bridges for queue in bridge.queues]
+        self._queues = list(dict.fromkeys([*app.choose_queues(queues, settings), *bridged]))
         if not self._queues:
             raise ImproperlyConfigured("a worker needs at least one queue")
         self.parts: Parts | None = None
@@ -176,13 +182,18 @@ class Worker:
             await backend.connect_all()
             self._has_connected = True
             await backend.check_server()
-            self.parts = parts = Parts(self, backend, list(observers))
+            answers = {bridge.system: bridge.answer for bridge in self.bridges}
+            self.parts = parts = Parts(self, backend, list(observers), answers)
             try:
+                for bridge in self.bridges:
+                    await so_far.enter_async_context(bridge.connected(self, parts))
                 await parts.start(self._queues, so_far)
             except BaseException:
                 self.parts = None
                 raise
             so_far.push_async_callback(self._wind_down, parts)
+            for bridge in self.bridges:
+                await so_far.enter_async_context(bridge.taking())
             cleanup.push_async_exit(so_far.pop_all())
 
     async def _open_endpoints(self, cleanup: contextlib.AsyncExitStack) -> list[Observer]:
@@ -204,7 +215,7 @@ class Worker:
         timeout = self.settings.broker_connection_timeout
         parts.held_runs.close()
         # Consumers stop before anything is given back, or it would come straight back here.
-        await parts.queue_consumers.stop()
+        await asyncio.gather(parts.queue_consumers.stop(), parts.keyed_intake.stop())
         parts.held_runs.give_back()
         await self._unless_cold(self._let_finish(parts), self.settings.worker_shutdown_timeout)
         parts.held_runs.cancel(everything, Interrupted())

@@ -13,7 +13,7 @@ from aqworker.drivers.amqp.connection.connection import AmqpConnection
 from aqworker.drivers.amqp.publishing.confirms import ConfirmingPublisher
 from aqworker.drivers.amqp.topology import Namespace, Publication, Topology
 from aqworker.drivers.broker import Lane, Outgoing
-from tests.support.drivers import LANE, bodies, consuming, publish, take
+from tests.support.drivers import LANE, bodies, consuming, delayed_bodies, publish, take
 from tests.support.letters import bury, letter
 from tests.support.waiting import until
 
@@ -92,8 +92,8 @@ async def test_readers_at_once_each_see_everything(app, make_app, broker):
     apps = [app, app, make_app(), make_app()]
     assert await asyncio.gather(*map(listed, apps)) == [IDS] * 4
     brokers = [each._client.session().backend.broker for each in apps]
-    seen = await asyncio.gather(*(each.delayed([LANE], 10) for each in brokers))
-    assert seen == [[(LANE, b"a"), (LANE, b"b")]] * 4
+    seen = await asyncio.gather(*map(delayed_bodies, brokers))
+    assert seen == [[b"a", b"b"]] * 4
 
 
 async def test_readers_that_are_cut_off_midway_harm_nothing(app, broker, make_backend):
@@ -167,7 +167,7 @@ async def test_listing_delayed_messages_brings_none_forward(broker, topology, st
     await store_uncopied(topology.task(Outgoing(LANE, old, 3276.8)))
     await publish(broker, new, delay=3276.8)
     for _ in LOOKS:
-        assert await broker.delayed([LANE], 10) == [(LANE, old), (LANE, new)]
+        assert await delayed_bodies(broker) == [old, new]
     assert (await broker.depth("jobs", ["inline"])).ready == 0
 
 
@@ -186,7 +186,7 @@ async def test_a_delayed_message_that_the_limit_has_pushed_on_is_delayed_again(
     async with consuming(broker) as consumer:
         assert bodies(await take(consumer, 1)) == [b"ready"]
         await consumer.assign([], 0)
-    assert await broker.delayed([LANE], 10) == [(LANE, early)]
+    assert await delayed_bodies(broker) == [early]
 
 
 async def test_a_delayed_message_with_no_usable_queue_outlasts_the_tries_to_send_it_on(

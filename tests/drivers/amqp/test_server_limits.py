@@ -12,7 +12,7 @@ from aqworker.config.urls import parse_url
 from aqworker.drivers.amqp.connection.errors import ObjectLimit, explain, explain_refused_vhost
 from aqworker.drivers.broker import ACK, Lane, Outgoing, Replace
 from aqworker.errors import TooManyConnections
-from tests.support.drivers import LANE, Ear, consuming, publish, take
+from tests.support.drivers import LANE, Ear, consuming, delayed_bodies, publish, take
 from tests.support.waiting import until
 
 on_rabbitmq = pytest.mark.on("amqp")
@@ -218,9 +218,9 @@ async def test_at_a_limit_on_queues_a_listing_fails_rather_than_seem_empty(tenan
     await publish(broker, b"later", delay=3000)
     await tenant.limit("vhost", "queues", len(await tenant.queues()) + 1)
     with pytest.raises(BrokerUnavailable, match="at its limit on queues"):
-        await broker.delayed([LANE], 10)
+        await delayed_bodies(broker)
     await tenant.limit("vhost", "queues", -1)
-    assert await broker.delayed([LANE], 10) == [(LANE, b"later")]
+    assert await delayed_bodies(broker) == [b"later"]
 
 
 @on_rabbitmq

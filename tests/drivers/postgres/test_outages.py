@@ -29,15 +29,20 @@ async def keep_gil() -> None:
 """
 
 
-def every_pulse(server, condition):
-    [(holds,)] = server.call(f"SELECT bool_and({condition}) FROM aqworker.pulses")
-    return holds
+async def until_pulses(server, verdict):
+    """Ask from a thread, since a proxy on this loop passes nothing on while the loop is blocked."""
+
+    async def holds():
+        [(found,)] = await asyncio.to_thread(server.call, f"SELECT {verdict} FROM aqworker.pulses")
+        return found
+
+    await until(holds)
 
 
 async def until_all_have_judged(server, seconds=1.5):
     """Wait until every process has been renewing steadily for a while, from now."""
     since = f"greatest(steady_since, session_since, to_timestamp({time.time()}))"
-    await until(lambda: every_pulse(server, f"renewed > {since} + interval '{seconds} s'"))
+    await until_pulses(server, f"every(renewed > {since} + interval '{seconds} s')")
 
 
 @pytest.fixture
@@ -80,11 +85,11 @@ async def test_the_first_worker_back_from_an_outage_waits_for_the_others(
     ):
         early.go_down()
         late.go_down()
-        await until(lambda: every_pulse(postgres_server, "renewed + '4 s' < now()"))
+        await until_pulses(postgres_server, "every(renewed + '4 s' < now())")
         early.come_up()
-        await until(lambda: not every_pulse(postgres_server, "renewed + '4 s' < now()"))
+        await until_pulses(postgres_server, "NOT every(renewed + '4 s' < now())")
         is_silent_or_just_back = "renewed + '4 s' < now() OR steady_since + '0.3 s' > now()"
-        await until(lambda: not every_pulse(postgres_server, is_silent_or_just_back))
+        await until_pulses(postgres_server, f"NOT every({is_silent_or_just_back})")
         late.come_up()
         await until_all_have_judged(postgres_server, 2)
 
@@ -108,7 +113,7 @@ async def test_a_read_only_spell_that_outlasts_a_lease_reruns_nothing(
 
     async with busy_workers(conf["broker_url"], conf["broker_url"]):
         set_read_only("on")
-        await until(lambda: every_pulse(breakable_postgres, "renewed + '2.5 s' < now()"))
+        await until_pulses(breakable_postgres, "every(renewed + '2.5 s' < now())")
         assert "cannot renew its lease" in caplog.text
         set_read_only("off")
         await until_all_have_judged(breakable_postgres)
@@ -143,14 +148,14 @@ async def test_a_renewal_keeps_its_place_in_the_queue_of_a_busy_pooler(
             await asyncio.gather(hog(), hog(), hog(), hog())
 
 
-async def test_a_worker_that_cannot_find_a_restarted_server_keeps_its_permits_to_the_end(
+async def test_a_worker_that_cannot_find_a_restarted_server_keeps_its_holds_to_the_end(
     own_postgres, make_app
 ):
     """Nothing listens at its address, so it takes the server for down and its tasks go on."""
     server = own_postgres()
     async with Proxy(server.url) as proxy:
-        gates = make_app(broker_url=proxy.url).backend().store.gates
-        await gates.take_lease(lambda: None)
+        lists = make_app(broker_url=proxy.url).backend().store.waitlists
+        await lists.take_lease(lambda: None)
         async with make_app(broker_url=server.url).worker():
             proxy.go_down()
             server.call("CHECKPOINT")  # or the crash would lose the record of its session
@@ -159,7 +164,7 @@ async def test_a_worker_that_cannot_find_a_restarted_server_keeps_its_permits_to
             judged = "SELECT 1 FROM aqworker.pulses WHERE renewed > %s + interval '3.5 s'"
             [(back,)] = server.call("SELECT now()")
             await until(lambda: server.call(judged, back))
-            assert server.call("SELECT 1 FROM aqworker.leases WHERE owner = %s", gates._owner)
+            assert server.call("SELECT 1 FROM aqworker.leases WHERE owner = %s", lists._owner)
 
 
 @pytest.mark.parametrize("how", ["kill", "kill_with_descendants"])

@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.gates import Gate, Ticket
+from aqworker.drivers.journals import Holder, Line, PostTerms, Suspension
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.refusals import _bytes_in
+from aqworker.drivers.waitlists import Change
+from tests.drivers.test_waitlists_contract import Process, debounced, waiter
 from tests.support.drivers import LANE, bodies, consuming, publish
 
 pytestmark = pytest.mark.on("postgres")
@@ -20,7 +22,7 @@ def _no_write_has_a_large_reply(monkeypatch):
     async def measure(self, statement, *values):
         rows = await fetch(self, statement, *values)
         if _bytes_in(list(map(tuple, rows))) > 33_000:
-            assert any(each in statement for each in ("read_", "some_waiters")), statement
+            assert any(each in statement for each in ("read_", "list_purgeable")), statement
         return rows
 
     fetch = PostgresConnection.fetch
@@ -43,13 +45,29 @@ async def test_large_messages_are_read_before_they_are_purged(broker):
     assert [body async for page in broker.purge(LANE) for body in page] == PAYLOADS
 
 
-async def test_large_waiters_are_woken_and_purged(make_backend):
-    gates, gate = make_backend().store.gates, Gate("gate", 999)
-    await asyncio.gather(
-        *(gates.park(gate, Ticket("jobs", str(n)), n, each) for n, each in enumerate(PAYLOADS))
-    )
-    assert [each.payload for each in await gates.wake([gate.key], 60)] == PAYLOADS
-    purged = []
-    while page := await gates.purge("jobs"):
-        purged += page
-    assert sorted(purged) == sorted(PAYLOADS)
+async def test_large_keyed_jobs_are_taken_and_purged(make_backend):
+    one = Process(make_backend())
+    await one.lists.take_lease(lambda: None)
+    await one.put(*(waiter(str(n), body=each) for n, each in enumerate(PAYLOADS)))
+    assert [each.body for each in await one.take(999)] == PAYLOADS
+    await one.settle(Change.RELEASE, *one.holds)
+    assert sorted(each.body for each in await one.purge()) == sorted(PAYLOADS)
+
+
+async def test_many_calls_are_merged_into_a_job_with_a_long_name(make_backend):
+    one, first = Process(make_backend()), "x" * 200
+    assert await one.put(*map(debounced, [first, *map(str, range(400))])) == [first] * 401
+    assert [each.body for each in await one.purge()] == [b"399"]
+
+
+async def test_large_suspended_jobs_are_woken(make_backend):
+    journals = make_backend().store.journals
+
+    async def suspend(key, payload):
+        await journals.open(key, holder := Holder(key, 0, 0, "run"), 60, create=True)
+        await journals.suspend(key, holder, 0, Suspension("jobs", payload, 0, ()), 60)
+
+    await asyncio.gather(*(suspend(str(n), each) for n, each in enumerate(PAYLOADS)))
+    _, posted_to = await journals.post("1", Line("id", b""), PostTerms(60, 1, 1), 60)
+    due, _ = await journals.take_due(60)
+    assert sorted(each.payload for each in [posted_to, *due]) == sorted(PAYLOADS)

@@ -8,8 +8,7 @@ from collections import Counter
 import asyncpg
 import pytest
 
-from aqworker import BrokerUnavailable
-from aqworker.drivers.gates import Gate, Ticket
+from aqworker.drivers.journals import Holder, Line, PostTerms, Suspension
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.store import Entry, JoinTerms
 from aqworker.errors import PermanentRefusal
@@ -34,9 +33,9 @@ async def store(make_backend):
 
 @pytest.fixture
 async def stores(make_backend):
-    """Four processes' stores, each with its lease."""
+    """Four processes' stores, each connected."""
     stores = [make_backend().store for _ in range(4)]
-    await asyncio.gather(*(store.gates.take_lease(lambda: None) for store in stores))
+    await asyncio.gather(*(store.connect() for store in stores))
     return stores
 
 
@@ -51,15 +50,6 @@ def statements(monkeypatch):
 
     monkeypatch.setattr(PostgresConnection, "fetch", counting)
     return counts
-
-
-@pytest.fixture
-def no_deadlocks(postgres_server):
-    """The pool would hide a deadlock, by trying again."""
-    log = postgres_server.folder / "server.log"
-    before = log.read_text().count("deadlock detected")
-    yield
-    assert log.read_text().count("deadlock detected") == before
 
 
 async def test_a_batch_with_an_id_twice_is_written_in_order(store):
@@ -101,6 +91,23 @@ async def test_batches_in_opposite_orders_do_not_deadlock_and_each_id_has_one_wi
     assert sorted(win for each in wins for win in each) == sorted(zip(ids, bodies, strict=True))
 
 
+@pytest.mark.usefixtures("no_deadlocks")
+async def test_journals_that_are_changed_in_opposite_orders_do_not_deadlock(stores):
+    async def live(journals, key, holder):
+        await journals.open(key, holder, 60, create=True)
+        await journals.suspend(key, holder, 9, Suspension("q", b"", 60, ["all", key]), 60)
+        await journals.post(key, Line(holder.run, b""), PostTerms(60, 9, 9), 0)
+
+    async def work(number, journals):
+        mine, holder = shuffled([str(n) for n in range(100)], number), Holder("job", number, 0, "r")
+        await asyncio.gather(*(live(journals, key, holder) for key in mine))
+        await journals.wake(mine)
+        await journals.dismiss((await journals.take_due(0))[0])
+        await asyncio.gather(*(journals.end(key, "job", 60, keep_entries=False) for key in mine))
+
+    await asyncio.gather(*(work(number, store.journals) for number, store in enumerate(stores)))
+
+
 async def test_concurrent_callers_share_statements(store, statements):
     ids = [str(number) for number in range(2000)]
     terms = JoinTerms(len(ids), 10**6, 60, 60)
@@ -135,7 +142,9 @@ async def test_keys_and_lifetimes_of_any_length_are_kept(store):
 
 async def test_an_applications_insert_waits_for_nothing_and_counts_from_its_commit(store, conf):
     await store.connect()
-    insert = "SELECT aqworker.insert_entries($1, $2, '{\"\"}', '{1}', '{60}', '{body}')"
+    insert = (
+        "SELECT aqworker.insert_entries($1, $2, '{\"\"}', '{1}', '{f}', '{60}', '{body}', '{}')"
+    )
     connections = [await asyncpg.connect(conf["broker_url"], statement_cache_size=0) for _ in "ab"]
     for number, connection in enumerate(connections):
         await connection.execute("BEGIN ISOLATION LEVEL SERIALIZABLE")
@@ -181,7 +190,7 @@ async def test_racing_members_close_each_join_once(stores):
 
     closers = set().union(*await asyncio.gather(*(join_all(*each) for each in enumerate(stores))))
     assert sorted(group for group, _ in closers) == sorted({group for group, _ in members})
-    assert await stores[0].join(*closers.pop(), b"x", terms) == (True, 5, 5)
+    assert (await stores[0].join(*closers.pop(), b"x", terms))[:3] == (True, 5, 5)
 
 
 async def test_a_join_that_has_expired_starts_anew(store):
@@ -196,108 +205,31 @@ async def test_a_join_that_has_expired_starts_anew(store):
     assert list(await store.joined("group")) == ["second"]
 
 
-@pytest.mark.usefixtures("no_deadlocks")
-async def test_racing_workers_never_exceed_a_limit_and_strand_no_waiter(stores):
-    limits = [Gate(f"task:{size}", size) for size in (1, 2, 3)]
-    running, ran = Counter(), []
-
-    async def run(seed, gate, name, ticket=None):
-        gates = stores[seed % len(stores)].gates
-        if await gates.acquire(gate, name, ticket):
-            running[gate] += 1
-            assert running[gate] <= gate.concurrency
-            ran.append(name)
-            await gates.count("q")  # the others get a round trip in which to barge in
-            running[gate] -= 1
-            await gates.release(gate.key, name)
-        else:
-            assert ticket is None, "a permit was reserved for it"
-            await gates.park(gate, Ticket("q", name), seed, b"")
-        woken = await gates.wake([each.key for each in shuffled(limits, seed)], 60)
-        await gates.unpark(woken)
-        for key, ticket, _ in woken:
-            group.create_task(run(seed + 1, limits[int(key[-1]) - 1], ticket.id, ticket))
-
-    async with asyncio.TaskGroup() as group:
-        for number in range(90):
-            group.create_task(run(number, limits[number % 3], str(number)))
-    assert sorted(map(int, ran)) == list(range(90))
-
-
-async def test_racing_workers_get_only_the_permits_and_turns_that_there_are(stores):
-    for key in map(str, range(20)):
-        asks = [store.gates.acquire(Gate(key, 2), "run", None) for store in stores]
-        assert sum(await asyncio.gather(*asks)) == 2
-        turns = await asyncio.gather(*(s.gates.take_turn(key, 100, False, 0.1) for s in stores))
-        assert [turn.taken for turn in turns].count(True) == 1
-        assert sorted(turn.delay for turn in turns) == pytest.approx([0, 100, 200, 300], abs=20)
-
-
-async def test_asking_for_a_permit_again_takes_no_second_one(store):
-    gates, gate = store.gates, Gate("key", 2)
-    await gates.take_lease(lambda: None)
-    asks = [await gates.acquire(gate, holder, None) for holder in "aabcb"]
-    assert asks == [True, True, True, False, True]
-
-
-async def test_permits_end_with_their_lease_and_need_one(make_backend, store, postgres_server):
-    many, ticket = [Gate(f"task:{number}", 1) for number in range(100)], Ticket("q", "id")
-    doomed = make_backend().store.gates
-    with pytest.raises(BrokerUnavailable, match="no lease"):
-        await doomed.acquire(many[0], "run", None)
-    await asyncio.gather(doomed.take_lease(lambda: None), store.gates.take_lease(lambda: None))
-    assert all(await asyncio.gather(*(doomed.acquire(gate, "run", None) for gate in many)))
-    await store.gates.park(many[0], ticket, 0, b"")
-    assert await store.gates.wake(None, 60) == []
-
-    postgres_server.call(
-        "SELECT aqworker.end_process(ns, process) FROM aqworker.leases WHERE owner = %s",
-        doomed._owner,
-    )
-    assert [each.ticket for each in await until(lambda: store.gates.wake(None, 60))] == [ticket]
-    assert all(await asyncio.gather(*(store.gates.acquire(g, "next", None) for g in many[1:])))
-
-
-async def test_an_old_snapshot_adds_no_work_after_a_burst_on_empty_tables(
+async def test_an_old_snapshot_adds_no_work_to_a_join_after_a_burst_on_an_empty_table(
     make_backend, postgres_server
 ):
     url = postgres_server.url_of(postgres_server.new_database())
     store = make_backend(broker_url=url, namespace="n").store
-    gates, gate, terms = store.gates, Gate("key", 50), JoinTerms(10**6, 0, 60, 60)
-    await gates.take_lease(lambda: None)
+    terms = JoinTerms(10**6, 0, 60, 60)
+    await store.connect()
     probe, report = await asyncpg.connect(url), await asyncpg.connect(url)
-    await probe.execute("VACUUM ANALYZE aqworker.gates, aqworker.permits, aqworker.waiters")
+    await probe.execute("VACUUM ANALYZE aqworker.join_members")
     await report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
 
     async def pages(number):
-        """How many pages each step of one task's way through a gate, a pace and a join reads."""
-        owner, name = f"'{{{gates._owner}}}'", f"'{{probe {number}}}'"
-        calls = [
-            f"park('n', '{{key}}', '{{50}}', '{{q}}', {name}, '{{0}}', '{{x}}')",
-            "wake('n', '{key}', 60)",
-            f"acquire_permits('n', '{{key}}', '{{50}}', {owner}, {name}, '{{q}}', {name})",
-            f"free_permits('n', '{{key}}', {owner}, {name}, '{{NULL}}')",
-            "take_turns('n', '{key}', '{0.001}', '{t}', '{100}')",
-            f"join_results('n', '{{key}}', {name}, '{{x}}', '{{0}}', '{{0}}', '{{60}}', '{{60}}')",
-        ]
-        return [await pages_read(probe, f"SELECT * FROM aqworker.{call}") for call in calls]
+        """How many pages one member's join reads."""
+        values = f"'{{probe {number}}}', '{{x}}', '{{0}}', '{{0}}', '{{60}}', '{{60}}'"
+        query = f"SELECT * FROM aqworker.join_results('n', '{{key}}', {values})"
+        return await pages_read(probe, query)
 
     for number in range(7):  # the plans are now cached
         await pages(number)
     before = await pages(7)
-    names = [str(number) for number in range(1500)]
-    await asyncio.gather(
-        *(gates.park(gate, Ticket("q", name), 0, b"x" * 500) for name in names),
-        *(gates.take_turn("key", 0.001, True, 100) for _ in names * 2),
-        *(store.join("key", name, b"", terms) for name in names),
-    )
-    while woken := await gates.wake(["key"], 60):
-        await asyncio.gather(*(gates.acquire(gate, w.ticket.id, w.ticket) for w in woken))
-        await asyncio.gather(*(gates.release("key", w.ticket.id) for w in woken))
+    await asyncio.gather(*(store.join("key", str(number), b"", terms) for number in range(1500)))
     await pages(8)
     after = await pages(9)
     await asyncio.gather(probe.close(), report.close())
-    assert all(late <= 2 * early + 10 for early, late in zip(before, after, strict=True))
+    assert after <= 2 * before + 10
 
 
 async def pages_read(connection, statement):

@@ -6,10 +6,12 @@ import asyncpg
 import pytest
 
 from aqworker import App, Limit, Settings, group
-from aqworker.drivers.gates import Gate, Ticket
+from aqworker.drivers.journals import Holder, Line
 from aqworker.drivers.postgres import sweeper as sweeping
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.store import Entry, JoinTerms
+from aqworker.drivers.waitlists import Change
+from tests.drivers.test_waitlists_contract import ONE_AT_A_TIME, Process, waiter
 from tests.support.waiting import results, until
 
 pytestmark = pytest.mark.on("postgres")
@@ -57,7 +59,7 @@ async def test_every_table_with_an_expiry_is_swept_of_only_its_expired_rows(stor
         "SELECT table_name FROM information_schema.columns "
         "WHERE table_schema = 'aqworker' AND column_name = 'expires'"
     )
-    assert {name for (name,) in expiring} == set(sweeping.TABLES)
+    assert {name for (name,) in expiring} == {*sweeping.TABLES, "journals"}
 
     brief = [Entry(str(number), "", 1, True, 0, b"") for number in range(3000)]
     kept, shortened = (Entry(id, "", 1, True, 60, b"kept") for id in ("kept", "shortened"))
@@ -88,26 +90,49 @@ async def test_a_result_leaves_the_indexes_alone_and_is_swept_only_once_it_expir
     assert await db.fetchval("SELECT sweep_at = expires FROM aqworker.entries")
 
 
-async def test_a_gate_goes_only_once_it_has_no_permit_and_no_waiter(store, db, sweep):
-    gates = store.gates
-    await gates.take_lease(lambda: None)
-    for key in ("held", "freed"):
-        await gates.acquire(Gate(key, 1), "run", None)
-    await gates.release("freed", "run")
-    for key in ("awaited", "abandoned"):
-        await gates.park(Gate(key, 1), Ticket("q", key), 0, b"")
-    await gates.unpark(await gates.wake(["abandoned"], 0))
-    for _ in range(2):
-        await db.execute(
-            "UPDATE aqworker.gates "
-            "SET due = due - interval '2 hours', expires = expires - interval '2 hours'"
-        )
-        await sweep()
-    assert {key for (key,) in await db.fetch("SELECT key FROM aqworker.gates")} == {
-        "held",
-        "awaited",
-    }
-    assert await counts(db, "permits", "waiters") == [1, 1]
+async def test_a_line_a_gate_and_a_sequence_go_only_once_they_are_idle(
+    make_backend, url, db, sweep
+):
+    one = Process(make_backend(broker_url=url))
+    await one.lists.take_lease(lambda: None)
+    await one.put(*(waiter(key, sequence=key, limit_key=key) for key in ("held", "ended")))
+    await one.put(waiter("ready", limit_key="held"))
+    await one.lists.hold_back("limit", "shut", 7200)
+    await one.take(9, ONE_AT_A_TIME)
+    await one.settle(Change.END, "ended")
+    tables = ("keyed_jobs", "keyed_lines", "keyed_gates")
+    assert await counts(db, *tables) == [3, 2, 3]
+    for table in tables:
+        await db.execute(f"UPDATE aqworker.{table} SET expires = expires - interval '1 hour'")
+    await sweep()
+    assert await counts(db, *tables) == [2, 1, 2]
+
+
+async def test_lines_and_items_go_with_their_journal_however_many_they_are(store, db, sweep):
+    journals = store.journals
+    for key, ttl in {"long": 0, "reused": 0, "forgotten": 60, "kept": 60}.items():
+        holder = Holder(key, 0, 0, "run")
+        await journals.open(key, holder, 60, create=True)
+        await journals.append(key, holder, [Line("id", b"")])
+        await journals.emit(key, holder, 0, [b""] * (10_001 if key == "long" else 1))
+        await journals.end(key, key, ttl, keep_entries=key != "forgotten")
+    await journals.open("reused", holder, 60, create=True)
+    await journals.forget_items("forgotten", "forgotten")
+    await db.execute("UPDATE aqworker.journals SET sweep_at = now()")
+    await sweep()
+    assert await counts(db, "journals", "journal_lines", "journal_items") == [3, 1, 1]
+    assert await journals.items("kept", 0) == [b""]
+
+
+async def test_a_joins_members_are_kept_for_as_long_as_the_join(store, db, sweep):
+    for key in ("prolonged", "lapsed"):
+        for member in "ab":
+            await store.join(key, member, b"", JoinTerms(3, 0, 60, 60))
+    await store.prolong(7200, [], ["prolonged"])
+    await db.execute("UPDATE aqworker.join_members SET expires = expires - interval '1 hour'")
+    await sweep()
+    assert await store.joined("prolonged") == {"a": b"", "b": b""}
+    assert await counts(db, "join_members") == [2]
 
 
 async def test_a_sweep_waits_for_no_lock_and_leaves_a_table_to_another_sweeper(store, db, sweep):

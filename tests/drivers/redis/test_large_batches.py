@@ -3,15 +3,16 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from aqworker.drivers.broker import ACK, RELEASE, Bury, Lane, Outgoing, Replace
-from aqworker.drivers.gates import Gate, Ticket
 from aqworker.drivers.store import Entry
+from aqworker.drivers.waitlists import Change, Request, Settlement, Terms, Waiter
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.redis_monitor import MOST_ARGUMENTS, watching
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.on("redis"), pytest.mark.one_server]
+pytestmark = [pytest.mark.on("redis"), pytest.mark.one_server, pytest.mark.slow]
 
 MANY = MOST_ARGUMENTS + 1
 NEXT = Lane("next", "odd track\n:inline")
@@ -94,9 +95,22 @@ async def test_jobs_are_revoked_and_looked_up(backend):
     assert max((await store.revocations(MANY)).values()) <= 60
 
 
-async def test_waiters_are_woken_and_dismissed(backend):
-    gates, keys = backend.store.gates, [str(number) for number in range(MANY // 2)]
-    await asyncio.gather(*(gates.park(Gate(key, 1), Ticket("q", key), 0, b"") for key in keys))
-    woken = await gates.wake(keys, 60)
-    await gates.unpark(woken)
-    assert ([waiter.key for waiter in woken], await gates.count("q")) == (keys, 0)
+async def test_keyed_jobs_are_put_hurried_taken_settled_and_purged(backend):
+    lists, names = backend.store.waitlists, [str(number) for number in range(MANY)]
+    await lists.take_lease(lambda: None)
+    waiters = [Waiter(each, 0, LANE, "task", b"", each, sequence=each, delay=60) for each in names]
+    assert await lists.put(waiters) == names
+    await lists.hurry(names)
+    terms = {"task": Terms("limit", 1, 60)}
+    for number in range(MANY):
+        reply = await lists.take(Request([LANE.queue], LANE.track, terms, MANY, 2**30, number))
+        if not reply.taken:
+            break
+    holds = await lists.held()
+    successors = {each.job: replace(each, turn=1) for each in waiters}
+    again = [Settlement(hold, Change.REPLACE, successors[hold.job]) for hold in holds]
+    assert await lists.settle(again) == [True] * MANY
+    purged = []
+    while page := await lists.purge(LANE.queue):
+        purged += [each.job for each in page]
+    assert purged == names[::-1]

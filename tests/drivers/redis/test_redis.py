@@ -12,7 +12,7 @@ from tests.support.drivers import bodies, consuming, publish, take
 from tests.support.proxy import Proxy
 from tests.support.waiting import results, until, until_letters, until_resumed, until_stats
 
-pytestmark = pytest.mark.on("redis")
+pytestmark = [pytest.mark.on("redis"), pytest.mark.slow]
 
 
 def app_on(url, **settings):

@@ -7,6 +7,8 @@ import pytest
 from aqworker import App, EnqueueFailed
 from tests.support.waiting import until, until_stats
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def pair(own_redis, request):

@@ -60,7 +60,7 @@ async def test_a_busy_queue_moves_to_another_primary(tmp_path, workload, assert_
 
 
 async def test_a_limit_of_one_holds_while_its_slot_moves(tmp_path):
-    gate, running, most, jobs = asyncio.Event(), set(), [], []
+    gate, running, most, sending = asyncio.Event(), set(), [], []
     with RedisCluster(tmp_path) as cluster:
         app = App(broker=cluster.url)
 
@@ -75,8 +75,8 @@ async def test_a_limit_of_one_holds_while_its_slot_moves(tmp_path):
 
         async def contend():
             """The new primary now knows the worker, but not the permit that it holds."""
-            jobs.extend(await app.enqueue_many(map(single.call, range(1, 40))))
-            await until(lambda: redirections() > before + 39)
+            sending.append(asyncio.create_task(app.enqueue_many(map(single.call, range(20, 40)))))
+            await until(lambda: redirections() > before + 5)
             gate.set()
 
         def redirections():
@@ -84,10 +84,11 @@ async def test_a_limit_of_one_holds_while_its_slot_moves(tmp_path):
             return sum(each["count"] for name, each in errors.items() if "NOSCRIPT" not in name)
 
         async with app, app.worker():
-            jobs.append(await single.enqueue(0))
+            jobs = await app.enqueue_many(map(single.call, range(20)))
             await until(lambda: running)
             before = redirections()
-            await move_slot(cluster, "all", "aq:gates:{all}:owners", contend)
+            await move_slot(cluster, "all", "aq:waitlists:{all}:owners", contend)
+            jobs += await sending[0]
             await until(lambda: len(most) > 3)
             await move_slot(cluster, "all")  # now with waiters, and with permits changing hands
             assert await results(jobs, 60) == list(range(40))

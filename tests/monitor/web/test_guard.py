@@ -45,12 +45,13 @@ async def test_other_sites_can_neither_read_nor_act(app):
 async def test_a_token_a_callback_and_read_only_mode_are_enforced(app):
     async with client_of(app, token="sesame", read_only=True, hosts="Ops.Example:443") as client:
         for path in ("/api/status", "/metrics"):
-            assert (
-                await client.get(path, headers={"Authorization": "Bearer no"})
-            ).status_code == 401
+            for wrong in (b"no", b"sesame!", b"sesame x", b"sesame\xa0", b"\x85sesame"):
+                refusal = await client.get(path, headers={"Authorization": b"Bearer " + wrong})
+                assert refusal.status_code == 401, wrong
         client.headers.update({"Authorization": "Bearer sesame", "Host": "ops.example"})
         assert (await client.get("/api/status")).json()["read_only"]
-        for path in ("control", "revoke", "dead/replay", "dead/discard"):
+        of_queues = ("queues/pause", "queues/resume")
+        for path in ("control", "revoke", "dead/replay", "dead/discard", *of_queues):
             assert "read-only" in (await client.post(f"/api/{path}", json={})).json()["error"]
 
     async def is_staff(request):

@@ -13,7 +13,7 @@ from tests.support.drivers import LANE, bodies, consuming, publish, take
 from tests.support.marks import EVERY_BROKER
 from tests.support.waiting import results, until, until_stats
 
-pytestmark = EVERY_BROKER
+pytestmark = [EVERY_BROKER, pytest.mark.slow]
 
 LARGE = "x" * 100_000
 BUDGET = 250_000

@@ -12,7 +12,7 @@ from tests.support.marks import ANY_BROKER
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
-pytestmark = ANY_BROKER
+pytestmark = [ANY_BROKER, pytest.mark.slow]
 
 
 class Probe:
@@ -68,6 +68,18 @@ async def test_metrics_count_tasks_by_outcome(app, double, probe):
     assert samples["task_queue_wait_seconds_sum", double.name] > 0
     assert samples["slots", "coroutines", "w@h"] == 100
     assert ("loop_lag_seconds", "w@h") in samples
+    assert samples["queue_paused", "default"] == 0
+
+
+@pytest.mark.on("redis")
+async def test_metrics_show_which_of_the_workers_queues_are_paused(app, probe):
+    async with app.worker(queues=["a", "b"], worker_http_port=probe.port):
+        await app.queues.pause("a")
+        lines = probe.get("/metrics").text.splitlines()
+    assert [line for line in lines if line.startswith("aqworker_queue_paused")] == [
+        'aqworker_queue_paused{queue="a"} 1.0',
+        'aqworker_queue_paused{queue="b"} 0.0',
+    ]
 
 
 @pytest.mark.on("redis", "amqp", also=["postgres"])

@@ -169,7 +169,7 @@ async def test_a_job_that_waits_for_its_permit_after_a_death_reads_as_pending(
     first = await app.send("hold_alone", [log, gate])
     await until_state(first, "STARTED")
     await app.send("hold_alone", [log, gate], queue="other")
-    await until_stats(app, "other", delayed=1)
+    await until_stats(app, "other", ready=1)
     doomed.kill()
     await start("-Q", "other")
     await until(lambda: len(lines(log)) == 2)

@@ -163,7 +163,7 @@ async def test_queues_and_metrics_show_the_depth_and_the_age(
     )
     table, as_json = await asyncio.gather(cli("queues"), cli("queues", "--json"))
     assert table.stdout.splitlines()[0].split()[-3:] == ["outbox", "outbox", "age"]
-    assert table.stdout.splitlines()[-1].split()[:6] == ["mail", "0", "0", "0", "0", "3"]
+    assert table.stdout.splitlines()[-1].split()[:8] == ["mail", *"000000", "3"]
     assert 3600 <= json.loads(as_json.stdout)["mail"]["outbox_age"] < 3700
 
     port = free_port()

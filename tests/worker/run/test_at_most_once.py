@@ -6,7 +6,7 @@ import pytest
 
 from aqworker import Retry, TaskFailed, current_job
 from aqworker.drivers.broker import RELEASE
-from aqworker.formats.records import DeathReason
+from aqworker.formats.letters import DeathReason
 from aqworker.worker.run.runner import StartChecks
 from tests.support.drivers import consuming, publish, take
 from tests.support.marks import EVERY_BROKER

@@ -1,6 +1,7 @@
 """Slots, the runner and the held runs, on an event loop and with no server."""
 
 import asyncio
+import time
 from types import SimpleNamespace
 
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from aqworker import App, Limit
 from aqworker.client import lanes
 from aqworker.drivers.broker import Budget
-from aqworker.flow_control.parking import Permit
+from aqworker.formats.message import Keys
 from aqworker.worker.reservations import PrefetchWindow
 from aqworker.worker.run import outcomes
 from aqworker.worker.run.held_runs import HeldRuns, everything
@@ -18,6 +19,8 @@ from aqworker.worker.run.progress_writer import ProgressWriter
 from aqworker.worker.run.runner import Runner, StartChecks
 from aqworker.worker.settle import decide
 from tests.worker.facts import FAILURE, SETTINGS, STOPPED, delivery, message
+
+FAIR, ORDERED = Keys(fair_by="tenant"), Keys(ordered_by="order")
 
 
 def load_tasks():
@@ -32,50 +35,42 @@ def load_tasks():
     return tasks
 
 
-class OnePermit:
-    """A limiter whose answer takes a turn of the loop, in which its caller may be cancelled."""
-
-    def __init__(self):
-        self.holders, self._count = set(), 0
-
-    def new_permit(self, message):
-        self._count += 1
-        return Permit(message.task, str(self._count))
-
-    async def acquire(self, permit, concurrency, ticket):
-        if len(self.holders) < concurrency:
-            self.holders.add(permit)
-        await asyncio.sleep(0)
-        return permit in self.holders
-
-
 class Bench:
     """The worker's run/ folder, with an executor whose tasks end when the test says so."""
 
     def __init__(self, size):
         self.executing, self.begun, self.ended, self.count = {}, [], {}, 0
-        self.limiter, self.closed = OnePermit(), False
         self.window = PrefetchWindow(lanes.INLINE, SimpleNamespace(budget=Budget()))
         self.window.size = 4
         in_sync = SimpleNamespace(in_sync=True, heard_at=float("inf"))
         runner = Runner(
             executors={"loop": self},
-            checks=StartChecks(in_sync, self.limiter, None, lambda *_: True),
-            progress_writer=ProgressWriter(None),
+            checks=StartChecks(in_sync, None, lambda *_: True, None),
+            progress_writer=ProgressWriter(None, "w@h"),
             observers=[],
             on_end=self._on_end,
             is_torn_down=lambda: False,
             cancel_timeout=0,
         )
-        self.runs = HeldRuns(runner, load_tasks(), isolates_suspects=False)
+        self.runs = HeldRuns(
+            runner, load_tasks(), isolates_suspects=False, is_final=decide.reason_to_bury
+        )
         self.runs.apply_rate_limits()
         self.slots = self.runs.slots[lanes.INLINE]
         self.slots.resize(size)
 
-    def add(self, task="plain", **fields):
+    def add(self, task="plain", start_in=0, is_void=False, **fields):
         sent = message(id=str(self.count), task=task, **fields)
         self.count += 1
-        self.runs.add(*self.window.reserve([delivery(sent)]), sent, self.runs.tasks[task])
+        held = delivery(sent, keyed=bool(sent.keys) or task == "limited")
+        if permit := held.receipt:
+            permit.start_at, permit.is_void = time.monotonic() + start_in, is_void
+        self.runs.add(*self.window.reserve([held]), sent, self.runs.tasks[task])
+
+    async def close(self):
+        self.runs.give_back()
+        self.runs.cancel(everything, outcomes.Interrupted())
+        await self.runs.until_idle()
 
     def finish(self, outcome):
         for end in [end for end in self.executing.values() if not end.done()][:1]:
@@ -91,7 +86,6 @@ class Bench:
         begin(run)
         self.begun.append(run.message.id)
         self.executing[run] = asyncio.get_running_loop().create_future()
-        assert sum(each.spec.name == "limited" for each in self.executing) <= 1
         try:
             return await self.executing[run]
         except asyncio.CancelledError:
@@ -103,11 +97,6 @@ class Bench:
 
     def _on_end(self, run, outcome):
         self.ended.setdefault(run, []).append(outcome)
-        began = run.began is not None
-        end = decide.RunEnd(
-            run.reservation.delivery, run.message, run.spec, outcome, began, permit=run.permit
-        )
-        self.limiter.holders -= set(decide.after_run(end, SETTINGS).frees)
 
 
 async def test_runs_start_by_priority_and_then_in_order_of_arrival():
@@ -117,8 +106,45 @@ async def test_runs_start_by_priority_and_then_in_order_of_arrival():
     bench.slots.resize(5)
     await bench.turn()
     assert bench.begun == ["3", "1", "4", "0", "2"]
-    bench.runs.cancel(everything, outcomes.Interrupted())
-    await bench.runs.until_idle()
+    await bench.close()
+
+
+async def test_keyed_runs_start_before_all_others_and_in_the_order_of_the_store():
+    bench = Bench(size=0)
+    for keys, priority in [(None, 5), (FAIR, 0), (None, 9), (FAIR, 3), (None, 0)]:
+        bench.add(keys=keys, priority=priority)
+    bench.slots.resize(5)
+    await bench.turn()
+    assert bench.begun == ["1", "3", "2", "0", "4"]
+    await bench.close()
+
+
+async def test_a_kept_slot_is_for_keyed_runs_until_it_is_no_longer_kept():
+    bench = Bench(size=3)
+    bench.slots.keep(2)
+    for keys in [None, None, None, FAIR]:
+        bench.add(keys=keys)
+    await bench.turn()
+    assert bench.begun == ["0", "3"]
+    bench.slots.keep(1)  # which the keyed run is in
+    await bench.turn()
+    assert bench.begun == ["0", "3", "1"]
+    await bench.close()
+
+
+async def test_lost_permits_stop_only_the_runs_that_keep_others_from_running():
+    bench = Bench(size=4)
+    for task, keys in [("plain", None), ("plain", FAIR), ("plain", ORDERED), ("limited", None)]:
+        bench.add(task, keys=keys)
+    bench.add(keys=FAIR)
+    bench.add()
+    await bench.turn()
+    bench.runs.on_permits_lost()
+    await bench.turn(3)
+    ended = {run.message.id: outcome for run, (outcome,) in bench.ended.items()}
+    assert ended == dict.fromkeys("234", outcomes.Interrupted())
+    assert bench.begun == ["0", "1", "2", "3", "5"]
+    await bench.close()
 
 
 async def test_a_throttled_run_holds_no_slot_and_beyond_the_spare_prefetch_is_deferred():
@@ -129,8 +155,7 @@ async def test_a_throttled_run_holds_no_slot_and_beyond_the_spare_prefetch_is_de
     assert bench.begun == ["0", "4"]
     assert [run.message.id for run in bench.runs.reserved()] == ["1", "2"]
     assert [type(outcome) for (outcome,) in bench.ended.values()] == [outcomes.Throttled]
-    bench.runs.cancel(everything, outcomes.Interrupted())
-    await bench.runs.until_idle()
+    await bench.close()
 
 
 def odd(run):
@@ -140,7 +165,14 @@ def odd(run):
 ENDINGS = [outcomes.Returned(), outcomes.Raised(FAILURE), outcomes.Crashed(FAILURE), OSError()]
 jobs = st.fixed_dictionaries(
     {"task": st.sampled_from(["plain", "limited", "limited", "throttled"])},
-    optional={"priority": st.just(5), "expires": st.just(1.0), "stamps": st.just({"stubborn": 1})},
+    optional={
+        "priority": st.just(5),
+        "expires": st.just(1.0),
+        "stamps": st.just({"stubborn": 1}),
+        "keys": st.sampled_from([FAIR, ORDERED]),
+        "start_in": st.sampled_from([0, 3600]),
+        "is_void": st.sampled_from([False, False, True]),
+    },
 )
 steps = st.one_of(
     st.tuples(st.just("add"), jobs),
@@ -148,9 +180,26 @@ steps = st.one_of(
     st.tuples(st.just("turn"), st.integers(1, 3)),
     st.tuples(st.just("finish"), st.sampled_from(ENDINGS)),
     st.tuples(st.just("resize"), st.integers(0, 3)),
+    st.tuples(st.just("keep"), st.integers(0, 3)),
+    st.tuples(st.just("lose permits"), st.none()),
     st.tuples(st.just("cancel"), st.sampled_from(STOPPED)),
     st.tuples(st.just("end unbegun"), st.sampled_from(STOPPED)),
 )
+
+
+def is_exclusive(run):
+    return run.spec.limit or run.message.keys == ORDERED
+
+
+def check_sharing(slots, started):
+    assert slots.keyed == {run for run in slots.running if run.permit}
+    free, plain = slots.size - len(slots.running), slots.running - slots.keyed
+    if any(run.permit for run in slots.queued):
+        assert free <= 0, "a permit idles"
+    elif slots.queued:
+        assert free <= max(0, slots.kept - len(slots.keyed)), "a slot idles"
+    if started & plain:
+        assert len(plain) <= slots.size - slots.kept, "a kept slot was taken"
 
 
 async def play(script):
@@ -167,12 +216,18 @@ async def play(script):
                 bench.finish(detail)
             case "resize":
                 slots.resize(detail)
+            case "keep":
+                slots.keep(detail)
+            case "lose permits":
+                runs.on_permits_lost()
+                assert all(run.stop for run in runs.reserved() if run.permit)
+                assert all(run.stop for run in slots.running if is_exclusive(run))
             case "cancel":
                 runs.cancel(odd, detail)
             case "end unbegun":
                 runs.end_unbegun(odd, detail)
         assert len(slots.running) <= slots.size or slots.running <= before, "over capacity"
-        assert len(slots.running) >= slots.size or not slots.queued, "a slot idles"
+        check_sharing(slots, started=slots.running - before)
         assert len(bench.ended) + len(runs.active()) + len(runs.reserved()) == bench.count
 
     runs.close()  # a cold shutdown
@@ -180,16 +235,20 @@ async def play(script):
     runs.cancel(everything, outcomes.Interrupted())
     begun = list(bench.begun)
     await bench.turn(5)
-    assert (bench.begun, slots.running, bench.limiter.holders) == (begun, set(), set())
+    assert (bench.begun, slots.running, slots.keyed) == (begun, set(), set())
     assert len(bench.ended) == bench.count
     for run, (outcome,) in bench.ended.items():
         assert run.stop is None or outcome == run.stop
         assert not (run.message.expires and run.began)
-        assert getattr(outcome, "failure", FAILURE).type != "AssertionError"
+        if run.permit and run.began:
+            assert not run.permit.is_void
+            assert run.permit.start_at <= run.began or not run.spec.limit
+        if run.spec.limit:
+            assert run.permit.is_used == bool(run.began), "a start that is not used is given back"
 
 
 @settings(max_examples=150)
 @given(st.lists(steps, min_size=10, max_size=40))
-def test_whatever_befalls_runs_each_ends_once_and_no_slot_or_permit_is_exceeded_or_leaked(script):
+def test_whatever_befalls_runs_each_ends_once_and_no_slot_is_exceeded_leaked_or_idle(script):
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         runner.run(play(script))

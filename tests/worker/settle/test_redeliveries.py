@@ -11,12 +11,12 @@ from aqworker.drivers.broker import RELEASE, Budget, Bury, Outgoing, Replace
 from aqworker.worker.reservations import PrefetchWindow
 from aqworker.worker.settle.decide import DONE, GIVE_BACK
 from aqworker.worker.settle.redeliveries import Redeliveries
-from aqworker.worker.settle.verdicts import Park, Verdict
+from aqworker.worker.settle.verdicts import Divert, Verdict
 from tests.worker.facts import IN_A_CHAIN, delivery, message
 
 NEXT = Outgoing(delivery(message()).lane, b"the next turn")
 RETRY, BURY = Verdict(Replace((NEXT,))), Verdict(Bury(b"the letter"))
-PARK = Verdict(DONE.action, follow_up=Park(message(), NEXT, 1))
+DIVERT = Verdict(DONE.action, follow_up=Divert(message(), NEXT))
 BUDGET = 10_000
 
 
@@ -61,7 +61,7 @@ class Worker:
         (DONE, False, True, None),
         (RETRY, False, True, RETRY),
         (BURY, False, True, BURY),
-        (PARK, False, False, PARK),
+        (DIVERT, False, False, DIVERT),
         (GIVE_BACK, False, False, None),
     ],
 )
@@ -130,7 +130,7 @@ def test_only_the_latest_verdicts_are_remembered(verdict):
 
 steps = st.one_of(
     st.tuples(st.just("deliver"), st.sampled_from("ab")),
-    st.tuples(st.just("judge"), st.sampled_from([DONE, RETRY, BURY, PARK, GIVE_BACK])),
+    st.tuples(st.just("judge"), st.sampled_from([DONE, RETRY, BURY, DIVERT, GIVE_BACK])),
     st.tuples(st.just("settle"), st.booleans()),
 )
 

@@ -183,29 +183,33 @@ async def test_a_retry_that_no_longer_fits_becomes_a_dead_letter(limit, app, mak
 
 
 @pytest.mark.on("amqp+store")
-async def test_a_parked_task_that_no_longer_fits_does_not_block_its_line(limit, app, make_backend):
-    started, gate = asyncio.Event(), asyncio.Event()
+async def test_a_limited_task_that_outgrows_the_broker_runs_from_the_store(
+    limit, app, make_backend
+):
+    texts = []
 
     @app.task(limit=Limit(concurrency=1))
+    async def alone(text: str) -> None:
+        texts.append(text)
+
+    body = await publish_exactly(make_backend, limit, alone)
+    async with app.worker():
+        await until(lambda: texts)
+    assert texts == list(json.loads(body)["args"])
+
+
+@pytest.mark.on("sqlite")
+async def test_a_limited_task_that_outgrows_the_store_blocks_no_other(limit, app, make_backend):
+    @app.task(limit=Limit(concurrency=1))
     async def alone(text: str) -> str:
-        started.set()
-        await gate.wait()
         return text
 
-    async def is_parked():
-        return await make_backend().store.gates.count("default")
-
+    body = await publish_exactly(make_backend, limit - 1024, alone)
+    last = await app.send(alone.name, ["last"])
     async with app.worker():
-        first = await alone.enqueue("first")
-        await started.wait()
-        body = await publish_exactly(make_backend, limit, alone)
-        await until(is_parked)
-        last = await alone.enqueue("last")
-        gate.set()
-        assert await results([first, last], 10) == ["first", "last"]
+        assert await last.result(10) == "last"
         (letter,) = await until_letters(app)
-    assert letter.failure.type == "PayloadTooLarge"
-    assert letter.arguments()[0][0].encode() in body
+    assert (letter.body, letter.failure.type) == (body, "PayloadTooLarge")
 
 
 @pytest.mark.on("amqp+store")
@@ -335,6 +339,8 @@ async def test_an_error_task_for_an_unusable_queue_becomes_a_dead_letter(app, sp
         (letter,) = await until(lambda: app.dead_letters.list("other"))
     await repair()
     assert (letter.task, letter.failure.type) == (alert.name, "ImproperlyConfigured")
+    (listed,) = await app.jobs.list(alert, "failed", "other")
+    assert (listed.id, listed.failure) == (letter.id, letter.failure)
 
 
 @pytest.mark.on("redis", "amqp")

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from django import db  # type: ignore[import-untyped]
-from django.db.backends.base.base import BaseDatabaseWrapper  # type: ignore[import-untyped]
+from django import db
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from aqworker.client.portal import waiting_caller
 from aqworker.client.transactions.adapter import (

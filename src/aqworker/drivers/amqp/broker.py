@@ -3,7 +3,8 @@
 import asyncio
 import math
 import re
-from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from aqworker.drivers.amqp.consuming.channel import Receipt
 from aqworker.drivers.amqp.consuming.consumer import AmqpConsumer
 from aqworker.drivers.amqp.listing.dead_letters import DeadLetterQueues
 from aqworker.drivers.amqp.listing.delayed import DelayedMessages
+from aqworker.drivers.amqp.listing.queue_names import QueueNames
 from aqworker.drivers.amqp.listing.reader import reading
 from aqworker.drivers.amqp.publishing import purge_counters
 from aqworker.drivers.amqp.publishing.confirms import ConfirmingPublisher
@@ -35,6 +37,7 @@ from aqworker.drivers.broker import (
     Outgoing,
     Roster,
 )
+from aqworker.drivers.scans import Read, in_memory
 from aqworker.errors import AqworkerError, InvalidArgument, raise_first
 from aqworker.runtime.timing import spawn, stop
 
@@ -44,8 +47,19 @@ _EXCHANGE_TYPES = ("direct", "topic", "fanout", "headers")
 class AmqpBroker(Broker):
     max_delay = names.MAX_DELAY
     keeps_serials = False
+    reads_dead_backwards = False
     probes_freely = False
     delivers_purged = True
+    queues_caveat = (
+        "RabbitMQ cannot list its queues, so one that the app does not declare and no worker "
+        "consumes may be missing."
+    )
+    due_caveat = "RabbitMQ cannot list the tasks in a queue without delivering them."
+    delayed_caveat = (
+        "RabbitMQ cannot count delayed tasks, and lists only about the first 1,000 of those with "
+        "similar delays. Of a task over 4 KiB, it lists only the start of each argument, and no "
+        "stamps."
+    )
     _broadcasts: Broadcasts
 
     def __init__(self, url: Url, settings: Settings, backlog: int | None) -> None:
@@ -58,6 +72,7 @@ class AmqpBroker(Broker):
         self._publisher = Publisher(outbound, self._confirming)
         self._dead = DeadLetterQueues(inbound, self._confirming)
         self._delayed = DelayedMessages(inbound, self._confirming)
+        self._noted = QueueNames(inbound, self._confirming)
         self._purges = PurgeCounters(inbound)
         self._rescuing: asyncio.Task[None] | None = None
 
@@ -103,8 +118,11 @@ class AmqpBroker(Broker):
     async def roster(self, topic: str) -> Roster:
         return Roster(await self._broadcasts.count(topic), None)
 
-    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
-        return await self._delayed.list(lanes, limit)
+    async def known_queues(self, tracks: Sequence[str]) -> set[str]:
+        return await self._noted.read()
+
+    async def note_queues(self, queues: Collection[str]) -> None:
+        await self._noted.add(queues)
 
     async def depth(self, queue: str, tracks: Sequence[str]) -> Depth:
         places = [self._names.lane(Lane(queue, track)) for track in tracks]
@@ -129,8 +147,13 @@ class AmqpBroker(Broker):
         if bodies:
             yield bodies
 
-    async def purge_delayed(self, queues: Sequence[str]) -> AsyncGenerator[Sequence[bytes]]:
-        counters = [counter_of(self._names.dead(queue).queue) for queue in queues]
+    async def longest_delay(self) -> float:
+        return await self._delayed.longest_delay()
+
+    async def purge_delayed(
+        self, queues: Sequence[str]
+    ) -> AsyncGenerator[tuple[str, Sequence[bytes]]]:
+        counters = {counter_of(self._names.dead(queue).queue): queue for queue in queues}
         # A queue that has no counter has never had a delayed message.
         used = [to for to in counters if await self._inbound.count_ready(to.queue) is not None]
         if not used:
@@ -142,8 +165,12 @@ class AmqpBroker(Broker):
             return counter_of(lane) in used and await self._purges.has_grown(lane, stamp)
 
         async with aclosing(self._delayed.remove_copies(is_purged)) as batches:
-            async for bodies in batches:
-                yield bodies
+            async for copies in batches:
+                by_queue: dict[str, list[bytes]] = defaultdict(list)
+                for copy in copies:
+                    by_queue[counters[counter_of(str(copy.headers[LANE_HEADER]))]].append(copy.body)
+                for batch in by_queue.items():
+                    yield batch
 
     async def purged_among(self, deliveries: Sequence[Delivery]) -> list[bool]:
         purged = []
@@ -167,6 +194,9 @@ class AmqpBroker(Broker):
         await stop(self._rescuing)
         await super().close()
         await asyncio.gather(self._outbound.connection.close(), self._inbound.connection.close())
+
+    async def _sources(self, lanes: Sequence[Lane], due: bool) -> Mapping[str, Read]:
+        return {} if due or not lanes else {"copies": in_memory(await self._delayed.list(lanes))}
 
     async def _rescue_unrouted(self) -> None:
         """Send on the delayed messages that found their lane gone.

@@ -103,6 +103,8 @@ class PostgresRenewer(Renewer[LeaseSpec]):
                 self.report.connected = is_confirmed
 
     async def _pulse_on_spare(self) -> bool:
+        if self._session is not None:
+            self._spare.drop()  # whatever has silenced the session has silenced an idle spare too
         try:
             async with Deadline(self.terms.timeout):
                 await self._pulse(self._spare, shows_session=False)

@@ -17,9 +17,11 @@ logger = logging.getLogger("aqworker")
 
 TABLES = (
     *("broadcasts", "dead", "serials"),
-    *("entries", "listed_claims", "revocations", "join_members", "gates", "paces"),
+    *("entries", "listed_claims", "revocations", "join_members"),
+    *("failures", "retired_arguments"),
+    *("keyed_jobs", "keyed_lines", "keyed_gates"),
 )
-_CHORES = (*(f"sweep('{table}', $1)" for table in TABLES), "sweep_gates($1)")
+_CHORES = (*(f"sweep('{table}', $1)" for table in TABLES), "sweep_journals($1)")
 
 _INTERVAL = 10.0
 _REST = 0.05

@@ -30,7 +30,7 @@ class Driver(BaseDriver):
         return RedisBroker(self._redis, self._leases, self.settings)
 
     def store(self, durable: bool) -> RedisStore:
-        return RedisStore(self._redis, self._leases, durable)
+        return RedisStore(self._redis, self._leases, durable, self.settings.history_successes)
 
     async def check_server(self) -> None:
         await self._redis.check_server(self.settings.broker_allow_eviction)

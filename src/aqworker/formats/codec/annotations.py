@@ -62,6 +62,20 @@ def resolved_signature(
     return inspect.Signature([*map(resolved, kept)], return_annotation=returns)
 
 
+def return_hint(function: Callable[..., object]) -> object:
+    """Evaluate a callable's return annotation alone, which is much quicker than its signature."""
+    source: Any = _annotated_by(function)
+    if not inspect.isfunction(source) or source.__name__ == "__init__":
+        return Any
+    annotation = _annotations(source).get("return", Any)
+    if type(annotation) is type or annotation is Any:
+        return annotation
+    names = _type_parameters(source)
+    return _resolve(
+        annotation, source.__globals__, names, lambda: _written_annotations(source)["return"]
+    )
+
+
 def field_hints(cls: type) -> dict[str, object]:
     """Evaluate the annotations of a class and of its bases, each in its own module."""
     return {name: hint for base in reversed(cls.__mro__) for name, hint in _own_hints(base).items()}

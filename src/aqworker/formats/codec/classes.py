@@ -1,5 +1,8 @@
 """The classes that a message may name. Decoding never imports a class, and builds only these."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -10,6 +13,10 @@ from aqworker.formats.codec.annotations import Unresolved, field_hints
 
 class Classes:
     """The classes that some annotations mention, directly or through their fields."""
+
+    LACKING = "which the task's annotations do not mention"
+    """What an error says of any other class."""
+    REMEDY = "Annotate it, with a class that exists at run time"
 
     def __init__(self, mentioned: Iterable[object] = ()) -> None:
         self._seen: list[object] = []
@@ -64,6 +71,33 @@ class Classes:
         subclasses: list[type] = type.__subclasses__(hint)
         nearby = [sub for sub in subclasses if sub.__module__ == hint.__module__]
         return [*models.hints_of(hint).values(), models.unparametrized(hint), *nearby]
+
+
+class ImportedClasses(Classes):
+    """The classes that some annotations mention, and those of the modules that are imported."""
+
+    LACKING = "which no annotation mentions and no imported module defines"
+    REMEDY = "Define the class at the top level of a module"
+
+    def __contains__(self, cls: type) -> bool:
+        return self.find(class_name(cls)) is cls
+
+    def find(self, name: str) -> type | None:
+        return self._by_name.get(name) or imported_class(name) or super().find(name)
+
+
+def imported_class(name: str) -> type | None:
+    """Find a class by `class_name`. No code runs, not even that of a module which loads lazily."""
+    module, _, path = name.partition(":")
+    if module not in sys.modules and module == importable_name("__main__"):
+        module = "__main__"
+    try:
+        found: object = functools.reduce(
+            inspect.getattr_static, path.split("."), sys.modules[module]
+        )
+    except (KeyError, AttributeError):
+        return None
+    return found if issubclass(type(found), type) and isinstance(found, type) else None
 
 
 def class_name(cls: type) -> str:

@@ -172,7 +172,7 @@ def _required_keys(option: object) -> set[str]:
     return {
         key
         for key in getattr(hints.origin_of(option), "__required_keys__", ())
-        if hints.qualifier(hint := places[key]) != "NotRequired"
+        if hints.qualifier(hint := places.get(key)) != "NotRequired"
         and not (isinstance(hint, Unresolved) and "NotRequired[" in hint.text)
     }
 

@@ -1,9 +1,10 @@
 """Taking one evaluated annotation apart."""
 
+import asyncio
 import inspect
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from typing import Any, get_args, get_origin
 
 from aqworker.formats.codec.annotations import Unresolved, evaluated
@@ -77,6 +78,20 @@ def filled(hint: Any, generic: object) -> object:
 def optional(hint: object) -> object:
     """Return a hint that also allows None."""
     return typing.Optional[hint]  # noqa: UP045 (not every hint supports the | operator)
+
+
+def awaited(hint: object) -> object:
+    """Return `X` for `Awaitable[X]` and the like, also in a union, and any other hint as it is."""
+    given = list(options(hint))
+    results = [_result_of(each) for each in given]
+    return hint if results == given else typing.Union[tuple(results)]  # noqa: UP007
+
+
+def _result_of(option: object) -> object:
+    origin, arguments = origin_of(option), get_args(option)
+    if arguments and origin in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
+        return arguments[-1]
+    return Any if isinstance(origin, type) and issubclass(origin, Awaitable) else option
 
 
 def describe(hint: object) -> str:

@@ -17,7 +17,7 @@ from aqworker.formats.codec.containers import FACTORIES, MAPPINGS, SEQUENCES, ha
 from aqworker.formats.codec.expected import ANY, Contents, Expected
 from aqworker.formats.codec.instances import Layout, Values
 from aqworker.formats.codec.problems import Oversized, Unfit, raised, type_name, with_article
-from aqworker.formats.codec.rehearsal import PackedInstance, Rehearsal
+from aqworker.formats.codec.rehearsal import PackedInstance, Rehearsal, StoringRehearsal
 from aqworker.formats.codec.scalars import SCALARS
 from aqworker.formats.codec.unpacking import STATE, TAG
 
@@ -46,6 +46,8 @@ class Packer:
 
     __slots__ = ("_classes", "_found", "_max_size", "_structure", "_text")
 
+    _rehearsal = Rehearsal
+
     def __init__(self, classes: Classes | None, max_size: int) -> None:
         self._classes = classes
         self._max_size = max_size
@@ -64,7 +66,7 @@ class Packer:
             return packed  # for its size only
         if self._found:
             classes, instances = self._found
-            rehearsal = Rehearsal(self._classes or Classes.only(classes), instances, expected)
+            rehearsal = self._rehearsal(self._classes or Classes.only(classes), instances, expected)
             value = rehearsal.run(value, packed, lambda each: self._comparable(each, expected))
         if check and not expected.fits(value):
             raise expected.misfit(value)
@@ -101,6 +103,9 @@ class Packer:
             return {TAG: scalar.tag, "v": self._pack(scalar.dump(value), ANY, 0)}
         if kind in SEQUENCES or (kind in MAPPINGS and kind is not defaultdict):
             return self._container(value, expected.inside(kind), depth)
+        if isinstance(value, registry.Coded):
+            text = self._pack(value.text, ANY, depth)
+            return {TAG: "object", "class": value.codec, "codec": True, "v": text}
         return self._other(value, kind, expected, depth)
 
     def _items(self, items: Collection[object], contents: Contents, depth: int) -> list[object]:
@@ -175,7 +180,7 @@ class Packer:
             return self._container(value, expected.inside(kind), depth)
         if self._classes is None and (plain := lookalikes.as_base(value)) is not None:
             return self._lookalike(kind, plain, depth)
-        raise Unfit(_refusal(value, expected))
+        raise Unfit(_refusal(value, expected, self._classes or _NO_CLASSES))
 
     def _lookalike(self, kind: type, plain: object, depth: int) -> object:
         """Leave it to the reader's annotation whether the base type will do."""
@@ -241,6 +246,12 @@ class Packer:
             raise Oversized(self._structure + self._text)
 
 
+class StoringPacker(Packer):
+    """Packs a value whose reader checks the fields of its instances."""
+
+    _rehearsal = StoringRehearsal
+
+
 class _ComparisonPacker(Packer):
     """Packs a look-alike as its base type, which is what a rebuilt copy holds in its place."""
 
@@ -268,7 +279,7 @@ def _base_name(value: object) -> str | None:
     return "tuple" if isinstance(value, tuple) and hasattr(value, "_fields") else None
 
 
-def _refusal(value: object, expected: Expected) -> str:
+def _refusal(value: object, expected: Expected, classes: Classes) -> str:
     kind: type = type(value)
     said = f"holds {with_article(kind)}"
     if expected.unresolved:
@@ -284,10 +295,7 @@ def _refusal(value: object, expected: Expected) -> str:
         known = ", ".join(FACTORIES)
         return f"{said} whose factory is none of {known}. Annotate it as dict, or write dict(...)"
     if models.family_of(kind):
-        return (
-            f"{said}, which the task's annotations do not mention, so it could not be rebuilt. "
-            "Annotate it, with a class that exists at run time"
-        )
+        return f"{said}, {classes.LACKING}, so it could not be rebuilt. {classes.REMEDY}"
     advice = None if expected.asks_for_exactly(kind) else lookalikes.advice(value)
     if expected.asks_for(kind) and (plain := lookalikes.as_base(value)) is not None:
         base = type_name(type(plain))

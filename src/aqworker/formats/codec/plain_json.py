@@ -51,7 +51,8 @@ def _convert_custom(hint: Any, value: object) -> object:
             raise ValueError(f"it {error}") from None
     if models.is_pydantic(cls):
         return models.validate_with_pydantic(cls, value)
-    if isinstance(value, str) and any(issubclass(scalar, cls) for scalar in SCALARS):
+    is_scalar = any(issubclass(scalar, cls) for scalar in SCALARS)
+    if isinstance(value, str) and is_scalar and not issubclass(cls, BaseException):
         try:
             return cls(value)
         except ValueError:  # its text quotes the value

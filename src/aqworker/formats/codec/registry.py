@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +25,14 @@ class Codec(NamedTuple):
     name: str
     encode: Callable[[Any], object]
     decode: Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A value that another program has encoded. It is sent as it is, for this codec to read."""
+
+    codec: str
+    text: str
 
 
 BY_CLASS: dict[type, Codec] = {}

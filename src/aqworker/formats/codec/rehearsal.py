@@ -11,10 +11,10 @@ from typing import Any
 from aqworker.formats.codec.classes import Classes
 from aqworker.formats.codec.comparison import Comparison
 from aqworker.formats.codec.credentials import Credentials
-from aqworker.formats.codec.expected import Expected
+from aqworker.formats.codec.expected import Contents, Expected
 from aqworker.formats.codec.instances import Layout, Values
 from aqworker.formats.codec.problems import Oversized, Unfit, with_article
-from aqworker.formats.codec.unpacking import STATE, Unpacker
+from aqworker.formats.codec.unpacking import LOOSE, STATE, Unpacker, misfitting
 
 _WITHOUT_CODECS = Unpacker(None, {})
 
@@ -150,6 +150,14 @@ class Rehearsal(Unpacker):
     def _as_base(self, name: str, data: Values, expected: Expected) -> Any:
         """Only a call by name has a look-alike in it, and its reader may well take the base."""
         return self.unpack(data["v"])
+
+
+class StoringRehearsal(Rehearsal):
+    """For a FieldCheckingUnpacker. Python lets a field hold what its annotation does not allow."""
+
+    def _on_fields(self, fields: Values, contents: Contents, data: Values) -> None:
+        if loose := misfitting(fields, contents):
+            data[LOOSE] = loose
 
 
 def _is_hash_of(instance: object, value: object) -> bool:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from aqworker.errors import TaskFailed
+
 
 class Scalar(NamedTuple):
     """`load(dump(value))` equals the value."""
@@ -37,6 +39,10 @@ def _load_moment(kind: type[datetime] | type[time], text: str) -> datetime | tim
 
 def _base64(data: bytes) -> str:
     return b64encode(data).decode()
+
+
+def _dump_failure(error: TaskFailed) -> dict[str, str]:
+    return {name: getattr(error, name) for name in ("job_id", "type", "message", "traceback")}
 
 
 SCALARS: dict[type, Scalar] = {
@@ -66,4 +72,5 @@ SCALARS: dict[type, Scalar] = {
     ipaddress.IPv6Address: Scalar("ipv6", str, ipaddress.IPv6Address),
     ipaddress.IPv4Network: Scalar("ipv4-network", str, ipaddress.IPv4Network),
     ipaddress.IPv6Network: Scalar("ipv6-network", str, ipaddress.IPv6Network),
+    TaskFailed: Scalar("task-failed", _dump_failure, lambda fields: TaskFailed(**fields)),
 }

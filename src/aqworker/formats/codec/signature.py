@@ -3,30 +3,29 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from aqworker.errors import InvalidArgument, PayloadTooLarge, UnknownArgument
-from aqworker.formats.codec import hints, plain_json
+from aqworker.errors import InvalidArgument, UnknownArgument
+from aqworker.formats.codec import hints
 from aqworker.formats.codec.annotations import Unresolved, resolved_signature
 from aqworker.formats.codec.classes import Classes
-from aqworker.formats.codec.expected import ANY, Expected, expected
+from aqworker.formats.codec.expected import expected
+from aqworker.formats.codec.items import item_signature
 from aqworker.formats.codec.packing import Packer
-from aqworker.formats.codec.problems import Oversized, Unfit, VersionMismatch
+from aqworker.formats.codec.problems import Oversized, Unfit
+from aqworker.formats.codec.slots import Slot, too_large
 from aqworker.formats.codec.unpacking import Unpacker
 from aqworker.formats.message import NO_ARGS, NO_KWARGS, encode
 
 _NULL = Raw(b"null")
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _CALL_OPTIONS = {"countdown", "eta", "expires", "queue", "priority", "limit_key", "transaction"}
-_CALL_OPTIONS |= {"unique", "unique_for"}
-_decode = msgspec.json.Decoder().decode
+_CALL_OPTIONS |= {"unique", "unique_for", "ordered_by", "fair_by", "debounce"}
 _decode_args = msgspec.json.Decoder(list[Any]).decode
 _decode_kwargs = msgspec.json.Decoder(dict[str, Any]).decode
-_WITHOUT_CLASSES = Unpacker(None)
-_WITHOUT_CODECS = Unpacker(None, {})
 
 
 class Arguments(msgspec.Struct, frozen=True, gc=False):
@@ -36,20 +35,6 @@ class Arguments(msgspec.Struct, frozen=True, gc=False):
     """The positional arguments, as a JSON list."""
     kwargs: Raw = NO_KWARGS
     """The keyword arguments, as a JSON object."""
-
-
-class _Slot(NamedTuple):
-    """An argument or a result: what errors call it, and what its annotation says."""
-
-    label: str
-    name: str = "value"
-    hint: object = Any
-    expected: Expected = ANY
-
-    def unreadable(self, problem: Unfit) -> InvalidArgument:
-        """A reader's errors are stored, so they never show the keys of a dict."""
-        error = UnknownArgument if isinstance(problem, VersionMismatch) else InvalidArgument
-        return error(problem.sentence(self.label, self.name, show_keys=False))
 
 
 class TaskCodec:
@@ -67,27 +52,32 @@ class TaskCodec:
         supplied: Collection[str] = (),
         *,
         hidden: bool = False,
+        batched: bool = False,
     ) -> None:
         """The worker fills the first `skip` parameters, and a decorator those in `supplied`.
 
-        With `hidden`, errors do not show the keys of a dict either.
+        With `hidden`, errors do not show the keys of a dict either. With `batched`, a call is one
+        item of the function's list, and a function of another shape raises ValueError.
         """
         self._task = task
         self._supplied = supplied
         self._hidden = hidden
         self._is_decorated = hasattr(function, "__wrapped__")
         self._signature = resolved_signature(function, skip, supplied)
-        self._parameters: dict[str, _Slot] = {}
+        if batched:
+            self._signature = item_signature(self._signature)
+        self._part = "one item of " if batched else ""
+        self._parameters: dict[str, Slot] = {}
         for name, parameter in self._signature.parameters.items():
             hint = given = parameter.annotation
             if isinstance(given, Unresolved):
                 hint = Any
             elif parameter.default is None and hint is not Any:  # as in `limit: int = None`
                 hint = given = hints.optional(hint)
-            label = f"{task}: the parameter {name!r}"
-            self._parameters[name] = _Slot(label, name, hint, expected(given))
+            label = f"{task}: {self._part}the parameter {name!r}"
+            self._parameters[name] = Slot(label, name, hint, expected(given))
         returns = self._signature.return_annotation
-        self._result = _Slot(f"{task}: the return value", "result", returns, expected(returns))
+        self._result = Slot(f"{task}: the return value", "result", returns, expected(returns))
         taken = [each.hint for each in self._parameters.values()]
         self._takes_secret = Classes(taken).has_secret
         self._classes = Classes([returns, *taken])
@@ -99,6 +89,11 @@ class TaskCodec:
         """Return the parameters that a sender fills, with their annotations evaluated."""
         declared = self._signature.parameters.items()
         return [each.replace(annotation=self._parameters[name].hint) for name, each in declared]
+
+    @property
+    def hides_arguments(self) -> bool:
+        """Whether operators are kept from the arguments: by the option, or for a secret type."""
+        return self._hidden or self._takes_secret
 
     def takes_secret(self) -> bool:
         """Tell whether a parameter's annotation mentions a secret, such as a SecretStr."""
@@ -138,13 +133,13 @@ class TaskCodec:
         """Encode a return value. Its annotation guides that, but the value need not fit it."""
         if value is None:
             return _NULL
-        return _encode_one(self._result, value, self._classes, max_size, hidden or self._hidden)
+        return self._result.encode(value, self._classes, max_size, hidden or self._hidden)
 
     def decode_result(self, result: Raw) -> Any:
         """Rebuild a return value."""
-        return _read_one(self._result, result, self._unpacker)
+        return self._result.decode(result, self._unpacker)
 
-    def _bind_shape(self, positional: int, /, *keywords: str) -> list[_Slot]:
+    def _bind_shape(self, positional: int, /, *keywords: str) -> list[Slot]:
         """Return the parameter that takes each argument of such a call, in the call's order."""
         for name in keywords:
             if name in self._supplied:
@@ -158,8 +153,8 @@ class TaskCodec:
             takes = ", ".join(name for name in self._parameters if name[0] != "_") or "no arguments"
             if self._supplied:
                 takes += f"; a decorator supplies {', '.join(self._supplied)}"
-            raise UnknownArgument(f"{self._task}: {error} (it takes {takes})") from None
-        found: dict[int, _Slot] = {}
+            raise UnknownArgument(f"{self._task}: {error} (it takes {self._part}{takes})") from None
+        found: dict[int, Slot] = {}
         for name, taken in bound.arguments.items():
             slot = self._parameters[name]
             if isinstance(taken, int):
@@ -179,53 +174,22 @@ class TaskCodec:
             return ". If a decorator passes an argument, name it in @app.task(supplied=[...])"
         return ""
 
-    def _read(self, slot: _Slot, data: object) -> object:
-        value = data if type(data) in _PLAIN else _unpack(slot, data, self._unpacker)
-        if slot.expected.fits(value):
-            return value
-        try:
-            return plain_json.convert(value, slot.hint, slot.name)
-        except Unfit as problem:
-            misfit = slot.expected.misfit(value)
-            raise slot.unreadable(
-                misfit if isinstance(misfit, VersionMismatch) else problem
-            ) from None
+    def _read(self, slot: Slot, data: object) -> object:
+        value = data if type(data) in _PLAIN else slot.unpack(data, self._unpacker)
+        return value if slot.expected.fits(value) else slot.convert(value)
 
 
 def encode_untyped(
     task: str, args: Sequence[object], kwargs: Mapping[str, object], max_size: int
 ) -> Arguments:
     """Encode a call of a task whose signature only the worker knows. It may hide its arguments."""
-    slots = [_Slot(f"{task}: the argument {at + 1}", f"args[{at}]") for at in range(len(args))]
-    slots += [_Slot(f"{task}: the argument {name!r}", name) for name in kwargs]
+    slots = [Slot(f"{task}: the argument {at + 1}", f"args[{at}]") for at in range(len(args))]
+    slots += [Slot(f"{task}: the argument {name!r}", name) for name in kwargs]
     return _encode(slots, args, kwargs, None, max_size, hidden=True)
 
 
-def encode_value(label: str, value: object, max_size: int) -> Raw:
-    """Encode a value that has no annotation. Errors begin with `label`."""
-    return _encode_one(_Slot(label), value, None, max_size, hidden=False)
-
-
-def read_plain(data: Raw, *, codecs: bool = True) -> Any:
-    """Decode without a signature, so that instances of users' classes come as their fields.
-
-    A value whose codec is not registered here comes as the codec encoded it. With `codecs` false
-    they all do, and none of the user's code runs.
-    """
-    return _read_one(_Slot("the value"), data, _WITHOUT_CLASSES if codecs else _WITHOUT_CODECS)
-
-
-def too_large(label: str, size: int, max_size: int, *, exact: bool = True) -> PayloadTooLarge:
-    """Make the error for something that takes `size` bytes, or at least that many."""
-    return PayloadTooLarge(
-        f"{label} is too large: {'' if exact else 'at least '}{size:,} bytes when encoded, "
-        f"and the limit is {max_size:,} bytes (the max_message_size setting). "
-        "Put the data in a file or a database, and pass its key"
-    )
-
-
 def _encode(
-    slots: Sequence[_Slot],
+    slots: Sequence[Slot],
     args: Sequence[object],
     kwargs: Mapping[str, object],
     classes: Classes | None,
@@ -238,7 +202,7 @@ def _encode(
         for value in [*args, *kwargs.values()] if kwargs else args:
             packed.append(packer.pack(value, slots[len(packed)].expected, check=True))
     except (Unfit, Oversized) as problem:
-        raise _unsendable(slots[len(packed)], problem, max_size, hidden) from None
+        raise slots[len(packed)].unsendable(problem, max_size, hidden) from None
     split = len(args)
     encoded = Arguments(
         Raw(encode(packed[:split] if kwargs else packed)) if args else NO_ARGS,
@@ -250,40 +214,3 @@ def _encode(
             raise too_large(label, size, max_size)
         raise too_large(f"{label} takes {size:,} bytes, and the whole call", total, max_size)
     return encoded
-
-
-def _encode_one(
-    slot: _Slot, value: object, classes: Classes | None, max_size: int, hidden: bool
-) -> Raw:
-    try:
-        encoded = encode(Packer(classes, max_size).pack(value, slot.expected))
-    except (Unfit, Oversized) as problem:
-        raise _unsendable(slot, problem, max_size, hidden) from None
-    if len(encoded) > max_size:
-        raise too_large(slot.label, len(encoded), max_size)
-    return Raw(encoded)
-
-
-def _unsendable(
-    slot: _Slot, problem: Unfit | Oversized, max_size: int, hidden: bool
-) -> InvalidArgument:
-    if isinstance(problem, Oversized):
-        return too_large(slot.label, problem.at_least, max_size, exact=False)
-    return InvalidArgument(problem.sentence(slot.label, slot.name, show_keys=not hidden))
-
-
-def _read_one(slot: _Slot, data: Raw, unpacker: Unpacker) -> Any:
-    try:
-        decoded = _decode(data)
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{slot.label} is malformed: {error}") from None
-    return _unpack(slot, decoded, unpacker)
-
-
-def _unpack(slot: _Slot, data: object, unpacker: Unpacker) -> Any:
-    try:
-        return unpacker.unpack(data, slot.expected)
-    except Unfit as problem:
-        raise slot.unreadable(problem) from None
-    except RecursionError:
-        raise InvalidArgument(f"{slot.label} is nested too deeply") from None

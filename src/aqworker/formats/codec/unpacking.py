@@ -14,6 +14,8 @@ from aqworker.formats.codec.scalars import SCALARS
 TAG = "$"
 STATE = "$state"
 """The key under which an instance's attributes other than its fields are sent."""
+LOOSE = "loose"
+"""The key that lists the fields which did not fit their annotations when they were stored."""
 
 _NESTED = frozenset({list, dict})
 _SCALARS = {scalar.tag: scalar for scalar in SCALARS.values()}
@@ -108,7 +110,12 @@ class Unpacker:
             return _built(cls, family.load, self.unpack(value))
         if TAG in value:  # a pydantic model can have an extra field of that name
             value = dict(value["v"])
-        return self._instance(family, self._values(value, expected.inside(cls), fields=True), data)
+        fields = self._values(value, contents := expected.inside(cls), fields=True)
+        self._on_fields(fields, contents, data)
+        return self._instance(family, fields, data)
+
+    def _on_fields(self, fields: Values, contents: Contents, data: Values) -> None:
+        """The fields of a task's arguments and result are not checked."""
 
     def _instance(self, layout: Layout, fields: Values, data: Values) -> object:
         attributes = self.unpack(data[STATE]) if STATE in data else {}
@@ -123,9 +130,22 @@ class Unpacker:
             if expected.asks_for(type(plain := self.unpack(value, expected))):
                 return plain
         why = "".join(f", because {each}" for each in expected.unresolved[:1])
-        raise VersionMismatch(
-            f"holds a {name!r:.200}, which the task's annotations do not mention{why}"
-        )
+        raise VersionMismatch(f"holds a {name!r:.200}, {(self._classes or Classes).LACKING}{why}")
+
+
+class FieldCheckingUnpacker(Unpacker):
+    """Refuses a field that fitted its annotation when it was stored, and no longer does."""
+
+    def _on_fields(self, fields: Values, contents: Contents, data: Values) -> None:
+        for name in misfitting(fields, contents):
+            if name not in data.get(LOOSE, ()):
+                raise contents.places[name].misfit(fields[name]).at(f".{name}")
+
+
+def misfitting(fields: Values, contents: Contents) -> list[str]:
+    """Return the names of the fields whose values do not fit their annotations."""
+    places = contents.places
+    return [name for name, each in fields.items() if not places.get(name, ANY).fits(each)]
 
 
 def decode_with(codec: registry.Codec, data: object) -> object:

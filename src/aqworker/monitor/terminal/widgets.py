@@ -12,9 +12,9 @@ from textual.screen import ModalScreen
 from textual.widgets import DataTable, Input, Static
 
 from aqworker.config.names import printable
-from aqworker.monitor.terminal.cells import Row
+from aqworker.monitor.terminal.cells import QUEUE_COLUMNS, Row
 
-_NUMBERS = {"running", "started", "lag", "ready", "held", "delayed", "dead", "ran"}
+_NUMBERS = {"started", "lag", "ran", *QUEUE_COLUMNS} - {"queue"}
 
 
 class LiveTable(DataTable[Text]):

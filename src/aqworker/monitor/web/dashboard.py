@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NoReturn, Self
 
-from prometheus_client.metrics_core import Metric
 from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -18,12 +17,14 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aqworker.app import App
-from aqworker.errors import AqworkerError, DeadLetterNotFound, InvalidArgument
+from aqworker.errors import AqworkerError, DeadLetterNotFound, InvalidArgument, NotResumable
 from aqworker.events.views import TaskEvent
 from aqworker.formats import metrics
-from aqworker.monitor.actions import NotObeyed
+from aqworker.monitor.actions.refusals import NotObeyed
 from aqworker.monitor.monitor import Monitor
-from aqworker.monitor.web.api import Api, as_json
+from aqworker.monitor.web import api
+from aqworker.monitor.web.api.routing import as_json
+from aqworker.monitor.web.gauges import gauges
 from aqworker.monitor.web.guard import Guard
 from aqworker.runtime.timing import spawn, stop
 
@@ -35,7 +36,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-_STATUSES = {InvalidArgument: 400, DeadLetterNotFound: 404, NotObeyed: 409}
+_STATUSES = {InvalidArgument: 400, DeadLetterNotFound: 404, NotObeyed: 409, NotResumable: 409}
 
 
 class Dashboard(Starlette):
@@ -43,12 +44,12 @@ class Dashboard(Starlette):
 
     def __init__(self, app: App, guard: Guard) -> None:
         self._guard = guard
-        self._metrics = metrics.Metrics(self._gauges)
+        self._metrics = metrics.Metrics(lambda: gauges(self.monitor))
         self.monitor = Monitor(app, self._count)
         self._watching: asyncio.Task[NoReturn] | None = None
         self._opened = asyncio.Event()
         page = StaticFiles(directory=Path(__file__).with_name("static"), html=True)
-        routes = [*Api(self.monitor, guard.read_only).routes(), Route("/metrics", self._scrape)]
+        routes = [*api.routes(self.monitor, guard.read_only), Route("/metrics", self._scrape)]
         for route in routes:
             route.app = self._checked(route.app, has_data=True)
         super().__init__(
@@ -101,33 +102,6 @@ class Dashboard(Starlette):
             series.count_start(event.wait)
         else:
             series.count_end(event.type.removeprefix("task-"), event.runtime)
-
-    def _gauges(self) -> list[Metric]:
-        monitor = self.monitor
-        up = monitor.problem is None
-        workers = {
-            node.name: (node.overview["slots"], node.overview["stats"]["loop_lag"])
-            for node in monitor.nodes()
-            if node.overview and up
-        }
-        depths = [
-            ([queue, state], count)
-            for queue, stats in monitor.queues.items()
-            for state in ("ready", "unacked", "delayed", "dead")
-            if (count := getattr(stats, state)) is not None and up
-        ]
-        staged = {
-            queue: (stats.outbox, stats.outbox_age or 0)
-            for queue, stats in monitor.queues.items()
-            if stats.outbox is not None and up
-        }
-        return [
-            metrics.gauge("broker_up", "Whether the broker answers.", [], [([], up)]),
-            metrics.gauge("workers", "Workers that answer.", [], [([], len(workers))]),
-            metrics.gauge("queue_depth", "Tasks in a queue.", ["queue", "state"], depths),
-            *(metrics.outbox_gauges(staged) if monitor.app.conf.outbox else ()),
-            *metrics.worker_gauges(workers),
-        ]
 
 
 def _error_response(_: Request, error: Exception) -> Response:

@@ -74,7 +74,7 @@ class Guard:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if self._token is not None and not (
             scheme.lower() == "bearer"
-            and secrets.compare_digest(given.strip().encode(), self._token.encode())
+            and secrets.compare_digest(given.strip(" ").encode(), self._token.encode())
         ):
             raise HTTPException(
                 401, "send the token, as Authorization: Bearer", {"WWW-Authenticate": "Bearer"}

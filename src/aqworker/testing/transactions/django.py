@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from django import db  # type: ignore[import-untyped]
-from django.conf import settings  # type: ignore[import-untyped]
-from django.db.transaction import Atomic  # type: ignore[import-untyped]
+from django import db
+from django.conf import settings
+from django.db.transaction import Atomic
 
 from aqworker.client.transactions.django import DjangoAdapter
 from aqworker.runtime import green
@@ -72,16 +72,16 @@ def lending_connections() -> Iterator[None]:
     turn = green.native("_thread", "RLock")()
     enter, leave = Atomic.__enter__, Atomic.__exit__
 
-    def execute_in_turn(execute: Callable[..., object], *arguments: object) -> object:
+    def execute_in_turn(execute: Callable[..., object], *arguments: Any) -> object:
         with turn:
             return execute(*arguments)
 
-    def enter_in_turn(block: object) -> None:
+    def enter_in_turn(block: Any) -> None:
         with turn:
             enter(block)
             turn.acquire()
 
-    def leave_in_turn(block: object, *exc_info: object) -> None:
+    def leave_in_turn(block: Any, *exc_info: Any) -> None:
         try:
             leave(block, *exc_info)
         finally:

@@ -6,14 +6,15 @@ import importlib
 import itertools
 import operator
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aqworker.drivers.broker import Outgoing
+from aqworker.drivers.broker import PAGE, Outgoing
 from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved, Staged
 from aqworker.drivers.store import Entry, Space
+from aqworker.drivers.timetable import Change
 from aqworker.drivers.transaction import Transaction
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.testing.transactions import server
@@ -46,7 +47,7 @@ class _Row:
         outgoing, send = self.job.outgoing, self.send
         left = max(0, send.written + outgoing.delay - time.time())
         name = str(id(send)) if send.entries else None
-        return OutboxRow(self.receipt, replace(outgoing, delay=left), name)
+        return OutboxRow(self.receipt, replace(outgoing, delay=left), name, self.takes > 1)
 
 
 class HarnessOutbox(Outbox):
@@ -61,6 +62,7 @@ class HarnessOutbox(Outbox):
         self._receipts = itertools.count()
         self._all: list[_Row] = []
         self._waiting: dict[int, _Row] = {}
+        self._changes: dict[Change, _Send] = {}
 
     def committed(self) -> list[tuple[int, Outgoing]]:
         """Return every job that has committed, relayed or not, with the position of its send."""
@@ -74,7 +76,7 @@ class HarnessOutbox(Outbox):
         for row in rows:
             if retry and row.is_postponed:
                 row.available, row.is_postponed = 0, False
-        return not all(row.is_postponed for row in rows)
+        return any(_unblocked(rows, lambda row: not row.is_postponed))
 
     async def connect(self) -> None:
         pass
@@ -90,10 +92,13 @@ class HarnessOutbox(Outbox):
         return Reserved(len(own) == len(rows), _records(own))
 
     async def insert(self, transaction: Transaction, insert: Insert) -> None:
-        send = _Send(await self._mark(transaction), insert.entries, self._position(), time.time())
-        rows = [_Row(next(self._receipts), job, send) for job in insert.jobs]
-        self._all += rows
-        self._waiting |= {row.receipt: row for row in rows}
+        self._add(await self._mark(transaction), insert)
+
+    async def sequences_among(self, sequences: Collection[str]) -> set[str]:
+        return set(sequences) & {row.job.sequence for row in self._rows(Fate.COMMITTED)}
+
+    async def append(self, jobs: Sequence[Staged]) -> None:
+        self._add(Mark(None, lambda: Fate.COMMITTED), Insert(jobs, ()))
 
     async def find(self, name: Name) -> list[bytes]:
         rows = self._rows(Fate.COMMITTED)
@@ -102,7 +107,8 @@ class HarnessOutbox(Outbox):
 
     async def take(self, seconds: float) -> list[OutboxRow]:
         now = time.monotonic()
-        page = [row for row in self._rows(Fate.COMMITTED) if row.available <= now][:MAX_ITEMS]
+        free = _unblocked(self._rows(Fate.COMMITTED), lambda row: row.available <= now)
+        page = list(itertools.islice(free, MAX_ITEMS))
         for row in page:
             row.available, row.is_postponed = now + seconds, False
             row.takes += 1
@@ -136,15 +142,33 @@ class HarnessOutbox(Outbox):
         now = time.time()
         return {queue: Backlog(len(times), now - min(times)) for queue, times in written.items()}
 
+    async def insert_change(self, transaction: Transaction, change: Change) -> None:
+        mark = await self._mark(transaction)
+        self._changes[change] = _Send(mark, (), self._position(), time.time())
+
+    async def changes(self) -> list[Change]:
+        staged = self._changes.copy()
+        _learn_fates(staged.values())
+        return [change for change, send in staged.items() if send.fate is Fate.COMMITTED][:PAGE]
+
+    async def remove_changes(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            self._changes.pop(change, None)
+
+    def _add(self, mark: Mark, insert: Insert) -> None:
+        send = _Send(mark, insert.entries, self._position(), time.time())
+        rows = [_Row(next(self._receipts), job, send) for job in insert.jobs]
+        self._all += rows
+        self._waiting |= {row.receipt: row for row in rows}
+
     def _own(self, rows: Sequence[OutboxRow]) -> list[_Row]:
         return list(filter(None, (self._waiting.get(row.receipt) for row in rows)))
 
     def _rows(self, fate: Fate) -> list[_Row]:
         """Learn what has become of the open transactions, and return the rows with one fate."""
-        rows, ask = list(self._waiting.values()), functools.cache(operator.call)
+        rows = list(self._waiting.values())
+        _learn_fates(row.send for row in rows)
         for row in rows:
-            if row.send.fate is Fate.OPEN and (known := ask(row.send.mark.fate)) is not Fate.OPEN:
-                row.send.fate = known
             if row.send.fate is Fate.ROLLED_BACK:
                 self._waiting.pop(row.receipt, None)
         return [row for row in rows if row.send.fate is fate]
@@ -156,6 +180,23 @@ class HarnessOutbox(Outbox):
         orm = importlib.import_module(f"{__package__}.{library}")
         mark: Mark = await orm.mark(transaction, self._undo)
         return mark
+
+
+def _unblocked(rows: Iterable[_Row], is_free: Callable[[_Row], bool]) -> Iterator[_Row]:
+    """Yield the free rows that are behind no other kind in their sequence."""
+    blocked: set[str] = set()
+    for row in rows:
+        if is_free(row) and row.job.sequence not in blocked:
+            yield row
+        elif row.job.sequence:
+            blocked.add(row.job.sequence)
+
+
+def _learn_fates(sends: Iterable[_Send]) -> None:
+    ask = functools.cache(operator.call)
+    for send in sends:
+        if send.fate is Fate.OPEN and (known := ask(send.mark.fate)) is not Fate.OPEN:
+            send.fate = known
 
 
 def _records(rows: Sequence[_Row]) -> list[bytes]:

@@ -41,9 +41,7 @@ async def revoke(
     ids = revoking.read_ids(task_id)
     keys = [revocations.of_job(id, None) for id in ids]
     hit = await _revoke(revoker, keys, _lifetimes, terminate, signal)
-    if not terminate:
-        return {"ok": f"tasks {{{', '.join(map(repr, ids))}}} flagged as revoked"}
-    return _unstoppable(hit) or {"ok": f"terminate: {_ids(hit) or 'tasks unknown'}"}
+    return reply_to_revoke(ids, hit, terminate)
 
 
 @control
@@ -67,10 +65,7 @@ async def revoke_by_stamped_headers(
 ) -> dict[str, str]:
     """Revoke the jobs, later ones too, that have any of these stamps."""
     hit = await _revoke(revoker, revoking.stamp_keys(headers), _lifetimes, terminate, signal)
-    if not terminate:
-        return {"ok": f"headers {headers} flagged as revoked, but not terminated"}
-    fate = f"terminated: {_ids(hit)}" if hit else "were not terminated"
-    return _unstoppable(hit) or {"ok": f"headers {headers} {fate}"}
+    return reply_to_stamps(headers, hit, terminate)
 
 
 @control
@@ -108,24 +103,45 @@ async def add_consumer(
     exchange: str | None = None,
     exchange_type: str = "direct",
     routing_key: str | None = None,
+    _more: list[str] | None = None,
 ) -> str:
-    """Start taking from a queue. On RabbitMQ, also bind it to an exchange."""
-    consumers = loader.capacity.consumers
-    consumers.check_queue(queue)
+    """Start taking from a queue, or from several: a,b. On RabbitMQ, also bind to an exchange."""
+    consumers, queues = loader.capacity.consumers, [queue, *(_more or ())]
+    for each in queues:
+        consumers.check_queue(each)
     if exchange is not None:
-        key = queue if routing_key is None else routing_key
-        await consumers.bind(queue, Binding(exchange, exchange_type.strip().lower(), key))
+        for each in queues:
+            key = each if routing_key is None else routing_key
+            await consumers.bind(each, Binding(exchange, exchange_type.strip().lower(), key))
     elif routing_key is not None:
         raise InvalidArgument("routing_key needs an exchange")
-    await loader.add_queues([queue])
-    return f"add consumer {queue}"
+    await loader.add_queues(queues)
+    return "; ".join(
+        f"add consumer {each}" + (", which is paused" if each in consumers.paused else "")
+        for each in queues
+    )
 
 
 @control
-async def cancel_consumer(consumers: QueueConsumers, queue: str) -> str:
-    """Stop taking from a queue. Its reserved tasks go back, and running ones finish."""
-    await consumers.remove_queue(queue)
-    return f"no longer consuming from {queue}"
+async def cancel_consumer(
+    consumers: QueueConsumers, queue: str, _more: list[str] | None = None
+) -> str:
+    """Stop taking from a queue, until a restart. `aqworker pause` binds later workers too."""
+    await consumers.remove_queues(queues := [queue, *(_more or ())])
+    return f"no longer consuming from {', '.join(queues)}"
+
+
+@control
+def _pause(consumers: QueueConsumers, queue: str) -> dict[str, object]:
+    """Hear that a queue's pause has been stored. The reply helps the caller to notice a typo."""
+    consumers.pauses.add(queue)
+    return {"ok": f"{queue} is paused", "queues": consumers.queues}
+
+
+@control
+async def _resume(consumers: QueueConsumers) -> None:
+    """Hear that a pause has ended. Someone may have paused the queue again, so ask the store."""
+    await consumers.pauses.refresh()
 
 
 @control
@@ -143,10 +159,29 @@ def pool_shrink(capacity: Capacity, n: int = 1) -> str:
 
 
 @control
+def resize(capacity: Capacity, pool: int | None = None, coroutines: int | None = None) -> str:
+    """Set the pool's size, the number of coroutine slots, or both. No running task is stopped."""
+    sizes = {"pool": pool, "coroutines": coroutines}
+    if not (given := [f"{name}={size}" for name, size in sizes.items() if size is not None]):
+        raise InvalidArgument("give a size for pool, for coroutines, or for both")
+    capacity.resize(pool, coroutines)
+    return f"resized to {' '.join(given)}"
+
+
+@control
 def autoscale(capacity: Capacity, max: int, min: int = 0) -> str:
     """Let the pool's size follow the work, within these bounds."""
     capacity.autoscale(max, min)
     return f"autoscale now max={max} min={min}"
+
+
+@control
+def autoscale_off(capacity: Capacity) -> str:
+    """Turn autoscaling off, and keep the present size."""
+    if capacity.autoscaler is None:
+        return "autoscale already off"
+    capacity.stop_autoscaling()
+    return f"autoscale now off, at size {capacity.pool_size or capacity.coroutines}"
 
 
 @control
@@ -197,6 +232,19 @@ async def _revoke(
     signum = read("signal", units.signal_number, signal)
     lifetimes = lifetimes or dict.fromkeys(keys, revoker.cache.usual_lifetime)
     return await revoker.revoke(lifetimes, signum if terminate else None)
+
+
+def reply_to_revoke(ids: list[str], hit: list[Run], terminate: bool) -> dict[str, str]:
+    if not terminate:
+        return {"ok": f"tasks {{{', '.join(map(repr, ids))}}} flagged as revoked"}
+    return _unstoppable(hit) or {"ok": f"terminate: {_ids(hit) or 'tasks unknown'}"}
+
+
+def reply_to_stamps(headers: object, hit: list[Run], terminate: bool) -> dict[str, str]:
+    if not terminate:
+        return {"ok": f"headers {headers} flagged as revoked, but not terminated"}
+    fate = f"terminated: {_ids(hit)}" if hit else "were not terminated"
+    return _unstoppable(hit) or {"ok": f"headers {headers} {fate}"}
 
 
 def _unstoppable(hit: list[Run]) -> dict[str, str] | None:

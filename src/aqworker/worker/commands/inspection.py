@@ -20,6 +20,7 @@ from aqworker.control.shapes import (
     Overview,
     QueueInfo,
     RequestInfo,
+    Shutdown,
     Stats,
     describe_request,
 )
@@ -34,6 +35,7 @@ from aqworker.worker.observe.task_events import recap
 from aqworker.worker.observe.watchdog import Watchdog
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.loaded_tasks import LoadedTasks
+from aqworker.worker.run.queue_load import load_by_queue
 from aqworker.worker.run.revoker import Revoker
 from aqworker.worker.run.runs import Run
 
@@ -119,8 +121,12 @@ def reserved(worker: CommandWorker) -> list[RequestInfo]:
 def scheduled(worker: StatsView) -> dict[str, object]:
     """List delayed tasks, up to 1,000."""
     # They wait in the broker. This is what the caller needs in order to read them there.
-    queues = {queue: worker.settings.priorities(queue) for queue in worker.consumers.queues}
-    return {"queues": queues, "hidden": sorted(worker.tasks.hidden)}
+    ranges = {queue: worker.settings._priority_range(queue) for queue in worker.consumers.queues}
+    return {
+        "queues": {queue: each.stop for queue, each in ranges.items()},
+        "lowest": {queue: each.start for queue, each in ranges.items() if each.start},
+        "hidden": sorted(worker.tasks.hidden),
+    }
 
 
 @inspection
@@ -148,13 +154,14 @@ def registered(tasks: LoadedTasks, attributes: list[str] | None = None) -> list[
     options = [each.name for each in fields(TaskSpec)]
     for name in set(attributes or ()).difference(options):
         raise InvalidArgument(f"{name!r} is not a task option.{names.suggestion(name, options)}")
+    shown = attributes or ["rate_limit"]
+    return [task_line(name, task.spec, shown) for name, task in sorted(tasks.items())]
 
-    def line(spec: TaskSpec) -> str:
-        values = {name: getattr(spec, name) for name in attributes or ["rate_limit"]}
-        shown = " ".join(f"{name}={value}" for name, value in values.items() if value is not None)
-        return f"{spec.name} [{shown}]" if shown else spec.name
 
-    return [line(task.spec) for _, task in sorted(tasks.items())]
+def task_line(task: str, spec: TaskSpec, options: Sequence[str]) -> str:
+    values = {name: getattr(spec, name) for name in options}
+    shown = " ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+    return f"{task} [{shown}]" if shown else task
 
 
 @inspection
@@ -163,12 +170,14 @@ def active_queues(consumers: QueueConsumers) -> list[QueueInfo]:
 
     def info_of(queue: str) -> QueueInfo:
         info: QueueInfo = {"name": queue, "routing_key": queue, "durable": True}
+        if queue in consumers.paused:
+            info["paused"] = True
         if binding := consumers.bindings.get(queue):
             info["exchange"] = {"name": binding.exchange, "type": binding.exchange_type}
             info["routing_key"] = binding.routing_key
         return info
 
-    return [] if consumers.is_closed else list(map(info_of, consumers.queues))
+    return list(map(info_of, consumers.consumed()))
 
 
 @inspection
@@ -195,7 +204,7 @@ def stats(worker: StatsView) -> Stats:
         "coroutines": {
             "max": capacity.coroutines,
             "active": worker.held_runs.usage()["coroutines"][0],
-            "suspended": worker.held_runs.count_suspended(),
+            "suspended": worker.held_runs.count_slotless(),
         },
         "loop_lag": round(worker.watchdog.lag, 4),
     }
@@ -235,7 +244,8 @@ def _overview(worker: StatsView) -> Overview:
         "id": worker.identity.member.id,
         "hostname": worker.identity.label,
         "stats": stats(worker),
-        "queues": list(worker.consumers.queues),
+        "queues": worker.consumers.consumed(),
+        "paused": list(worker.consumers.paused),
         "has_pool": worker.capacity.has_pool,
         "slots": worker.held_runs.usage(),
         "tasks": {
@@ -251,7 +261,16 @@ def _overview(worker: StatsView) -> Overview:
         "running": len(running),
         "reserved": len(reserved),
         "held": [run.message.id for run in (*running, *reserved)],
+        "by_queue": load_by_queue(worker.held_runs),
+        "shutdown": _shutdown(worker),
     }
+
+
+def _shutdown(worker: StatsView) -> Shutdown | None:
+    if (began := worker.consumers.stopped_at) is None:
+        return None
+    elapsed, limit = time.monotonic() - began, worker.settings.worker_shutdown_timeout
+    return {"elapsed": elapsed, "left": None if limit is None else max(0.0, limit - elapsed)}
 
 
 @inspection

@@ -21,6 +21,7 @@ logger = logging.getLogger("aqworker")
 
 DEFAULT_COROUTINES = 100
 MAX_POOL_SIZE = 1024
+MAX_COROUTINES = 2**20
 
 _AUTOSCALE_INTERVAL = 0.1
 
@@ -36,6 +37,7 @@ class Capacity:
     def __post_init__(self) -> None:
         asked = self.settings.worker_concurrency
         self._coroutines = self.settings.worker_coroutines or asked or DEFAULT_COROUTINES
+        self._coroutines_are_pinned = False
         self._extra_prefetch = 0
         self._autoscaling = asyncio.Event()
         self.autoscaler: Autoscaler | None = None
@@ -74,14 +76,40 @@ class Capacity:
         self.apply()
 
     def resize_by(self, change: int) -> None:
-        if self.autoscaler is not None:
-            raise InvalidArgument("the pool is autoscaled. Use the autoscale command instead")
+        self._refuse_if_autoscaled()
         if self.has_pool or self._coroutines_follow:
             self._check_size(self.concurrency + change)
             self.concurrency += change
         else:
             self._check_size(self._coroutines + change)
             self._coroutines += change
+        self.apply()
+
+    def resize(self, pool: int | None, coroutines: int | None) -> None:
+        """Change the sizes that are given. If either is refused, neither changes."""
+        if pool is not None:
+            if not self.has_pool:
+                raise InvalidArgument("no task of this worker needs a pool. Resize its coroutines")
+            self._refuse_if_autoscaled()
+            self._check_size(pool)
+        if coroutines is not None:
+            if self._coroutines_follow:
+                self._refuse_if_autoscaled()
+            if not 1 <= coroutines <= MAX_COROUTINES:
+                raise InvalidArgument(
+                    f"coroutines must be from 1 to {MAX_COROUTINES}, not {coroutines}"
+                )
+            self._coroutines, self._coroutines_are_pinned = coroutines, True
+        self.concurrency = pool or self.concurrency
+        self.apply()
+
+    def stop_autoscaling(self) -> None:
+        """Keep the present size, or 1 if the autoscaler had gone down to 0."""
+        if self._coroutines_follow:
+            self._coroutines, self._coroutines_are_pinned = self.coroutines, True
+        self.autoscaler = None
+        self._autoscaling.clear()
+        self.concurrency = max(1, self.concurrency)
         self.apply()
 
     def autoscale(self, most: int, fewest: int) -> None:
@@ -95,6 +123,7 @@ class Capacity:
             )
             self.autoscaler = cls(most, fewest, self.settings.worker_autoscale_keepalive)
         self.autoscaler.max, self.autoscaler.min = most, fewest
+        self._coroutines_are_pinned &= self.has_pool  # or there would be nothing to scale
         self._autoscaling.set()
 
     def change_prefetch_count(self, by: int) -> None:
@@ -119,10 +148,10 @@ class Capacity:
         self.consumers.set_window(lanes.SUSPECT, self.coroutines + self.pool_size)
 
     async def run(self) -> NoReturn:
-        await self._autoscaling.wait()
-        rule = self.autoscaler
-        assert rule is not None
         while True:
+            if (rule := self.autoscaler) is None:
+                await self._autoscaling.wait()
+                continue
             try:
                 wanted = int(rule.desired(self.demand, self.concurrency))
             except Exception as error:
@@ -138,7 +167,8 @@ class Capacity:
         """With no pool to size, `-c`, growing and autoscaling are all about coroutines."""
         settings = self.settings
         sized = settings.worker_concurrency is not None or self.autoscaler is not None
-        return sized and settings.worker_coroutines is None and not self.has_pool
+        is_set = self._coroutines_are_pinned or settings.worker_coroutines is not None
+        return sized and not is_set and not self.has_pool
 
     @property
     def _is_capped(self) -> bool:
@@ -148,9 +178,16 @@ class Capacity:
     def _used_tracks(self) -> list[str]:
         return [track for track in self.slots if self.tasks.on_track(track)] or [lanes.INLINE]
 
+    def _refuse_if_autoscaled(self) -> None:
+        if self.autoscaler is not None:
+            raise InvalidArgument(
+                "the pool is autoscaled. Change its bounds with autoscale, "
+                "or turn that off with autoscale_off"
+            )
+
     def _check_size(self, size: int) -> None:
         if self.pool.fixed_size is not None:
             raise InvalidArgument(f"the {self.settings.worker_pool} pool cannot change its size")
-        most = MAX_POOL_SIZE if self.has_pool else 2**20
+        most = MAX_POOL_SIZE if self.has_pool else MAX_COROUTINES
         if not 1 <= size <= most:
             raise InvalidArgument(f"the pool's size must be from 1 to {most}, not {size}")

@@ -15,7 +15,9 @@ from prometheus_client.metrics_core import Metric
 from aqworker.formats import metrics
 from aqworker.formats.message import Message
 from aqworker.runtime.ports import listen
+from aqworker.worker.observe.task_events import running_time
 from aqworker.worker.observe.watchdog import Health
+from aqworker.worker.run.queue_load import seconds_due
 from aqworker.worker.run.runs import Run
 from aqworker.worker.settle.verdicts import Verdict
 
@@ -52,13 +54,13 @@ class Endpoints:
         pass
 
     def on_begin(self, run: Run) -> None:
-        self._metrics.of(run.message.task).count_start(run.waited())
+        self._metrics.of(run.message.task).count_start(seconds_due(run.message))
 
     def on_verdict(self, message: Message, queue: str, verdict: Verdict, run: Run | None) -> None:
         if verdict.event is not None:
             health = self.health()
             task = message.task if health and message.task in health.tasks else "(unknown)"
-            self._metrics.of(task).count_end(verdict.event.kind, run.elapsed() if run else None)
+            self._metrics.of(task).count_end(verdict.event.kind, running_time(run) if run else None)
 
     def _answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         if path == "/metrics":
@@ -80,6 +82,7 @@ class Endpoints:
         if (health := self.health()) is None:
             return []
         own = metrics.worker_gauges({self.hostname: (health.slot_usage(), health.watchdog.lag)})
+        own.append(metrics.pause_gauge(health.pause_states()))
         return own if (outbox := health.outbox()) is None else own + metrics.outbox_gauges(outbox)
 
 

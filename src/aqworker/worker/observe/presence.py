@@ -89,14 +89,19 @@ class Presence:
             self._following_progress = None
 
     def _beat(self, type: str) -> None:
-        event = {
+        self.publisher.send(type, self.vitals())
+
+    def vitals(self) -> event_batch.Event:
+        """Return the fields that every worker event has. May be called from any thread."""
+        return {
             "id": self.id,
             "freq": self._interval,
             "active": sum(run.began is not None for run in self.running()),
-            "processed": sum(task.started for task in self.tasks.values()),
+            "processed": sum(task.started for task in list(self.tasks.values())),
             "loadavg": [round(load, 2) for load in os.getloadavg()],
             "watched": self.watched,
             "dropped": self.publisher.dropped,
+            "sw_ident": "aqworker",
+            "sw_ver": self._version,
+            "sw_sys": platform.system(),
         }
-        software = {"sw_ident": "aqworker", "sw_ver": self._version, "sw_sys": platform.system()}
-        self.publisher.send(type, event | software)

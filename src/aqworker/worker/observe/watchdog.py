@@ -1,6 +1,7 @@
 """Noticing that a worker is stuck, and naming the coroutine that blocks its event loop."""
 
 import asyncio
+import functools
 import logging
 import math
 import sys
@@ -18,6 +19,19 @@ logger = logging.getLogger("aqworker")
 THRESHOLD = 2.0
 _SLOWEST_REQUEST = 4
 """In connection timeouts: a request that takes longer should have failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    seconds: float
+    run: Run | None
+    """None if the loop is not in a task's own coroutine."""
+    where: str | None
+    """The file and line that the loop's thread is at."""
+
+
+FindBlock = Callable[[], Block | None]
+"""Describes what blocks the event loop now, if anything does. May be called from any thread."""
 
 
 class Watchdog:
@@ -45,9 +59,13 @@ class Watchdog:
         """Like `lag < slack`, but cheap enough to ask before every task."""
         return self._last_lag < slack and now - self._due < slack
 
-    async def run(self, running: Callable[[], Iterable[Run]]) -> NoReturn:
+    async def run(
+        self, running: Callable[[], Iterable[Run]], on_block: Callable[[FindBlock], None]
+    ) -> NoReturn:
+        """`on_block` is called in the watchdog's thread, once for each block."""
+        args = (functools.partial(self._find_block, running), on_block)
         threading.Thread(
-            target=self._watch, args=[running], name="aqworker-watchdog", daemon=True
+            target=self._watch, args=args, name="aqworker-watchdog", daemon=True
         ).start()
         try:
             while True:
@@ -59,23 +77,27 @@ class Watchdog:
             self._watching, self._due = False, math.inf
             self._pulse.set()
 
-    def _watch(self, running: Callable[[], Iterable[Run]]) -> None:
+    def _watch(self, find_block: FindBlock, on_block: Callable[[FindBlock], None]) -> None:
         while self._watching:
             if not self._pulse.wait(THRESHOLD) and self._loop.is_running():
-                self._report(running())
+                if (block := find_block()) and block.run and block.where:
+                    logger.warning(
+                        "%s is blocking the event loop, at %s, and no other coroutine can run. "
+                        "Make it a plain def, or await the slow call",
+                        *(block.run, block.where),
+                    )
+                on_block(find_block)
                 self._pulse.wait()
             self._pulse.clear()
 
-    def _report(self, running: Iterable[Run]) -> None:
+    def _find_block(self, running: Callable[[], Iterable[Run]]) -> Block | None:
+        if (seconds := self.blocked_for) < THRESHOLD / 4:
+            return None
         current = asyncio.current_task(self._loop)
+        run = next((each for each in running() if current and each.asyncio_task is current), None)
         frame = sys._current_frames().get(self._loop_thread)
-        for run in running:
-            if run.asyncio_task is current and frame is not None:
-                logger.warning(
-                    "%s is blocking the event loop, at %s:%d, and no other coroutine can run. "
-                    "Make it a plain def, or await the slow call",
-                    *(run, frame.f_code.co_filename, frame.f_lineno),
-                )
+        where = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+        return Block(seconds, run, where)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +111,7 @@ class Health:
     problem: Callable[[], str | None]
     """Says why the worker cannot do its work just now, such as an outage."""
     slot_usage: Callable[[], dict[str, list[int]]]
+    pause_states: Callable[[], Mapping[str, bool]]
     outbox: Callable[[], Mapping[str, tuple[int, float]] | None]
     """Gives the outbox's depth and age for each queue, if the app has one that can be read."""
 

@@ -21,7 +21,7 @@ from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import HEADER, frame
 from aqworker.worker.pool.log_relay import receiver
 
-OnNote = Callable[[protocol.ProgressNote | protocol.WaitNote | protocol.EndNote], None]
+OnNote = Callable[[protocol.ProgressNote | protocol.RunNote | protocol.EndNote], None]
 
 EXIT_GRACE = 5.0
 

@@ -74,7 +74,9 @@ def load_app(setup: Setup) -> App:
             _import_main(setup.main, setup.script)
         for module in setup.modules:
             importlib.import_module(module)
-        app = App._from_factory(setup.factory) if setup.factory else _find_app(setup)
+        app = _find_app(setup)
+        if set(setup.tasks).difference(app.tasks):
+            app._find_more_tasks()
     for name in setup.tasks:
         if name not in app.tasks:
             raise ImproperlyConfigured(
@@ -99,8 +101,11 @@ def _find_app(setup: Setup) -> App:
         return {*registry.tasks, *(each.name for each in registry.resources.values())}
 
     wanted = {*setup.tasks, *setup.resources}
-    candidates = [app for app in App.instances if app.name == setup.app] or [App(setup.app)]
-    app = min(candidates, key=lambda app: len(wanted - declared(app)))
+    if setup.factory:
+        app = App._from_factory(setup.factory)
+    else:
+        candidates = [app for app in App.instances if app.name == setup.app] or [App(setup.app)]
+        app = min(candidates, key=lambda app: len(wanted - declared(app)))
     for task_set in list(TaskSet.instances):
         if declared(task_set) & (wanted - declared(app)):
             app.include(task_set)

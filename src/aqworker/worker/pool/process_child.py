@@ -11,16 +11,18 @@ from collections.abc import Callable, Iterator
 
 from aqworker import resources
 from aqworker.app import App
-from aqworker.context import CurrentJob, running_job
-from aqworker.errors import SoftTimeLimitExceeded
+from aqworker.batches import CurrentBatch
+from aqworker.context import CurrentJob, TaskInfo, running_job
+from aqworker.errors import InvalidArgument, SoftTimeLimitExceeded
 from aqworker.formats import message
-from aqworker.formats.records import Progress
+from aqworker.formats.records import Failure, Progress
 from aqworker.runtime import blocks, green
+from aqworker.task_options import TaskSpec
 from aqworker.worker.pool import final_failure, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.log_relay.sender import LogSender
-from aqworker.worker.pool.wait_notes import WaitSender
+from aqworker.worker.pool.run_notes import RemoteHost
 from aqworker.worker.run import attempts, outcomes
 from aqworker.worker.run.progress_writer import INTERVAL
 
@@ -30,6 +32,33 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
             stream.flush()
+
+
+def job_for(
+    request: protocol.Start,
+    envelope: message.Message,
+    report: Callable[[Progress], None],
+    task: TaskInfo,
+    host: RemoteHost,
+) -> CurrentJob:
+    if not request.items:
+        return CurrentJob(envelope, request.queue, report, task, host)
+    items = [message.decode(bytes(each)) for each in request.items]
+    return CurrentBatch(envelope, request.queue, report, task, host, items)
+
+
+def mismatch(request: protocol.Start, spec: TaskSpec) -> outcomes.Mismatched | None:
+    """A child imports the code that is on disk when it starts, which may be newer than its
+    worker's. A function must never get one item in place of a list, or the reverse.
+    """
+    if bool(request.items) == bool(spec.batch):
+        return None
+    change = "has become" if spec.batch else "is no longer"
+    cause = (
+        f"{spec.name} {change} a batch task since the worker imported it. "
+        "Restart the worker, or use pool_restart with reload=True"
+    )
+    return outcomes.Mismatched(Failure(InvalidArgument.__name__, cause))
 
 
 def serve(parent: Parent) -> None:
@@ -82,7 +111,7 @@ class _Child:
             request = protocol.decode_start(body)
             outcome = contextvars.copy_context().run(self._run, request)
             flush_output()
-            if isinstance(outcome, outcomes.Failed):
+            if isinstance(outcome, final_failure.MayHaveCaught):
                 outcome = final_failure.log(self._app, request, outcome, still_counts)
             self._parent.send(message.encode(outcome))
 
@@ -90,8 +119,12 @@ class _Child:
         envelope = message.decode(bytes(request.message))
         with self._progress.reporting(request.serial) as report:
             task, limit = self._app.tasks[envelope.task], request.soft_time_limit
-            waits = WaitSender(self._send_note, request.serial, envelope.id)
-            running_job.set(CurrentJob(envelope, request.queue, report, task, waits))
+            if refusal := mismatch(request, task.spec):
+                return refusal
+            host = RemoteHost(
+                self._send_note, request.serial, envelope.id, request.crashes, request.worker
+            )
+            running_job.set(job_for(request, envelope, report, task, host))
             return attempts.of_plain_call(
                 task, envelope, self._app.conf, self._app.middleware, self._soft_limit(limit)
             )

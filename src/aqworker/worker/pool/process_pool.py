@@ -17,7 +17,7 @@ from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
 from aqworker.middleware import Stack
 from aqworker.runtime.timing import spawn, stop
-from aqworker.worker.pool import protocol, wait_notes
+from aqworker.worker.pool import protocol, run_notes
 from aqworker.worker.pool.child_handle import EXIT_GRACE, Child, ChildDied
 from aqworker.worker.pool.child_setup import setup_for
 from aqworker.worker.run import attempts
@@ -89,7 +89,9 @@ class ProcessPool:
         """Run a task in an idle child. Cancelling this stops that child."""
         child = await self._acquire()
         child.on_note, run.pid = functools.partial(_on_note, run), child.pid
-        request = protocol.Start(Raw(run.body), run.queue, begin(run))
+        request = protocol.Start(
+            Raw(run.body), run.queue, begin(run), run.crashes, run.item_bodies, worker=run.worker
+        )
         try:
             return protocol.decode_outcome(await child.ask(encode(request)))
         except ChildDied as death:
@@ -189,5 +191,5 @@ class ProcessPool:
 def _on_note(run: Run, note: protocol.Note) -> None:
     if isinstance(note, protocol.ProgressNote):
         run.set_progress(note.progress)
-    elif isinstance(note, protocol.WaitNote):
-        wait_notes.receive(run, note)
+    elif isinstance(note, protocol.RunNote):
+        run_notes.receive(run, note)

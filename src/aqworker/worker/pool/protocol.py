@@ -1,12 +1,12 @@
 """What a worker and its pool children say to each other. Both run the same release."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from aqworker.formats.records import Progress
+from aqworker.formats.records import Failure, Progress
 from aqworker.formats.waits import Wait
 from aqworker.worker.pool.world import World
 from aqworker.worker.run.outcomes import OwnOutcome
@@ -63,8 +63,14 @@ class Start(Struct, tag=True, array_like=True, gc=False):
     message: Raw
     queue: str
     soft_time_limit: float | None
+    crashes: int
+    items: Sequence[Raw] = ()
+    """For a batch, the message of each item."""
     serial: int = 0
     """Tells apart the suspects that one child runs at once."""
+    half_time: float | None = None
+    """For a suspect, which may be a durable job."""
+    worker: str = ""
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -73,15 +79,16 @@ class Cancel(Struct, tag=True, array_like=True):
     serial: int
     time_limit: float | None
     """The limit that has passed, if that is the reason."""
+    is_interrupted: bool
 
 
-class WaitNote(Struct, tag=True):
-    """Says that a task has begun or ended a wait for another job."""
+class RunNote(Struct, tag=True):
+    """Says that a task has called a method of its `RunHost`."""
 
     serial: int
     job: str
-    wait: Wait | int
-    """A wait that has begun or changed, or the serial of one that is over."""
+    news: Wait | int | str | tuple[Failure]
+    """A wait, the serial of one that is over, the journal's key, or why the task must be ended."""
 
 
 class ProgressNote(Struct, tag=True):
@@ -111,7 +118,7 @@ class EndNote(Struct, tag=True):
     outcome: OwnOutcome | None
 
 
-Note = WaitNote | ProgressNote | LogNote | FinalFailureNote | EndNote
+Note = RunNote | ProgressNote | LogNote | FinalFailureNote | EndNote
 
 decode_output_setup = Decoder(OutputSetup).decode
 decode_setup = Decoder(Setup).decode

@@ -8,20 +8,20 @@ import threading
 from collections.abc import Iterator
 
 from aqworker.app import App
-from aqworker.context import CurrentJob, running_job
+from aqworker.context import running_job
 from aqworker.formats import message
 from aqworker.runtime import green, loops
 from aqworker.worker.pool import final_failure, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.log_relay.sender import LogSender
-from aqworker.worker.pool.process_child import ProgressSender, flush_output
+from aqworker.worker.pool.process_child import ProgressSender, flush_output, job_for, mismatch
+from aqworker.worker.pool.run_notes import RemoteHost
 from aqworker.worker.pool.thread_pool import ThreadPool
-from aqworker.worker.pool.wait_notes import WaitSender
 from aqworker.worker.run import attempts
 from aqworker.worker.run.executors import run_coroutine
 from aqworker.worker.run.open_resources import OpenResources
-from aqworker.worker.run.outcomes import Failed, OwnOutcome
+from aqworker.worker.run.outcomes import OwnOutcome
 from aqworker.worker.run.progress_writer import INTERVAL
 from aqworker.worker.run.runs import time_limit_passed
 
@@ -48,6 +48,7 @@ class _Child:
         self._app = app
         self._threads = ThreadPool(0)
         self._runners: dict[int, asyncio.Task[OwnOutcome]] = {}
+        self._hosts: dict[int, RemoteHost] = {}
         self._cancelled: dict[int, float | None] = {}
         """For each task that the worker has cancelled, the time limit that passed, if one did."""
         self._progress = ProgressSender(self._send_note)
@@ -81,6 +82,8 @@ class _Child:
             runner.add_done_callback(functools.partial(self._on_end, order))
         elif order.serial in self._runners:
             self._cancelled[order.serial] = order.time_limit
+            if host := self._hosts.get(order.serial):
+                host.is_interrupted = order.is_interrupted
             self._runners[order.serial].cancel()
 
     async def _run(self, order: protocol.Start) -> OwnOutcome:
@@ -90,10 +93,22 @@ class _Child:
 
         envelope = message.decode(bytes(order.message))
         task = self._app.tasks[envelope.task]
+        if refusal := mismatch(order, task.spec):
+            return refusal
         terms = task, envelope, self._app.conf, self._app.middleware
         with self._progress.reporting(order.serial) as report:
-            waits = WaitSender(self._send_note, order.serial, envelope.id)
-            running_job.set(CurrentJob(envelope, order.queue, report, task, waits))
+            runner = asyncio.current_task()
+            host = RemoteHost(
+                self._send_note,
+                order.serial,
+                envelope.id,
+                order.crashes,
+                order.worker,
+                runner,
+                order.half_time,
+            )
+            self._hosts[order.serial] = host
+            running_job.set(job_for(order, envelope, report, task, host))
             if task.spec.executor == "loop":
                 return await run_coroutine(*terms, order.soft_time_limit, explain)
             context = contextvars.copy_context()
@@ -102,12 +117,13 @@ class _Child:
     def _on_end(self, order: protocol.Start, runner: asyncio.Task[OwnOutcome]) -> None:
         flush_output()
         serial, outcome = order.serial, None if runner.cancelled() else runner.result()
-        if isinstance(outcome, Failed):
+        if isinstance(outcome, final_failure.MayHaveCaught):
             outcome = final_failure.log(
                 self._app, order, outcome, lambda: serial not in self._cancelled
             )
         del self._runners[serial]
         self._cancelled.pop(serial, None)
+        self._hosts.pop(serial, None)
         self._send_note(protocol.EndNote(serial, outcome))
 
     def _send_note(self, note: protocol.Note) -> None:

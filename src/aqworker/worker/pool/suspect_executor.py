@@ -22,7 +22,7 @@ from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
 from aqworker.runtime.timing import spawn, stop, wait_for_event
 from aqworker.worker import node
-from aqworker.worker.pool import protocol, wait_notes
+from aqworker.worker.pool import protocol, run_notes
 from aqworker.worker.pool.child_handle import Child, ChildDied
 from aqworker.worker.pool.child_setup import setup_for
 from aqworker.worker.run.executors import Begin, Executor
@@ -172,12 +172,22 @@ class _Cell:
         ended: asyncio.Future[Outcome] = self._loop.create_future()
         self._running[serial] = run, ended
         child.jobs[run.message.id] = current_job()
-        child.tell(encode(protocol.Start(Raw(body), run.queue, soft_limit, serial)))
+        start = protocol.Start(
+            Raw(body),
+            run.queue,
+            soft_limit,
+            run.crashes,
+            run.item_bodies,
+            serial,
+            run.half_time,
+            run.worker,
+        )
+        child.tell(encode(start))
         try:
             return await asyncio.shield(ended)
         except asyncio.CancelledError:
             time_limit = run.spec.time_limit if isinstance(run.stop, Raised) else None
-            child.tell(encode(protocol.Cancel(serial, time_limit)))
+            child.tell(encode(protocol.Cancel(serial, time_limit, run.is_interrupted)))
             if (await asyncio.wait([ended], timeout=patience))[1]:
                 logger.error("%s ignored its cancellation, so it ends with its process", str(run))
                 self.is_open = False
@@ -211,12 +221,12 @@ class _Cell:
         for place, ended in enumerate(present):
             ended.set_result(Crashed(failure, halves[place % 2], alone=len(present) == 1))
 
-    def _on_note(self, note: protocol.ProgressNote | protocol.WaitNote | protocol.EndNote) -> None:
+    def _on_note(self, note: protocol.ProgressNote | protocol.RunNote | protocol.EndNote) -> None:
         if note.serial in self._running:
             run, ended = self._running[note.serial]
             if isinstance(note, protocol.ProgressNote):
                 run.set_progress(note.progress)
-            elif isinstance(note, protocol.WaitNote):
-                wait_notes.receive(run, note)
+            elif isinstance(note, protocol.RunNote):
+                run_notes.receive(run, note)
             elif not ended.done():
                 ended.set_result(note.outcome or Interrupted())

@@ -22,8 +22,9 @@ from aqworker.drivers.outbox import Backlog, Outbox, OutboxRow
 from aqworker.errors import AqworkerError, TooLargeForServer
 from aqworker.formats.message import decode_or_none, encode
 from aqworker.runtime.outages import Outages
-from aqworker.runtime.timing import spawn, stop, together, wait_for_event
-from aqworker.worker.relay.claims import Next, claim
+from aqworker.runtime.timing import spawn, stop, wait_for_event
+from aqworker.worker.relay import keyed
+from aqworker.worker.relay.claims import Next, decide, is_debounced
 
 logger = logging.getLogger("aqworker")
 
@@ -46,6 +47,10 @@ class _Copy(NamedTuple):
     row: OutboxRow
     job: PreparedJob | None
     """None if the message cannot be read. It is published as it is, and becomes a dead letter."""
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.job is not None and self.job.message.keys is not None
 
 
 @dataclass
@@ -118,41 +123,57 @@ class Relay:
                 await self.outbox.postpone(rows, self._turn)
 
     async def _relay(self, rows: Sequence[OutboxRow]) -> None:
-        store = self.backend.store
+        store, began = self.backend.store, time.monotonic()
         await move_entries(self.outbox, rows, store)
         nexts = await self._decide(list(map(self._copy, rows)))
         ready = nexts[Next.PUBLISH]
         await store.write_in_batches([job.pending for _, job in ready if job and job.pending])
         await self.outbox.postpone([row for row, _ in nexts[Next.WAIT]], _CLAIM_WAIT)
         await self.outbox.remove([row for row, _ in nexts[Next.DROP]])
-        if ready:
-            await self._publish(ready)
+        if plain := [copy for copy in ready if not copy.is_keyed]:
+            batch = [row.outgoing for row, _ in plain]
+            await self._conclude(plain, await publish_each(self.backend.broker, batch))
+        if waiting := [copy for copy in ready if copy.is_keyed]:
+            await self._put(waiting, is_late=time.monotonic() - began > self._turn)
 
     def _copy(self, row: OutboxRow) -> _Copy:
+        """The job's message has a copy number if this relay is the one to give it one."""
         if (message := decode_or_none(row.outgoing.body)) is None:
             return _Copy(row, None)
-        message.copy = new_copy_number()
-        outgoing = replace(row.outgoing, body=encode(message))
+        message.copy = 0 if message.copy else new_copy_number()
+        if message.copy and not is_debounced(message):
+            row = replace(row, outgoing=replace(row.outgoing, body=encode(message)))
         keeps_records = self.backend.store.keeps_records
-        job = prepare_job(message, outgoing, self.settings.result_expires, keeps_records)
-        return _Copy(replace(row, outgoing=outgoing), job)
+        job = prepare_job(message, row.outgoing, self.settings, keeps_records)
+        return _Copy(row, job)
 
     async def _decide(self, copies: Sequence[_Copy]) -> dict[Next, list[_Copy]]:
-        store, result_expires = self.backend.store, self.settings.result_expires
-        recorded = {row.receipt: job for row, job in copies if job and job.pending}
-        claims = [claim(job, store, result_expires) for job in recorded.values()]
-        decided = dict(zip(recorded, await together(claims), strict=True))
+        jobs = {row.receipt: job for row, job in copies if job}
+        decided = await decide(jobs, self.backend.store, self.settings.result_expires)
         nexts: dict[Next, list[_Copy]] = {each: [] for each in Next}
         for copy in copies:
             nexts[decided.get(copy.row.receipt, Next.PUBLISH)].append(copy)
         return nexts
 
-    async def _publish(self, copies: Sequence[_Copy]) -> None:
-        errors = await publish_each(self.backend.broker, [row.outgoing for row, _ in copies])
+    async def _put(self, copies: Sequence[_Copy], is_late: bool) -> None:
+        """If this relay `is_late`, another may have relayed these rows, and later ones too."""
+        store, jobs = self.backend.store, {row.receipt: job for row, job in copies if job}
+        if is_late:
+            jobs = await keyed.without_arrived(jobs, store)
+            copies = [copy for copy in copies if copy.row.receipt in jobs]
+        repeats = {job.message.id for row, job in copies if job and (row.is_repeat or is_late)}
+        errors = await keyed.put(list(jobs.values()), repeats, store, self.settings.result_expires)
+        await self._conclude(copies, errors)
+
+    async def _conclude(
+        self, copies: Sequence[_Copy], errors: Sequence[AqworkerError | None]
+    ) -> None:
         outcomes = list(zip(copies, errors, strict=True))
         sent = [copy for copy, error in outcomes if error is None]
         sole = await self.outbox.remove([row for row, _ in sent])
-        messages = [job.message for row, job in sent if job and row.receipt in sole]
+        messages = [
+            job.message for row, job in sent if job and job.message.copy and row.receipt in sole
+        ]
         await note_sole_copies(self.backend.store, messages)
         await self._handle_failures([(copy, error) for copy, error in outcomes if error])
 

@@ -1,16 +1,16 @@
 """What an executor is, and the one that runs coroutines on the worker's loop."""
 
 import asyncio
-import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from aqworker.config.settings import Settings
-from aqworker.errors import SoftTimeLimitExceeded
+from aqworker.context import current_job
 from aqworker.formats.message import Message
 from aqworker.middleware import Stack
 from aqworker.runtime import nesting
+from aqworker.runtime.soft_limits import SoftLimit
 from aqworker.tasks import Task
 from aqworker.worker.run import attempts
 from aqworker.worker.run.outcomes import Outcome, OwnOutcome
@@ -51,10 +51,18 @@ async def run_coroutine(
     """`explain` gives the error that a cancellation stands for."""
     try:
         with attempts.within(middleware) as returns:
-            args, kwargs = attempts.arguments()
-            work = task.function(*args, **kwargs)
+            args, kwargs = (job := current_job())._arguments()
+            work, ran = task.function(*args, **kwargs), message.ran
             try:
-                value = await (_soft_limited(work, soft_limit) if soft_limit else work)
+                try:
+                    value = await (SoftLimit(soft_limit).around(work, ran) if soft_limit else work)
+                except BaseException as error:
+                    if execution := attempts.execution():
+                        await execution.conclude(error)
+                    raise
+                if job._execution is not None and (execution := attempts.execution()):
+                    await execution.conclude(None)
+                    execution.halt.check()
             except asyncio.CancelledError as cancellation:
                 raise explain(cancellation)  # noqa: B904 (it is most often the same one)
             except Exception as error:
@@ -63,47 +71,4 @@ async def run_coroutine(
             returns(value)
             return attempts.of_value(task, message, value, settings)
     except BaseException as error:  # SystemExit and CancelledError are failures like any other
-        return attempts.of_error(task, error)
-
-
-class _SoftCancellation(SoftTimeLimitExceeded, asyncio.CancelledError):
-    """Also a cancellation, so that the locks, queues and task groups it passes clean up."""
-
-
-_SoftCancellation.__name__ = _SoftCancellation.__qualname__ = SoftTimeLimitExceeded.__name__
-_SoftCancellation.__module__ = SoftTimeLimitExceeded.__module__
-
-
-@types.coroutine
-def _soft_limited(coroutine: Coroutine[Any, Any, Any], seconds: float) -> Generator[Any, Any, Any]:
-    """Await a coroutine, and after `seconds` raise SoftTimeLimitExceeded where it is waiting.
-
-    Only a cancellation can interrupt a wait, so this cancels, and throws in the error instead.
-    """
-    runner = asyncio.current_task()
-    assert runner is not None
-    due = False
-
-    def expire() -> None:
-        nonlocal due
-        due = runner.cancel()
-
-    timer = asyncio.get_running_loop().call_later(seconds, expire)
-    thrown: BaseException | None = None
-    try:
-        while True:
-            try:
-                awaited = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
-            except StopIteration as end:
-                return end.value
-            try:
-                thrown = None
-                yield awaited
-            except BaseException as error:
-                thrown = error
-                if due and isinstance(error, asyncio.CancelledError):
-                    due = False
-                    if runner.uncancel() == 0:  # a real cancellation at the same time comes first
-                        thrown = _SoftCancellation(f"the soft time limit of {seconds:g} s passed")
-    finally:
-        timer.cancel()
+        return attempts.of_unwinding(task, error)

@@ -8,10 +8,12 @@ from aqworker.app import App
 from aqworker.client import lanes
 from aqworker.config import callables, names, origins
 from aqworker.config.settings import Settings
+from aqworker.drivers.waitlists import Terms
 from aqworker.errors import ImproperlyConfigured, InvalidArgument
+from aqworker.flow_control.limit import terms_of
 from aqworker.resources import Resource
 from aqworker.task_options import TaskSpec
-from aqworker.tasks import Task
+from aqworker.tasks import OnCutShort, Task
 
 logger = logging.getLogger("aqworker")
 
@@ -24,6 +26,11 @@ class LoadedTask:
     stoppable: bool = False
     started: int = 0
     amendments: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether aqworker itself has declared it, as a bridge does for its system's own tasks."""
+        return (callables.module_of(self.declared.function) or "").startswith("aqworker.")
 
     def amend(self, **changes: object) -> None:
         """Change options until the worker stops, even if the task is declared anew."""
@@ -41,6 +48,10 @@ class LoadedTasks(dict[str, LoadedTask]):
         """The tasks whose arguments are kept from operators, by name and by alias."""
         self.aliases: dict[str, str] = {}
         """The name that each alias stands for."""
+        self.tracks: set[str] = set()
+        """The tracks that have a task."""
+        self.terms: dict[str, dict[str, Terms]] = {}
+        """For each track, the limits of the tasks that run from it, by name and by alias."""
         self.queues: set[str] = set()
         """Every queue that the worker has consumed, which decides the resources that it opens."""
 
@@ -59,6 +70,8 @@ class LoadedTasks(dict[str, LoadedTask]):
             self.pop(alias, None)  # a reload has renamed it
         self.hidden = {name for name, each in self.items() if each.declared.hides_arguments}
         self.hidden |= {alias for alias, name in self.aliases.items() if name in self.hidden}
+        self.tracks = {each.spec.track for each in self.values()}
+        self.terms = {track: self._terms_on(track) for track in lanes.TRACKS}
         threaded = [spec.name for spec in specs if spec.executor == "thread"]
         if threaded and (self.settings.task_time_limit or self.settings.task_soft_time_limit):
             logger.warning(
@@ -70,6 +83,10 @@ class LoadedTasks(dict[str, LoadedTask]):
         if (name := self.aliases.get(name, name)) not in self:
             raise InvalidArgument(f"unknown task {name!r}.{names.suggestion(name, self)}")
         return self[name]
+
+    def on_cut_short(self, name: str) -> OnCutShort | None:
+        task = self.get(self.aliases.get(name, name))
+        return task.declared._declaration.on_cut_short if task else None
 
     def namesake_of(self, name: str) -> str | None:
         ending = f".{name.rpartition('.')[2]}"
@@ -91,6 +108,16 @@ class LoadedTasks(dict[str, LoadedTask]):
         wanted = [each for each in self.app.resources.values() if each.is_for(self.queues)]
         return [each for each in wanted if each.in_worker or pool_too]
 
+    def _terms_on(self, track: str) -> dict[str, Terms]:
+        """A job that has come on the wrong track is only sent on, so it needs no permit."""
+        specs = {name: self[own].spec for name, own in self.aliases.items() if own in self}
+        specs |= {name: each.spec for name, each in self.items()}
+        return {
+            names.slug(name): terms_of(spec.limit, spec.name)
+            for name, spec in specs.items()
+            if spec.limit and track in (spec.track, lanes.SUSPECT)
+        }
+
     def _names_from_other_folders(self) -> dict[str, str]:
         """`python shop/jobs.py` sends `shop.jobs.hello`, also to `-A jobs` run inside shop."""
         aliases = {
@@ -107,6 +134,8 @@ class LoadedTasks(dict[str, LoadedTask]):
             "acks_late": settings.task_acks_late if spec.acks_late is None else spec.acks_late,
             "rate_limit": None if settings.worker_disable_rate_limits else spec.rate_limit,
         }
+        if spec.batch:  # its items may have to run again
+            changes["acks_late"] = True
         if spec.executor != "thread":
             changes["time_limit"] = spec.time_limit or settings.task_time_limit
             changes["soft_time_limit"] = spec.soft_time_limit or settings.task_soft_time_limit

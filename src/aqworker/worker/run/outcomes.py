@@ -1,10 +1,13 @@
 """How a run can end. An outcome says what happened, not what to do about it."""
 
 from contextvars import Context
+from typing import TypeVar
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from aqworker.formats.records import NO_RESULT, Failure
+from aqworker.drivers.journals import Holder
+from aqworker.formats.records import NO_RESULT, Awaited, Failure
 
 
 class Returned(Struct, tag=True, frozen=True, omit_defaults=True, gc=False):
@@ -43,6 +46,8 @@ class RetryRequested(Failed, frozen=True):
 
     failure: Failure
     delay: float
+    is_rate_limited: bool = False
+    """Whether that was a RateLimited, which spends no attempt and holds back its Limit."""
 
 
 class Rejected(Failed, frozen=True):
@@ -70,22 +75,32 @@ class Interrupted(Struct, tag=True, frozen=True):
     """The worker had to stop, or lost its hold on the message or on the task's replies."""
 
 
+class Suspended(Struct, tag=True, frozen=True):
+    """The task can only wait, and has been unwound. Its job is to wait in the store."""
+
+    holder: Holder
+    seen: int
+    """How many of the journal's entries the task knew."""
+    until: float | None
+    """When its first sleep ends, its first wait times out or its background work is tried again."""
+    waiting_for: tuple[Awaited, ...]
+
+
+class Displaced(Struct, tag=True, frozen=True):
+    """Another run of the job has taken its journal."""
+
+    superseded: bool
+    """Whether the job has gone on to a later turn or has ended, so that this message is stale."""
+
+
 class Revoked(Struct, frozen=True):
     """Its job was revoked."""
-
-
-class Blocked(Struct, frozen=True):
-    """Its Limit has no permit free."""
-
-    concurrency: int
 
 
 class Throttled(Struct, frozen=True):
     """A rate, or the number of suspects here, does not let it start yet."""
 
     delay: float
-    has_turn: bool = False
-    """Whether its Limit keeps it a turn."""
 
 
 class Expired(Struct, frozen=True):
@@ -93,7 +108,16 @@ class Expired(Struct, frozen=True):
 
 
 AnyFailed = Raised | RetryRequested | Rejected
-OwnOutcome = Returned | AnyFailed | Mismatched | Interrupted
+JobOutcome = Returned | AnyFailed | Mismatched | Interrupted | Suspended | Displaced
+
+
+class Itemized(Returned, frozen=True, gc=True):
+    """A batch has ended with an outcome for each of its items. It is no job's own outcome."""
+
+    outcomes: tuple[JobOutcome, ...] = ()
+
+
+OwnOutcome = JobOutcome | Itemized
 """The outcomes with which a task's own code can end, in whichever process it runs."""
 
 NoResult = (
@@ -103,9 +127,20 @@ NoResult = (
     | Mismatched
     | Crashed
     | Interrupted
+    | Suspended
+    | Displaced
     | Revoked
-    | Blocked
     | Throttled
     | Expired
 )
 Outcome = Returned | NoResult
+
+F = TypeVar("F", bound=Failed)
+
+
+def portable(outcome: F) -> F:
+    """Let go of a failure's live exception, which only one job in this process could log."""
+    if outcome.caught is None:
+        return outcome
+    outcome.caught.close()
+    return replace(outcome, caught=None)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from aqworker.client.status_writer import StatusUpdate, StatusWriter
 from aqworker.errors import BrokerUnavailable
-from aqworker.formats.records import JobState, record_of
+from aqworker.formats.records import JobState, has_record, record_of
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.worker.run.runs import Run
 
@@ -16,7 +16,8 @@ INTERVAL = 0.05
 class ProgressWriter:
     """Writes at intervals, so a task that is over in a moment costs no write for its start."""
 
-    def __init__(self, status_writer: StatusWriter) -> None:
+    def __init__(self, status_writer: StatusWriter, worker: str) -> None:
+        self._worker = worker
         self._status_writer = status_writer
         self._loop = asyncio.get_running_loop()
         self._running: set[Run] = set()
@@ -24,10 +25,13 @@ class ProgressWriter:
         self._wanted = asyncio.Event()
 
     def on_begin(self, run: Run) -> None:
-        if run.message.tracked:
+        run.worker = self._worker
+        if has_record(run.message):
+            run.started = time.time()
+            if not self._unwritten:  # otherwise the writer is at work, until none is left
+                self._wanted.set()
             self._running.add(run)
             self._unwritten.add(run)
-            self._wanted.set()
 
     def on_progress(self, run: Run) -> None:
         """May be called from any thread."""
@@ -40,7 +44,8 @@ class ProgressWriter:
         self._unwritten.discard(run)
 
     async def write_now(self, runs: list[Run]) -> None:
-        await self._status_writer.write([_started(run) for run in runs if run in self._running])
+        started = [_started(run, self._worker) for run in runs if run in self._running]
+        await self._status_writer.write(started)
 
     async def run(self) -> NoReturn:
         while True:
@@ -63,6 +68,13 @@ class ProgressWriter:
             await asyncio.sleep(1)
 
 
-def _started(run: Run) -> StatusUpdate:
-    record = record_of(run.message, JobState.STARTED, progress=run.progress)
+def _started(run: Run, worker: str) -> StatusUpdate:
+    record = record_of(
+        run.message,
+        JobState.STARTED,
+        progress=run.progress,
+        queue=run.queue,
+        worker=worker,
+        started=run.started,
+    )
     return StatusUpdate(record, run.message.reply_to)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse, islice
 from pathlib import Path
@@ -75,6 +75,8 @@ class RevocationCache:
     store: Store
     state: StateFile | None
     hear_broadcasts: Callable[[], Awaitable[None]]
+    refresh_pauses: Callable[[], Awaitable[None]]
+    """Pauses come by the same broadcast, so whatever makes up for a gap has to read them too."""
 
     def __post_init__(self) -> None:
         self.in_sync = True
@@ -86,6 +88,9 @@ class RevocationCache:
         self._trust = max(self.usual_lifetime, _SHORTEST_TRUST)
         self._synced_at = 0.0
         self.expiries: dict[str, float] = {}
+        self._lasting: dict[str, float] = {}
+        """The true ends of the keys that `expiries` cuts short, in case the clock jumps."""
+        self._is_loaded = False
         self._deaf = False
         self._gaps = 0
         self._sync_wanted = asyncio.Event()
@@ -93,17 +98,20 @@ class RevocationCache:
         """Whether the store may have revocations that are not in memory."""
 
     def covers(self, message: Message) -> bool:
-        if not (expiries := self.expiries):
+        if not (self.expiries or self._lasting):
             return False
-        now = time.time()
-        return any(expiries.get(key, 0) > now for key in revocations.covering(message))
+        return self.has_any(revocations.covering(message))
 
     def was_given_up(self, message: Message) -> bool:
         """Whether a caller ended the job as having no worker, while this worker was cut off."""
         return revocations.of_vanished(message.id, message.token) in self.expiries
 
     def covers_workflow(self, id: str) -> bool:
-        return any(self.expiries.get(key, 0) > time.time() for key in revocations.of_workflow(id))
+        return self.has_any(revocations.of_workflow(id))
+
+    def has_any(self, keys: Iterable[str]) -> bool:
+        now, expiries, lasting = time.time(), self.expiries, self._lasting
+        return any(expiries.get(key, 0) > now or lasting.get(key, 0) > now for key in keys)
 
     async def look_up(self, messages: Sequence[Message]) -> list[bool]:
         keys = list(map(revocations.covering, messages))
@@ -113,7 +121,8 @@ class RevocationCache:
     def add(self, lifetimes: Mapping[str, float]) -> None:
         now = time.time()
         for key, lifetime in lifetimes.items():
-            lifetime = min(lifetime, self._trust)  # the store may shorten it, so it is read again
+            if lifetime > self._trust:  # the store may shorten it, so it is read again
+                self._lasting[key], lifetime = now + lifetime, self._trust
             self.expiries[key] = max(now + lifetime, self.expiries.pop(key, 0))
 
     async def let_lapse(self, running: Sequence[Message]) -> None:
@@ -122,7 +131,7 @@ class RevocationCache:
         await self.store.let_lapse(keys, self.usual_lifetime)
 
     async def save(self) -> None:
-        if self.state is not None:
+        if self.state is not None and self._is_loaded:  # or it would replace what it has not read
             await self.state.save(lambda: dict(self.expiries))
 
     def on_gap(self, deaf: bool) -> None:
@@ -133,6 +142,9 @@ class RevocationCache:
         if not deaf:
             self._sync_wanted.set()
 
+    def sync_soon(self) -> None:
+        self._sync_wanted.set()
+
     async def catch_up(self) -> None:
         if self.in_sync:
             asked = time.monotonic()
@@ -142,12 +154,16 @@ class RevocationCache:
     async def covers_surely(self, message: Message) -> bool:
         """Like `covers`, but it counts a revocation that is still on its way here."""
         await self.catch_up()
-        return self.covers(message) if self.in_sync else (await self.look_up([message]))[0]
+        if self.in_sync:
+            return self.covers(message)
+        await self.refresh_pauses()  # which cancels the caller's run, if its queue is paused
+        return (await self.look_up([message]))[0]
 
     async def load(self) -> dict[str, float]:
         """Read the state file, and return the store's revocations for the caller to `add`."""
         if self.state is not None:
-            self.expiries = self.state.load()
+            self.expiries = self.state.load() | self.expiries
+        self._is_loaded = True
         return await self._sync()
 
     async def next_sync(self) -> dict[str, float]:
@@ -174,12 +190,15 @@ class RevocationCache:
             spare = broad[: max(0, len(broad) - self._capacity)]
         for key in spare:
             del self.expiries[key]
+            self._lasting.pop(key, None)
 
     async def _sync(self) -> dict[str, float]:
         gaps, now = self._gaps, time.time()
         self.expiries = {key: end for key, end in self.expiries.items() if end > now}
         most = self._capacity + 1 if self.store.keeps_records else sys.maxsize
+        await self.refresh_pauses()
         kept = await self.store.revocations(most)
+        self._lasting = {}
         self.must_look_up = self._deaf or gaps != self._gaps
         self.in_sync = not self.must_look_up
         self._synced_at = now

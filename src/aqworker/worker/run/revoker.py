@@ -7,19 +7,25 @@ from dataclasses import dataclass
 from signal import Signals
 from typing import NoReturn
 
+from aqworker.client.journal_endings import keep_work_revoked
+from aqworker.drivers.backend import Backend
 from aqworker.formats import revocations
+from aqworker.runtime.timing import together
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.outcomes import Revoked
 from aqworker.worker.run.progress_writer import ProgressWriter
 from aqworker.worker.run.revocation_cache import FRESH, RevocationCache
 from aqworker.worker.run.runs import Run
+from aqworker.worker.waker import Waker
 
 
 @dataclass(frozen=True, slots=True)
 class Revoker:
+    backend: Backend
     cache: RevocationCache
     held_runs: HeldRuns
     progress_writer: ProgressWriter
+    waker: Waker
     until_verdicts_stored: Callable[[], Awaitable[None]]
 
     def lifetimes(self) -> dict[str, float]:
@@ -29,6 +35,7 @@ class Revoker:
     async def revoke(self, lifetimes: Mapping[str, float], signal: Signals | None) -> list[Run]:
         """Return the revoked runs that had begun. With a signal, those are stopped too."""
         self._add(lifetimes)
+        self.waker.look_within(0)  # the caller has made the suspended ones due
         hit = [
             run
             for run in self.held_runs.active()
@@ -44,6 +51,8 @@ class Revoker:
         await self.progress_writer.write_now(hit)
         if hit:
             await self.cache.let_lapse([run.message for run in hit])
+            journals = {run.message.journal for run in hit if run.message.journal}
+            await together([keep_work_revoked(self.backend, each) for each in journals])
         await self.until_verdicts_stored()
         return hit
 
@@ -59,7 +68,7 @@ class Revoker:
         """Catch up on broadcasts while runs wait, so that they start without a round trip."""
         while True:
             await asyncio.sleep(FRESH / 2)
-            if any(slots.queued for slots in self.held_runs.slots.values()):
+            if self.held_runs.may_start_within(FRESH):
                 await self.cache.catch_up()
 
     def _add(self, lifetimes: Mapping[str, float]) -> None:

@@ -7,16 +7,18 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from aqworker.context import CurrentJob, running_job
-from aqworker.flow_control import parking
-from aqworker.flow_control.limit import Limit
-from aqworker.flow_control.limiter import Limiter
+from aqworker.drivers.waitlists import HORIZON, Waitlists
+from aqworker.flow_control.limit import terms_of
+from aqworker.flow_control.waiters import limit_key_of
 from aqworker.formats.message import Message
 from aqworker.runtime.outages import Outages
+from aqworker.task_options import TaskSpec
 from aqworker.worker import suspects
-from aqworker.worker.reservations import Reservation
+from aqworker.worker.reservations import Permit, Reservation
 from aqworker.worker.run import attempts, outcomes
 from aqworker.worker.run.executors import Executor
 from aqworker.worker.run.loaded_tasks import LoadedTask
@@ -28,31 +30,50 @@ from aqworker.worker.run.runs import Run, RunObserver, WaitKeeper, time_limit_pa
 logger = logging.getLogger("aqworker")
 
 
+class Checks(Protocol):
+    """`StartChecks`, or what puts each item of a batch through them."""
+
+    @property
+    def revocations(self) -> RevocationCache: ...
+    def are_needed(self, run: Run) -> bool: ...
+    async def obstacle(self, run: Run) -> Outcome | None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class StartChecks:
     """What a run may have to ask the servers before it begins. Most runs ask nothing."""
 
     revocations: RevocationCache
-    limiter: Limiter
     outages: Outages
     loop_is_prompt: Callable[[float, float], bool]
+    waitlists: Waitlists
 
     def are_needed(self, run: Run) -> bool:
         return run.spec.limit is not None or not run.spec.acks_late or self._may_be_revoked(run)
 
     async def obstacle(self, run: Run) -> Outcome | None:
         """Return the outcome of a run that must not begin."""
+        if run.permit and run.rank is not None and not await self._renew_start(run, run.permit):
+            return outcomes.Interrupted()
+        if run.permit and (early := run.permit.start_at - time.monotonic()) > 0:
+            await asyncio.sleep(early)
         if self._may_be_revoked(run) and (outcome := await self._check_revocations(run)):
             return outcome
-        if run.spec.limit:
-            if outcome := await self._check_limit(run, run.spec.limit):
-                return outcome
-            # The wait for a permit may have spanned an outage.
-            if not self.revocations.in_sync and (outcome := await self._check_revocations(run)):
-                return outcome
         if not run.spec.acks_late and not await self._mark_started(run.reservation):
             return outcomes.Interrupted()
+        if run.permit:
+            run.permit.is_used = True
         return None
+
+    async def _renew_start(self, run: Run, permit: Permit) -> bool:
+        """A rate_limit may have kept a run past its start under its Limit. Say if it has one."""
+        if run.spec.limit is None or time.monotonic() - permit.start_at <= HORIZON:
+            return True
+        terms, key = terms_of(run.spec.limit, run.spec.name), limit_key_of(run.message)
+        book = functools.partial(self.waitlists.book_start, terms.limit, key, terms.interval)
+        if (wait := await self.outages.retry_until_available(book)) is not None:
+            permit.start_at = time.monotonic() + wait
+        return wait is not None
 
     def _may_be_revoked(self, run: Run) -> bool:
         """Whether a revocation could be held up, by a stalled connection or a blocked loop."""
@@ -68,19 +89,6 @@ class StartChecks:
         is_timed = run.task.spec.rate_limit or run.spec.limit or run.message.expires
         return outcomes.Interrupted() if is_timed and time.monotonic() - asked > FRESH else None
 
-    async def _check_limit(self, run: Run, limit: Limit) -> Outcome | None:
-        message = run.message
-        if limit.concurrency is not None:
-            run.permit = self.limiter.new_permit(message)
-            ticket = parking.ticket_of(run.queue, message) if message.waited else None
-            if not await self.limiter.acquire(run.permit, limit.concurrency, ticket):
-                run.permit = None
-                return outcomes.Blocked(limit.concurrency)
-        if limit.per_second is None:
-            return None
-        delay = await self.limiter.take_turn(message, limit.per_second)
-        return None if delay is None else outcomes.Throttled(delay, has_turn=True)
-
     async def _mark_started(self, reservation: Reservation) -> bool:
         """Make sure that a message runs nowhere else, and say whether it may run here."""
         mark = functools.partial(reservation.window.consumer.mark_started, reservation.delivery)
@@ -93,7 +101,7 @@ class StartChecks:
 @dataclass
 class Runner:
     executors: Mapping[str, Executor]
-    checks: StartChecks
+    checks: Checks
     progress_writer: ProgressWriter
     observers: Sequence[RunObserver]
     on_end: Callable[[Run, Outcome], None]
@@ -110,7 +118,7 @@ class Runner:
     def receive(
         self, reservation: Reservation, message: Message, task: LoadedTask, waits: WaitKeeper
     ) -> Run:
-        run = Run(reservation, message, task, self.progress_writer.on_progress, waits)
+        run = Run(reservation, message, task, self.progress_writer.on_progress, waits, self)
         for observer in self.observers:
             observer.on_received(run)
         return run
@@ -131,6 +139,9 @@ class Runner:
         run.asyncio_task.add_done_callback(lambda _: self._end(run, None))
         if run.pid is None:  # in a child process, the executor deals with a task that will not stop
             run.timer = self._loop.call_later(self.cancel_timeout, self._abandon, run)
+
+    def end_unstarted(self, run: Run, outcome: Outcome) -> None:
+        self.on_end(run, outcome)
 
     async def _execute(self, run: Run) -> None:
         expires = run.message.expires
@@ -158,13 +169,16 @@ class Runner:
 
     def _begin(self, run: Run) -> float | None:
         run.began = time.monotonic()
-        run.spec = spec = run.task.spec
+        spec, message = run.task.spec, run.message
+        if message.time_limit or message.soft_time_limit:
+            spec = _with_limits_of(message, spec)
+        run.spec = spec
         run.task.started += 1
         self.progress_writer.on_begin(run)
         for observer in self.observers:
             observer.on_begin(run)
-        if spec.time_limit:
-            run.timer = self._loop.call_later(spec.time_limit, self._time_out, run, spec.time_limit)
+        if hard := spec.time_limit:
+            run.timer = self._loop.call_later(hard - run.message.ran, self._time_out, run, hard)
         return spec.soft_time_limit
 
     def _time_out(self, run: Run, seconds: float) -> None:
@@ -189,3 +203,10 @@ class Runner:
             self.on_end(run, outcome)
         finally:
             free_slot(run)
+
+
+def _with_limits_of(message: Message, spec: TaskSpec) -> TaskSpec:
+    hard, soft = message.time_limit, message.soft_time_limit
+    return replace(
+        spec, time_limit=hard or spec.time_limit, soft_time_limit=soft or spec.soft_time_limit
+    )

@@ -4,19 +4,21 @@ import asyncio
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from msgspec import Raw
+
 from aqworker.errors import TimeLimitExceeded
-from aqworker.flow_control.parking import Permit
 from aqworker.formats.message import Message, encode
-from aqworker.formats.records import Progress
+from aqworker.formats.records import Failure, Progress
 from aqworker.formats.waits import Wait
 from aqworker.task_options import TaskSpec
 from aqworker.worker import suspects
-from aqworker.worker.reservations import Reservation
+from aqworker.worker.reservations import Permit, Reservation
 from aqworker.worker.run.loaded_tasks import LoadedTask
-from aqworker.worker.run.outcomes import Outcome, Raised
+from aqworker.worker.run.outcomes import Interrupted, Outcome, Raised
+from aqworker.worker.run.throttle.ranks import Rank
 
 
 def time_limit_passed(seconds: float) -> TimeLimitExceeded:
@@ -26,10 +28,19 @@ def time_limit_passed(seconds: float) -> TimeLimitExceeded:
 class WaitKeeper(Protocol):
     """Keeps track of the runs that wait for other jobs. See waits/waits.py."""
 
+    def is_waiting(self, run: "Run") -> bool: ...
     def on_wait(self, run: "Run", wait: Wait) -> None: ...
     def on_wait_elsewhere(self, run: "Run", wait: Wait) -> None: ...
     def on_wait_over(self, run: "Run", serial: int) -> object: ...
     async def after_wait(self, run: "Run", serial: int, interrupted: bool) -> None: ...
+
+
+class RunKeeper(Protocol):
+    """Takes a run from its slot to its outcome. See runner.py."""
+
+    def start(self, run: "Run", free_slot: Callable[["Run"], None]) -> None: ...
+    def cancel(self, run: "Run", reason: Outcome) -> None: ...
+    def end_unstarted(self, run: "Run", outcome: Outcome) -> None: ...
 
 
 class Run:
@@ -37,11 +48,16 @@ class Run:
     asyncio_task: asyncio.Task[None] | None = None
     began: float | None = None
     """When the task's own code started, by the monotonic clock."""
+    started: float | None = None
+    """The same moment in Unix seconds, if the job has a record to show it."""
+    worker = ""
+    """The name of the worker, once the task's own code has started."""
     pid: int | None = None
     """The child process that runs it."""
     isolated = False
     """Whether the job is a suspect that is kept out of the worker's own process."""
-    permit: Permit | None = None
+    rank: Rank | None = None
+    """Where it stands in line under its task's `rate_limit`."""
     progress: Progress | None = None
     stop: Outcome | None = None
     """Why it was cancelled, which then is its outcome. `Raised` stands for its time limit."""
@@ -55,14 +71,19 @@ class Run:
         task: LoadedTask,
         on_progress: Callable[["Run"], None],
         waits: WaitKeeper,
+        runner: RunKeeper,
     ) -> None:
         self.reservation = reservation
+        receipt = reservation.delivery.receipt
+        self.permit = receipt if type(receipt) is Permit else None
+        """Set for a keyed job."""
         self.message = message
         self.task = task
         self.arrived = time.monotonic()
         self.spec: TaskSpec = task.spec
         """The task's options as they were when the run began."""
         self.waits = waits
+        self.runner = runner
         self._on_progress = on_progress
 
     @property
@@ -72,7 +93,18 @@ class Run:
     @property
     def body(self) -> bytes:
         """The message, encoded for a child process."""
-        return encode(self.message) if self.message.sent_as else self.reservation.delivery.body
+        is_changed = self.message.sent_as or self.message.journal or self.crashes
+        return encode(self.message) if is_changed else self.reservation.delivery.body
+
+    @property
+    def item_bodies(self) -> Sequence[Raw]:
+        """For a batch, the message of each item, encoded for a child process."""
+        return ()
+
+    @property
+    def jobs(self) -> Sequence["Run"]:
+        """The runs of jobs that it stands for: itself, or the items of a batch."""
+        return (self,)
 
     def waited(self) -> float | None:
         """The seconds since it was due, by the sender's clock and this one. None if unknown."""
@@ -82,6 +114,9 @@ class Run:
             due = max(due, message.eta or 0, message.due or 0)
         return max(0.0, time.time() - due) if due else None
 
+    def yields_to(self, priority: float) -> bool:
+        return self.message.priority < priority and self.permit is None
+
     def most_suspects(self) -> float:
         return suspects.most_suspects(suspects.deaths(self.reservation.delivery, self.message))
 
@@ -90,14 +125,39 @@ class Run:
 
     def explain(self, cancellation: BaseException) -> BaseException:
         """Return the error that a cancellation stands for, if it stands for one."""
-        if isinstance(self.stop, Raised):
-            return time_limit_passed(self.spec.time_limit or 0)
+        if isinstance(self.stop, Raised) and self.spec.time_limit:
+            return time_limit_passed(self.spec.time_limit)
         return cancellation
 
     def set_progress(self, progress: Progress) -> None:
         """May be called from any thread."""
         self.progress = progress
         self._on_progress(self)
+
+    @property
+    def crashes(self) -> int:
+        return self.reservation.delivery.crashes
+
+    @property
+    def is_interrupted(self) -> bool:
+        return type(self.stop) is Interrupted
+
+    @property
+    def half_time(self) -> float | None:
+        limit = min(filter(None, (self.spec.soft_time_limit, self.spec.time_limit)), default=None)
+        if limit is None or self.began is None:
+            return None
+        return self.began - self.message.ran + limit / 2
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.waits.is_waiting(self)
+
+    def on_journal(self, key: str) -> None:
+        self.message.journal = key
+
+    def on_unstoppable(self, failure: Failure) -> None:
+        self.runner.cancel(self, Raised(failure))
 
     def on_wait(self, wait: Wait) -> None:
         self.waits.on_wait(self, wait)
@@ -109,6 +169,9 @@ class Run:
         return f"{self.message.task}[{self.message.id}]"
 
 
+Which = Callable[[Run], bool]
+
+
 class RunObserver(Protocol):
     """Its methods are on every task's way, so they neither wait nor raise."""
 
@@ -118,7 +181,7 @@ class RunObserver(Protocol):
 
 
 class RunQueue(deque[Run]):
-    def take(self, which: Callable[[Run], bool]) -> list[Run]:
+    def take(self, which: Which) -> list[Run]:
         taken: list[Run] = []
         for _ in range(len(self)):
             run = self.popleft()

@@ -1,4 +1,4 @@
-"""Reporting a verdict, and burying a parked or relayed job that cannot be published."""
+"""Reporting a verdict, and burying a woken or relayed job that cannot be published."""
 
 import logging
 import traceback
@@ -8,18 +8,19 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from aqworker.client import burial
+from aqworker.client import burial, notices
 from aqworker.client.status_writer import StatusWriter
-from aqworker.drivers.broker import Broker, Bury, Delivery, Outgoing, Replace
+from aqworker.drivers.broker import Broker, Bury, Delivery, Outgoing
 from aqworker.errors import PermanentRefusal, TooLargeForServer
 from aqworker.formats import redaction
 from aqworker.formats.error_copies import copy_error
 from aqworker.formats.message import Message, decode, encode
-from aqworker.formats.records import Failure, clip
+from aqworker.formats.records import Failure, Record, clip
 from aqworker.worker.run import error_scopes
 from aqworker.worker.run.outcomes import CaughtError, Failed
 from aqworker.worker.run.runs import Run, RunObserver
-from aqworker.worker.settle import decide, verdicts
+from aqworker.worker.settle import revise, verdicts
+from aqworker.worker.settle.facts import Facts
 from aqworker.worker.settle.verdicts import LogLine, Verdict
 from aqworker.workflows.advance import Workflows
 
@@ -91,7 +92,7 @@ def _scrubber(body: bytes) -> Callable[[str], str]:
 
 @dataclass
 class UnsentJobs:
-    """A job at a gate or in the outbox has no delivery, so the settler cannot bury it."""
+    """A job that is suspended, or in the outbox, has no delivery, so the settler cannot bury it."""
 
     broker: Broker
     status_writer: StatusWriter
@@ -99,9 +100,8 @@ class UnsentJobs:
     observers: Sequence[Observer]
 
     async def bury(self, unsent: Outgoing, refusal: TooLargeForServer) -> bool:
-        job = decide.Facts(Delivery(unsent.lane, unsent.body, None), decode(unsent.body))
-        verdict = decide.after_refusal(job, Verdict(Replace((unsent,))), refusal)
-        assert verdict is not None
+        job = Facts(Delivery(unsent.lane, unsent.body, None), decode(unsent.body))
+        verdict = revise.without_successors(job, [unsent], refusal)
         for observer in self.observers:
             observer.on_verdict(job.message, unsent.lane.queue, verdict, None)
         log(job.message, verdict.log)
@@ -111,8 +111,21 @@ class UnsentJobs:
             if isinstance(verdict.follow_up, verdicts.FailWorkflows):
                 await self.workflows.fail(job.message, verdict.follow_up.failure)
             await burial.bury(self.broker, unsent.lane.queue, verdict.action.letter)
+            if job.message.foreign:
+                await self._tell_sender(job, verdict.statuses[0].record)
         except PermanentRefusal as again:
             template = "stays where it is until this is put right: %s"
             log(job.message, LogLine(logging.ERROR, template, (str(again),)))
             return False
         return True
+
+    async def _tell_sender(self, job: Facts, record: Record) -> None:
+        """This worker may have no bridge, since any worker wakes the jobs of every queue."""
+        assert record.failure is not None
+        queue = job.delivery.lane.queue
+        notice = notices.notice_of(job.message, queue, record.state, record.failure.brief())
+        try:
+            await self.broker.publish_all([notice])
+        except TooLargeForServer as refusal:
+            template = "has failed, and its sender cannot be told: %s"
+            log(job.message, LogLine(logging.ERROR, template, (str(refusal),)))

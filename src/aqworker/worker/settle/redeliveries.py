@@ -47,7 +47,8 @@ class Redeliveries:
         """Return None for a delivery that needs a verdict of its own."""
         key = (message.id, message.token, message.sent, message.turn, message.copy)
         # A workflow's step can also be published twice, by a worker that repeats the one before.
-        may_be_duplicate = reservation.delivery.crashes or message.flows
+        # So can a suspended job, if whoever has woken it is slow to say so.
+        may_be_duplicate = reservation.delivery.crashes or message.flows or message.journal
         if key not in self._unsettled:
             reservation.key, self._unsettled[key] = key, reservation
             if may_be_duplicate and (verdict := self._recall(key, reservation.marked)):

@@ -4,33 +4,44 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, assert_never
 
 from msgspec.structs import replace
 
-from aqworker.client import refusals
+from aqworker.client import copies, refusals
+from aqworker.client.dispatch import put_each
 from aqworker.client.status_writer import StatusWriter
 from aqworker.config.settings import Settings
 from aqworker.control.purging import Purge
-from aqworker.drivers.broker import Ack, Consumer, Outgoing, Replace
-from aqworker.errors import PermanentRefusal
-from aqworker.flow_control.limiter import Limiter
+from aqworker.drivers.broker import ACK, Ack, Bury, Custodian, Replace
+from aqworker.drivers.store import Store
+from aqworker.drivers.waitlists import Waiter
+from aqworker.errors import AqworkerError, PermanentRefusal
+from aqworker.flow_control.waiters import limit_key_of, waiter_of
 from aqworker.formats.message import Message, Undecodable, decode
-from aqworker.formats.records import Failure
+from aqworker.formats.records import Record
+from aqworker.runtime.batching import Batcher
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
 from aqworker.runtime.timing import together
+from aqworker.tasks import OnCutShort
+from aqworker.worker import suspects
 from aqworker.worker.reservations import Reservation
 from aqworker.worker.run.outcomes import Failed, Outcome, Returned
 from aqworker.worker.run.runs import Run
-from aqworker.worker.settle import decide, verdicts
+from aqworker.worker.settle import decide, revise, verdicts
+from aqworker.worker.settle.answers import Answer, Answers
 from aqworker.worker.settle.effects import Observer, log, log_failure
+from aqworker.worker.settle.facts import Facts, RunEnd
 from aqworker.worker.settle.redeliveries import Duplicate, Redeliveries
 from aqworker.worker.settle.verdicts import LogLine, Verdict
+from aqworker.worker.waker import Waker
 from aqworker.workflows.advance import Workflows
+from aqworker.workflows.lifetimes import is_at_risk
 
 T = TypeVar("T")
 _Item = tuple[Reservation, Verdict]
@@ -48,13 +59,18 @@ class Settler:
     """
 
     settings: Settings
+    worker: str
+    store: Store
     status_writer: StatusWriter
     workflows: Workflows
-    limiter: Limiter
+    waker: Waker
+    read_record: Callable[[Message], Awaitable[Record | None]]
     new_purge: Callable[[], Purge]
     is_revoked: Callable[[Message], bool]
     hides_arguments: Callable[[str], bool]
     observers: Sequence[Observer]
+    answers: Mapping[str, Answer]
+    on_cut_short: Callable[[str], OnCutShort | None]
     outages: Outages
     supervisor: Supervisor
 
@@ -66,8 +82,14 @@ class Settler:
         # Two backlogs, because a server that is short of memory blocks publishing but not acks.
         self._to_ack = self.supervisor.batch_queue(self._act)
         self._to_move = self.supervisor.batch_queue(self._act)
-        self._stages = (self._to_store, self._to_ack, self._to_move)
+        self._to_claim = self.supervisor.batch_queue(self._claim_burials)
+        self._to_answer = Answers(
+            self.answers, self.on_cut_short, self._go_on, self.supervisor.on_fatal
+        )
+        self.overdue_answers = self._to_answer.overdue
+        self._stages = self._to_store, self._to_answer, self._to_claim, self._to_ack, self._to_move
         self._to_repeat = self.supervisor.batch_queue(self._repeat)
+        self._to_divert = Batcher[Waiter, str](functools.partial(put_each, self.store.waitlists))
         self._stuck: dict[Reservation, str] = {}
         self._untold: dict[Reservation, tuple[Message, str, Verdict, Run | None]] = {}
 
@@ -83,19 +105,22 @@ class Settler:
 
     def end_run(self, run: Run, outcome: Outcome) -> None:
         reservation, message = run.reservation, run.message
-        end = decide.RunEnd(
+        has_returned = type(outcome) is Returned
+        end = RunEnd(
             reservation.delivery,
             message,
             run.spec,
             outcome,
             run.began is not None,
             reservation.marked,
-            type(outcome) is not Returned and self.is_revoked(message),  # a result stands anyway
+            not has_returned and self.is_revoked(message),  # a result stands anyway
             run.progress,
-            run.permit,
+            0 if has_returned else run.elapsed() or 0,
+            self.worker,
+            run.started,
         )
         verdict = decide.after_run(end, self.settings)
-        if isinstance(outcome, Failed):
+        if not has_returned and isinstance(outcome, Failed):
             verdict = log_failure(message, verdict, outcome)
         self.submit(reservation, message, verdict, run)
 
@@ -106,8 +131,8 @@ class Settler:
         verdict: Verdict,
         run: Run | None = None,
     ) -> None:
-        for permit in verdict.frees:
-            self.limiter.free(permit)
+        if message and message.journal:
+            reservation.journal = message.journal
         if self.observers and message:
             news = message, reservation.delivery.lane.queue, verdict, run
             if len(verdict.result()) > _SURELY_FITS:
@@ -131,8 +156,15 @@ class Settler:
             await busy[0].flush()
 
     async def close(self) -> None:
+        await self._to_answer.close()
+        if unanswered := self._to_answer.for_another_worker():
+            with contextlib.suppress(TimeoutError, AqworkerError):
+                await asyncio.wait_for(
+                    self._act(unanswered), self.settings.broker_connection_timeout
+                )
         for stage in (self._to_repeat, *self._stages):
             await stage.close()
+        await self._to_divert.close()
 
     def _tell(self, message: Message, queue: str, verdict: Verdict, run: Run | None) -> None:
         for observer in self.observers:
@@ -143,12 +175,16 @@ class Settler:
             self._to_store.add((reservation, verdict), len(verdict.statuses[0].record.result))
         elif verdict.follow_up is not None:
             self._to_store.add((reservation, verdict), len(reservation.delivery.body))
+        elif verdict.ended is not None and reservation.foreign:
+            self._to_answer.add(reservation, verdict)
         else:
             self._pass_to_broker((reservation, verdict))
 
     def _pass_to_broker(self, item: _Item) -> None:
         if type(item[1].action) is Ack:
             self._to_ack.add(item)
+        elif type(item[1].action) is Bury and item[0].journal and not item[0].may_bury:
+            self._to_claim.add(item)
         else:
             self._to_move.add(item, len(item[0].delivery.body))
 
@@ -163,15 +199,27 @@ class Settler:
                 self._on_refusal(item, refusal, of_statuses=True)
             gone = {reservation for (reservation, _), _ in refused}
             batch = [item for item in batch if item[0] not in gone]
+        ready = []
         for item in batch:
-            if self._untold and (news := self._untold.pop(item[0], None)):
+            reservation, verdict = item
+            if self._untold and (news := self._untold.pop(reservation, None)):
                 self._tell(*news)
+            if reservation.foreign or (
+                (end := verdict.cut_short()) and self.on_cut_short(end.task)
+            ):
+                self._to_answer.add(reservation, verdict)
+            else:
+                ready.append(item)
+        await self._go_on(ready)
+
+    async def _go_on(self, batch: list[_Item]) -> None:
+        for item in batch:
             if item[1].follow_up is None:
                 self._pass_to_broker(item)
         await together([self._follow_up(*item) for item in batch if item[1].follow_up])
 
     async def _without_lost(self, batch: list[_Item]) -> list[_Item]:
-        """Only the worker that holds a delivery may retry, park or dead-letter it."""
+        """Only the worker that holds a delivery may retry, divert or dead-letter it."""
         kept: list[_Item] = []
         doubtful: list[_Item] = []
         for item in batch:
@@ -184,6 +232,24 @@ class Settler:
             self._finish(lost, [False] * len(lost))
         return kept
 
+    async def _claim_burials(self, batch: list[_Item]) -> None:
+        """A job that was woken twice has two messages, and only one is to become its dead letter.
+
+        The failure is in the store by now. So if a message is lost after its claim, the next worker
+        buries it rather than runs it, and does so whoever has the claim.
+        """
+
+        async def claim(reservation: Reservation, verdict: Verdict) -> None:
+            job, number = decode(reservation.delivery.body), copies.new_copy_number()
+            terms = self.store, job, number, self.settings.result_expires
+            is_first = True
+            with contextlib.suppress(PermanentRefusal):  # two letters are better than none
+                is_first = await self._persist(lambda: copies.claim_burial(*terms))
+            reservation.may_bury = is_first or suspects.deaths(reservation.delivery, job) > 0
+            self._pass_to_broker((reservation, verdict if reservation.may_bury else Verdict(ACK)))
+
+        await together([claim(*item) for item in await self._without_lost(batch)])
+
     async def _follow_up(self, reservation: Reservation, verdict: Verdict) -> None:
         assert verdict.follow_up is not None
         try:
@@ -191,19 +257,31 @@ class Settler:
         except PermanentRefusal as refusal:
             self._on_refusal((reservation, verdict), refusal, of_statuses=False)
         else:
-            self._route(reservation, decide.after_follow_up(verdict, found))
+            self._route(reservation, revise.after_follow_up(reservation.delivery, verdict, found))
 
-    async def _do(self, follow_up: verdicts.FollowUp) -> Sequence[Outgoing] | Failure:
-        """Return what was found, for `decide.after_follow_up`."""
+    async def _do(self, follow_up: verdicts.FollowUp) -> verdicts.Found:
+        """Return what was found, for `revise.after_follow_up`."""
         match follow_up:
             case verdicts.AdvanceWorkflow(message, result):
                 return await self.workflows.advance(message, result)
             case verdicts.FailWorkflows(message, failure):
                 await self.workflows.fail(message, failure)
-            case verdicts.Park(message, successor, concurrency):
-                await self.limiter.park(message, successor, concurrency)
-            case verdicts.EndPurged(message):
-                await self.new_purge().end_on_arrival(message)
+            case verdicts.Divert(_, successor):
+                waiter = waiter_of(decode(successor.body), successor.carrying_on())
+                await self._to_divert.submit(waiter, len(waiter.body))
+            case verdicts.HoldBack(message, limit, seconds):
+                await self.store.waitlists.hold_back(limit, limit_key_of(message), seconds)
+                if is_at_risk(message, seconds):
+                    await self.workflows.outlast(message, seconds)
+            case verdicts.Suspend(message, successor, holder, seen, until):
+                await self.workflows.keep_alive(message, max(0, until - time.time()))
+                return await self.waker.suspend(message, successor, holder, seen, until)
+            case verdicts.OutlastDelay(message, delay):
+                await self.workflows.outlast(message, delay)
+            case verdicts.ReadRecord(message):
+                return await self.read_record(message) or ()
+            case verdicts.EndPurged(message, queue):
+                await self.new_purge().end_on_arrival(message, queue)
             case _:
                 assert_never(follow_up)
         return ()
@@ -214,7 +292,7 @@ class Settler:
             for item, refusal in await refusals.sift(items, settle):
                 self._on_refusal(item, refusal, of_statuses=False)
 
-    async def _settle(self, consumer: Consumer, items: list[_Item]) -> None:
+    async def _settle(self, consumer: Custodian, items: list[_Item]) -> None:
         actions = [(reservation.delivery, verdict.action) for reservation, verdict in items]
         self._finish(items, await self._persist(functools.partial(consumer.settle, actions)))
 
@@ -226,11 +304,12 @@ class Settler:
         with contextlib.suppress(Undecodable):
             message = decode(reservation.delivery.body)
             message.hidden |= self.hides_arguments(message.task)
-            job = decide.Facts(reservation.delivery, message)
+            message.journal = reservation.journal
+            job = Facts(reservation.delivery, message)
         if type(verdict.action) is Replace:
             unsent = reservation.window.consumer.unsent(reservation.delivery, verdict.action)
             verdict = replace(verdict, action=Replace(tuple(unsent)))
-        if instead := decide.after_refusal(job, verdict, refusal, of_statuses):
+        if instead := revise.after_refusal(job, verdict, refusal, of_statuses):
             self._untold.pop(reservation, None)
             if message:
                 self._tell(message, reservation.delivery.lane.queue, instead, None)
@@ -257,7 +336,7 @@ class Settler:
                 self._stuck.pop(reservation, None)
 
 
-def _by_consumer(items: list[_Item]) -> dict[Consumer, list[_Item]]:
+def _by_consumer(items: list[_Item]) -> dict[Custodian, list[_Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[item[0].window.consumer].append(item)

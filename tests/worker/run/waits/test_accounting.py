@@ -42,9 +42,7 @@ async def play(script):
         await bench.turn(3)
         assert slots.busy - len(slots.blocked) <= slots.size, "over capacity"
         assert len(waits.room.occupants) <= waits.room.places
-        assert slots.suspended == {each.run for each in waits.room.occupants} | set(
-            slots._returning
-        )
+        assert slots.slotless == {each.run for each in waits.room.occupants} | set(slots._returning)
         assert slots.busy >= slots.size or not slots._returning, "a slot idles"
         for each in slots.running:
             is_in_room = waits.room.bookings.get(each) in waits.room.occupants
@@ -57,7 +55,7 @@ async def play(script):
     assert len(bench.ended) == bench.count
     assert all(each.done() and not each.exception() for each in returns)
     room = waits.room
-    assert not any([slots.running, slots.suspended, slots.blocked, slots.may_wait, waits._blocked])
+    assert not any([slots.running, slots.slotless, slots.blocked, slots.may_wait, waits._blocked])
     assert not any([room.bookings, room._by_id, room._awaiting, room._booked, room._occupied])
 
 

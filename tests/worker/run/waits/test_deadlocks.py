@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from aqworker import Limit, TaskFailed, current_job
+from aqworker import Debounce, Limit, TaskFailed, WouldDeadlock, current_job, group
 from tests.support.marks import ANY_STORE
-from tests.support.waiting import results, until
+from tests.support.waiting import results, until, until_stats
 
-pytestmark = ANY_STORE
+pytestmark = [ANY_STORE, pytest.mark.slow]
 
 WAITERS = "tests.support.waiters"
 
@@ -83,6 +83,140 @@ async def test_a_parent_that_holds_a_permit_which_its_child_needs_is_told(app, p
             await until(lambda: "deadlock once all 2 permits are held" in caplog.text)
             async with app.worker(queues=["later"]):
                 assert await same.result(20) == "leaf"
+
+
+@pytest.mark.parametrize(
+    ("own", "childs", "told"),
+    [
+        (Limit(concurrency=1, name="api"), Limit(concurrency=1, name="api"), "only permit"),
+        (Limit(concurrency=2, name="api"), Limit(concurrency=2, name="api"), "all 2 permits"),
+        (Limit(concurrency=1, name="api"), Limit(concurrency=1, name="other"), None),
+        (Limit(concurrency=1), Limit(concurrency=1), None),
+        (Limit(rate="1000/s", name="api"), Limit(rate="1000/s", name="api"), None),
+    ],
+)
+async def test_only_a_shared_concurrency_ties_a_parent_to_another_task(
+    app, own, childs, told, caplog
+):
+    @app.task(limit=childs)
+    async def child() -> str:
+        return "done"
+
+    @app.task(limit=own)
+    async def parent() -> str:
+        try:
+            return await (await child.options(countdown=0.1).enqueue()).result()
+        except WouldDeadlock as error:
+            return str(error)
+
+    async with app.worker():
+        outcome = await (await parent.enqueue()).result(20)
+    if told:
+        assert told in (caplog.text if outcome == "done" else outcome)
+        assert (outcome == "done") == (own.concurrency == 2)
+    else:
+        assert (outcome, caplog.text) == ("done", "")
+
+
+@pytest.mark.parametrize("executor", [None, "thread"])
+@pytest.mark.parametrize(
+    ("option", "key"), [("ordered_by", "ada"), ("debounce", Debounce("ada", wait=0))]
+)
+async def test_a_wait_for_a_job_behind_the_waiter_raises(app, option, key, executor):
+    async def on_loop(is_parent: bool) -> None:
+        if is_parent:
+            await (await keyed.enqueue(False)).result()
+
+    def in_thread(is_parent: bool) -> None:
+        if is_parent:
+            keyed.enqueue_sync(False).result_sync()
+
+    task = app.task(in_thread if executor else on_loop, executor=executor)
+    keyed = task.options(**{option: key})
+    async with app.worker():
+        with pytest.raises(TaskFailed, match=f"WouldDeadlock: .*own {option} key .*'default'"):
+            await (await keyed.enqueue(True)).result(20)
+
+
+async def test_a_wait_for_a_workflow_with_any_step_behind_the_waiter_raises(app, double):
+    behind = double.options(ordered_by="ada")
+    works = [
+        behind.call(1).then(double),
+        double.call(1).then(behind),
+        behind.call(1).then(group(double.call(1), double.call(2))),
+        group(double.call(1), behind.call(1).then(double)),
+    ]
+
+    @app.task
+    async def parent() -> None:
+        for work in works:
+            with pytest.raises(WouldDeadlock, match="own ordered_by key"):
+                await (await work.enqueue()).result()
+
+    async with app.worker():
+        await (await parent.options(ordered_by="ada").enqueue()).result(20)
+
+
+async def test_a_key_holds_up_no_job_of_another_key_queue_or_broker(
+    app, double, make_app, tmp_path, caplog
+):
+    foreign = make_app(broker_url=f"sqlite:///{tmp_path}/other.db", store_url=None)
+    far = foreign.task(double.function, name="far")
+    soon = {"ordered_by": "ada", "countdown": 0.05}
+
+    @app.task
+    async def parent() -> list[int]:
+        await double.options(unique="once", countdown=0.2).enqueue(4)
+        children = [
+            await double.options(**soon, unique="once").enqueue(0),  # which is the job above
+            await double.options(**soon | {"ordered_by": "bob"}).enqueue(1),
+            await double.options(**soon, queue="other").enqueue(2),
+            await far.options(**soon).enqueue(3),
+        ]
+        return await asyncio.gather(*(each.result() for each in children))
+
+    async with app.worker(queues=["default", "other"]), foreign.worker():
+        assert await (await parent.options(ordered_by="ada").enqueue()).result(20) == [8, 2, 4, 6]
+    assert not caplog.records
+
+
+async def test_a_wait_for_a_job_behind_the_waiters_parent_is_reported(app, double, caplog):
+    @app.task
+    async def middle() -> int:
+        return await (await double.options(ordered_by="ada").enqueue(1)).result()
+
+    @app.task
+    async def parent() -> str:
+        await (await double.options(countdown=0.05).enqueue(0)).result()  # so it is known to wait
+        child = await middle.enqueue()
+        await until(lambda: "the same ordered_by or debounce key" in caplog.text)
+        return child.id
+
+    async with app.worker():
+        child = await (await parent.options(ordered_by="ada").enqueue()).result(20)
+        assert await middle.job(child).result(20) == 2
+
+
+async def test_a_run_of_work_behind_its_job_raises_and_sends_nothing(app, double):
+    behind, elsewhere = double.options(ordered_by="ada"), double.options(queue="unserved")
+    works = [
+        behind.call(1),
+        elsewhere.call(1).then(behind).then(double),
+        group(elsewhere.call(1), behind.call(2)),
+    ]
+
+    @app.task
+    async def parent() -> int:
+        for at, work in enumerate(works):
+            with pytest.raises(WouldDeadlock, match=f"step 'w{at}': .*own ordered_by key"):
+                await current_job().run(f"w{at}", work)
+        # Nothing waits for an error task.
+        other = double.options(ordered_by="bob").call(2).on_error(behind.call(0))
+        return await current_job().run("fine", other)
+
+    async with app.worker(queues=["default"]):
+        assert await (await parent.options(ordered_by="ada").enqueue()).result(20) == 4
+    await until_stats(app, "unserved", ready=0)
 
 
 async def test_past_the_bound_a_wait_keeps_its_slot_and_raises_in_the_last(app, caplog):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from aqworker import group
+from aqworker import current_job, group
 from tests.support.marks import ANY_STORE
 from tests.support.waiting import until, until_state, until_stats
 
@@ -123,3 +123,36 @@ async def test_a_job_that_reads_as_started_is_stranded_once_its_worker_has_died(
         other.kill()
         worker.stop()
         await until_state(parent, "PENDING", 15)
+
+
+@ANY_STORE
+async def test_a_wait_for_a_suspended_job_is_no_deadlock_and_holds_up_no_shutdown(
+    app, wait_for, monkeypatch, caplog
+):
+    monkeypatch.setattr("aqworker.worker.run.waits.stranded.PATIENCE", 0.1)
+    monkeypatch.setattr("aqworker.worker.run.waits.waits.STALL", 0.01)
+
+    @app.task
+    async def nap() -> None:
+        await current_job().sleep("nap", "1d")
+
+    async with app.worker(worker_coroutines=1, worker_shutdown_timeout=None) as worker:
+        await until_state(asleep := await nap.enqueue(), "WAITING")
+        waiting = await wait_for(asleep)
+        async with app.worker(hostname="other", worker_shutdown_timeout=0):
+            worker.stop()
+            await asyncio.wait_for(worker.wait(), 10)
+            assert not (await waiting.status()).state.final
+    assert "deadlock" not in caplog.text
+
+
+@ANY_STORE
+async def test_a_job_in_a_paused_queue_is_waited_for_until_a_shutdown(app, echo, wait_for):
+    async with app.worker(queues=["a", "b"], hostname="other"), app.worker() as worker:
+        await app.queues.pause("a")
+        await app.queues.pause("b")
+        resumed = await wait_for(await echo.options(queue="a").enqueue(1))
+        stranded = await wait_for(await echo.options(queue="b").enqueue(2))
+        await app.queues.resume("a")
+        await resumed.result(20)
+        await shut_down_until_requeued(worker, [stranded])

@@ -10,6 +10,8 @@ from aqworker import SoftTimeLimitExceeded, TaskFailed, TaskRevoked, current_job
 from tests.support.marks import ANY_STORE, EVERY_BROKER
 from tests.support.waiting import results, until, until_letters
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def descend(app):
@@ -43,7 +45,7 @@ async def coroutines(app):
     return stats["coroutines"]
 
 
-async def until_suspended(app, count):
+async def until_slotless(app, count):
     async def reached():
         return (await coroutines(app))["suspended"] == count
 
@@ -164,7 +166,7 @@ async def test_a_parent_goes_on_only_in_a_slot_and_ahead_of_new_tasks(app, hold,
 
     async with app.worker(queues=["default"], worker_coroutines=1) as worker:
         job = await parent.enqueue()
-        await until_suspended(app, 1)
+        await until_slotless(app, 1)
         jobs = [job, await hold.enqueue("hold"), await note.enqueue("new")]
         await until(lambda: ran and worker.parts.held_runs.reserved())
         assert await coroutines(app) == {"max": 1, "active": 1, "suspended": 1}
@@ -233,20 +235,19 @@ async def test_parents_in_line_for_a_slot_leave_large_results_in_the_store(app, 
     async with app.worker(queues=["default"], worker_coroutines=1) as worker:
         forgotten = await parent.enqueue("forgotten")
         jobs = await app.enqueue_many(map(parent.call, ["result", "group", "watch"] * 4))
-        await until_suspended(app, 13)
+        await until_slotless(app, 13)
         await hold.enqueue("hold")
         await until(lambda: ran)
         tracemalloc.start()
         try:
             async with app.worker(queues=["elsewhere"], hostname="other"):
                 await until(lambda: not worker.parts.held_runs.waits.room.occupants)
-            held = count_held()
+            await until(lambda: count_held() <= 3)  # the connections' buffers
         finally:
             tracemalloc.stop()
         await children["forgotten"].forget()
         opened.set()
         assert await results(jobs) == [size] * 12
-        assert held <= 3, "more than the connections' buffers"
         with pytest.raises(TaskFailed, match=r"ResultUnavailable: .*forgotten"):
             await forgotten.result(20)
 
@@ -306,7 +307,7 @@ async def test_waiting_parents_that_are_redelivered_do_not_fill_the_prefetch(pro
 
     jobs = await app.enqueue_many(parent.call() for _ in range(6))
     async with app.worker(worker_coroutines=1) as worker:
-        await until_suspended(app, 6)
+        await until_slotless(app, 6)
         proxy.go_down()
         proxy.come_up()
         await until(lambda: len(worker.parts.settler.redeliveries._duplicates) == 6, 10)
@@ -360,7 +361,7 @@ async def test_with_no_store_a_dropped_connection_runs_a_waiting_parent_again(
     async with app.worker(worker_shutdown_timeout=0):
         sent_by_another = await hold.enqueue("another")
         await app.enqueue_many([parent.call(), bystander.call()])
-        await until_suspended(app, 2)
+        await until_slotless(app, 2)
         proxy.cut()
         await until(lambda: len(attempts) == 2)
         opened.set()

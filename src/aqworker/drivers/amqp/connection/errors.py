@@ -21,7 +21,7 @@ _CONNECTION_LIMIT = re.compile(r"(connection) limit \(.*is reached|number of (ch
 _OBJECT_LIMIT = re.compile(r"(queue|exchange) limit .*is reached")
 _DENIED = re.compile(r"(configure|write|read)? ?access to ((queue|exchange|topic) '.*?') in ")
 _NEEDS = {
-    "queue": "7 for each of its queues, 2 for each further priority, 8 for each process, 6 for "
+    "queue": "7 for each of its queues, 2 for each further priority, 8 for each process, 8 for "
     "the namespace, and for delays 32 up to an hour or 56 in all",
     "exchange": "33 for the namespace, 1 for each of its queues and 6 for each worker",
 }

@@ -20,6 +20,11 @@ from aqworker.runtime.forks import keep_from_forks
 for _library in map(logging.getLogger, ("aio_pika", "aiormq")):
     _library.setLevel(_library.level or logging.CRITICAL)
 
+MAX_PENDING_COMMANDS = 32
+"""RabbitMQ's `quorum_commands_soft_limit`. Once a quorum queue has yet to write so many commands of
+one channel, the server holds that channel's acks back. If the channel then closes, they are lost.
+"""
+
 _FRAMES = 1000
 """With aiormq's buffer of ten frames, tasks are received, run and acked only three at a time."""
 
@@ -27,6 +32,26 @@ _FRAMES = 1000
 class PikaConnection(aio_pika.Connection):
     def __del__(self) -> None:
         """aio-pika would close itself here, on the event loop of whichever thread or fork it is."""
+
+
+class _OutgoingFrames:
+    """A channel's view of its connection's bounded queue of frames.
+
+    When the server closes a channel, aiormq drops the reply if that queue is full, and yet reuses
+    the channel's number. The server answers that by closing the whole connection.
+    """
+
+    def __init__(self, frames: asyncio.Queue[Any]) -> None:
+        self._frames, self.put = frames, frames.put
+
+    def put_nowait(self, frame: object) -> None:
+        """Exceed the bound rather than wait, since the reply must precede the next open."""
+        state = vars(self._frames)
+        bound, state["_maxsize"] = state["_maxsize"], 0
+        try:
+            self._frames.put_nowait(frame)
+        finally:
+            state["_maxsize"] = bound
 
 
 class Channel(aio_pika.Channel):
@@ -74,6 +99,7 @@ class Channel(aio_pika.Channel):
             publisher_confirms=self.publisher_confirms, frame_buffer_size=_FRAMES
         )
         self.raw = cast(aiormq.Channel, await opening)
+        self.raw.write_queue = cast(Any, _OutgoingFrames(self.raw.write_queue))
         self._channel = UnderlayChannel(self.raw, OneShotCallback(self._on_close))
         self.raw.closing.add_done_callback(self._channel.close_callback)
 

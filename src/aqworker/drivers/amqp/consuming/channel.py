@@ -11,8 +11,8 @@ from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from aqworker.drivers.amqp.connection.library import Channel
-from aqworker.drivers.amqp.consuming.prefetch import Prefetch
-from aqworker.drivers.broker import Delivery, Lane
+from aqworker.drivers.amqp.consuming.prefetch import REFILL_TIME, Prefetch
+from aqworker.drivers.broker import Budget, Delivery, Lane
 from aqworker.runtime.timing import spawn
 
 CRASHES_HEADER = "aq-crashes"
@@ -48,6 +48,8 @@ class ConsumerChannel:
         self.consumers: dict[Lane, str] = {}
         self.retired: dict[Lane, int] = {}
         """The prefetch count that each lane needs, whose consumer was cancelled to change it."""
+        self.acked = 0
+        """How many deliveries in all."""
         self._receive = receive
         self._wake = wake
         self._retiring: dict[Lane, asyncio.Task[None]] = {}
@@ -75,9 +77,12 @@ class ConsumerChannel:
         if lane in self.consumers and lane not in self._retiring:
             self._retiring[lane] = spawn(self._retire(lane))
 
-    async def cancel(self, but: Collection[Lane]) -> None:
+    async def cancel(self, but: Collection[Lane], patient: bool) -> None:
+        """If `patient`, first let the deliveries arrive that the last acks have made room for."""
         async with self._acking:
             for lane in self.prefetch.keys() - but:
+                while patient and self.prefetch[lane].is_refilling:  # noqa: ASYNC110
+                    await asyncio.sleep(REFILL_TIME / 20)
                 await self._cancel(lane)
                 del self.prefetch[lane]
                 self.retired.pop(lane, None)
@@ -92,6 +97,7 @@ class ConsumerChannel:
         """Acknowledge each tag once, since a second time would close the channel."""
         async with self._acking:  # or a multiple ack could overtake a single one that it covers
             finished = sorted(tag for tag in set(tags) if tag in self._unsettled)
+            self.acked += len(finished)
             for tag in finished:
                 del self._unsettled[tag]
             for prefetch in self.prefetch.values():
@@ -102,10 +108,15 @@ class ConsumerChannel:
             for tag in prefix[-1:] + finished[len(prefix) :]:
                 await self.channel.raw.basic_ack(tag, tag < oldest, wait=tag == finished[-1])
 
-    async def ack_and_wait(self, tag: int) -> None:
+    async def round_trip(self) -> None:
         """An ack has no reply, so wait for the reply to a later command that changes nothing."""
-        await self.ack([tag])
         await self.channel.set_qos(self._last_count)
+
+    async def receive_one(self, lane: Lane, queue: str) -> None:
+        """Receive a message, if one waits. The queue answers after writing the earlier commands."""
+        message = await self.channel.raw.basic_get(queue)
+        if isinstance(message.delivery, Basic.GetOk):
+            await self._on_message(lane, Prefetch(1, Budget()), message)
 
     async def _cancel(self, lane: Lane) -> None:
         if tag := self.consumers.get(lane):
@@ -130,7 +141,7 @@ class ConsumerChannel:
         # aiormq drops deliveries to a cancelled consumer. No multiple ack may cover their tags.
         for skipped in range(self._last_tag + 1, tag):
             self._unsettled[skipped] = None
-        self._last_tag = tag
+        self._last_tag = max(self._last_tag, tag)
         if prefetch.on_delivery(tag, len(message.body)):
             self.retire(lane)
         self._unsettled[tag] = headers = message.header.properties.headers

@@ -5,12 +5,18 @@ import contextlib
 import functools
 import logging
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from aqworker.drivers.amqp.consuming.channel import CRASHES_HEADER, STARTED_HEADER, Receipt
+from aqworker.drivers.amqp.connection.library import MAX_PENDING_COMMANDS
+from aqworker.drivers.amqp.consuming.channel import (
+    CRASHES_HEADER,
+    STARTED_HEADER,
+    ConsumerChannel,
+    Receipt,
+)
 from aqworker.drivers.amqp.consuming.lane_consumers import LaneConsumers
 from aqworker.drivers.amqp.consuming.prefetch import MAX_COUNT, REFILL_TIME
 from aqworker.drivers.amqp.consuming.started import StartedMarks
@@ -26,6 +32,7 @@ from aqworker.drivers.broker import (
     Delivery,
     Lane,
     Outgoing,
+    Release,
     Replace,
 )
 from aqworker.errors import AqworkerError, PermanentRefusal, TooLargeForServer, raise_first
@@ -37,6 +44,7 @@ logger = logging.getLogger("aqworker")
 _LOOK_INTERVAL = 1.0
 _REDELIVERIES = 3
 """After so many a message is republished, since a policy's delivery limit would soon delete it."""
+_TIME_TO_CANCEL = 0.25
 
 
 @dataclass(eq=False)
@@ -55,6 +63,9 @@ class AmqpConsumer(Consumer):
         self._often_redelivered = BatchQueue(self._move_when_possible)
         self._not_republished: deque[Delivery] = deque()
         self._published: set[tuple[Receipt, int, bytes]] = set()
+        self._is_ending = False
+        self._last_acks: Counter[tuple[ConsumerChannel, Lane]] = Counter()
+        """Those since the consumers were cancelled, which made sure of the earlier ones."""
         self._started = StartedMarks(self._namespace, self._wake.set)
 
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:
@@ -88,6 +99,48 @@ class AmqpConsumer(Consumer):
         return await self._started.mark(delivery)
 
     async def settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]:
+        if any(type(action) is Release for _, action in batch):
+            await self._let_consumers_cancel()
+        return await self._settle(batch)
+
+    def set_aside(self, delivery: Delivery) -> None:
+        channel, tag = _receipt(delivery)
+        if prefetch := channel.prefetch.get(delivery.lane):
+            prefetch.set_aside(tag)
+            self._wake.set()
+
+    def look_further(self, delivery: Delivery) -> None:
+        channel, _ = _receipt(delivery)
+        if prefetch := channel.prefetch.get(delivery.lane):
+            prefetch.look_further()
+
+    def unsent(self, delivery: Delivery, action: Replace) -> Sequence[Outgoing]:
+        sent = {place for receipt, place, _ in self._published if receipt == delivery.receipt}
+        return [each for place, each in enumerate(action.successors) if place not in sent]
+
+    async def close(self) -> None:
+        await stop(self._request)
+        try:
+            await self._secure_last_acks()
+            await self._started.close()
+            await self._lanes.close()
+        finally:
+            await self._came_early.close()  # last, when no more can come
+            await self._often_redelivered.close()
+
+    async def _secure_last_acks(self) -> None:
+        """Wait until the server holds back no ack, or finished tasks would be delivered again.
+
+        AMQP has no reply to an ack. So ask each busy lane for a message, and give that back.
+        """
+        busy = [place for place, count in self._last_acks.items() if count > MAX_PENDING_COMMANDS]
+        with contextlib.suppress(AqworkerError, TimeoutError):
+            async with asyncio.timeout(self._namespace.connection.timeout):
+                for channel, lane in busy:
+                    await self._lanes.receive_one(channel, lane)
+                    await self._reassign([], 0)
+
+    async def _settle(self, batch: Sequence[tuple[Delivery, Action]]) -> list[bool]:
         held = await self._held([delivery for delivery, _ in batch])
         moves = []
         for (delivery, action), ours in zip(batch, held, strict=True):
@@ -99,25 +152,6 @@ class AmqpConsumer(Consumer):
         if moves:
             await self._move(moves)
         return held
-
-    def set_aside(self, delivery: Delivery) -> None:
-        channel, tag = _receipt(delivery)
-        if prefetch := channel.prefetch.get(delivery.lane):
-            prefetch.set_aside(tag)
-            self._wake.set()
-
-    def unsent(self, delivery: Delivery, action: Replace) -> Sequence[Outgoing]:
-        sent = {place for receipt, place, _ in self._published if receipt == delivery.receipt}
-        return [each for place, each in enumerate(action.successors) if place not in sent]
-
-    async def close(self) -> None:
-        await stop(self._request)
-        try:
-            await self._started.close()
-            await self._lanes.close()
-        finally:
-            await self._came_early.close()  # last, when no more can come
-            await self._often_redelivered.close()
 
     async def _move(self, moves: list[tuple[Delivery, Action]]) -> None:
         """Publish what follows each delivery, and ack those whose successors all arrived.
@@ -152,18 +186,30 @@ class AmqpConsumer(Consumer):
         await asyncio.shield(self._request)
 
     async def _reassign(self, lanes: Sequence[Lane], window: int) -> None:
+        self._is_ending = not window
         await self._lanes.assign(lanes, window, self.budget)
         inbox = self._lanes.inbox
-        for lane in set(inbox.lanes()).difference(lanes):
+        if dropped := set(inbox.lanes()).difference(lanes):
+            await self._let_consumers_cancel()
+        for lane in dropped:
             while lane in inbox:
                 unwanted, _ = inbox.take(lane, MAX_ITEMS, MAX_BYTES)
                 # What is too large to publish again is requeued when the channel closes.
                 with contextlib.suppress(TooLargeForServer):
-                    await self.settle([(each, RELEASE) for each in unwanted])
+                    await self._settle([(each, RELEASE) for each in unwanted])
         await self._lanes.serve()
         if not lanes:
             await self._came_early.flush()
             await self._often_redelivered.flush()
+
+    async def _let_consumers_cancel(self) -> None:
+        """Wait before a release, since a pause has every worker leave the lane at about this time.
+
+        RabbitMQ counts a redelivery, which reads as a crash, for each message that is on its way to
+        a consumer when that is cancelled. A worker that is shutting down leaves alone.
+        """
+        if not self._is_ending:
+            await asyncio.sleep(_TIME_TO_CANCEL)
 
     def _receive(self, delivery: Delivery, headers: dict[str, Any]) -> None:
         if headers and (delay := self._names.unserved_delay(headers, delivery.body)):
@@ -191,7 +237,7 @@ class AmqpConsumer(Consumer):
         """Tasks that are due and can never be published again are run as they are."""
         async for failures in Backoff():
             try:
-                await self.settle(batch)
+                await self._settle(batch)
                 return
             except AqworkerError as error:
                 if are_due and isinstance(error, PermanentRefusal):
@@ -227,6 +273,8 @@ class AmqpConsumer(Consumer):
         return [Publication(self._names.lane(delivery.lane), delivery.body, headers)]
 
     async def _ack(self, deliveries: list[Delivery]) -> None:
+        if self._is_ending:
+            self._last_acks.update((_receipt(each).channel, each.lane) for each in deliveries)
         tags = defaultdict(list)
         receipts = cast(list[Receipt], [delivery.receipt for delivery in deliveries])
         for channel, tag in self._started.finish(receipts) if self._started else receipts:

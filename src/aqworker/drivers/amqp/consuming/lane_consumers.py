@@ -35,13 +35,13 @@ class LaneConsumers:
 
     async def assign(self, lanes: Sequence[Lane], window: int, budget: Budget) -> None:
         """Cancel the consumers that no longer fit. A new window applies only to new consumers."""
-        kept = lanes if (window, budget) == (self._window, self._budget) else ()
+        same_terms = (window, budget) == (self._window, self._budget)
         self._lanes, self.inbox.memory_limit = RoundRobin(lanes), budget.size
         self._window, self._budget = window, budget
         for channel in list(self._channels):
             if channel.is_open:
                 async with self._connection.guard():
-                    await channel.cancel(but=kept)
+                    await channel.cancel(but=lanes if same_terms else (), patient=same_terms)
 
     def unserved(self) -> list[Lane]:
         """A retired consumer is replaced only once its deliveries have been taken."""
@@ -64,7 +64,9 @@ class LaneConsumers:
         # The urgent lanes last, so that their head start is not spent on the others' set-up.
         for lane in reversed(lanes):
             channel, queue = await self._place(lane), self._namespace.names.lane(lane).queue
-            prefetch = Prefetch(self._window, self._budget, channel.retired.get(lane))
+            if count := channel.retired.get(lane):
+                count = channel.prefetch[lane].widened(count)
+            prefetch = Prefetch(self._window, self._budget, count)
             async with self._connection.guard(patience=3):
                 await channel.consume(lane, queue, prefetch)
 
@@ -84,6 +86,12 @@ class LaneConsumers:
                 if lane in channel.retired or channel.prefetch[lane].may_have_backlog:
                     break
         return taken
+
+    async def receive_one(self, channel: ConsumerChannel, lane: Lane) -> None:
+        """Does nothing unless the channel is one of these consumers', and is still open."""
+        if channel in self._channels:
+            async with self._connection.guard():
+                await channel.receive_one(lane, self._namespace.names.lane(lane).queue)
 
     def widen(self) -> None:
         for lane in self._lanes:

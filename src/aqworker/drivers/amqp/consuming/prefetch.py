@@ -6,6 +6,8 @@ count, which does not cover the old consumer's deliveries. If the window is wide
 slots, a lane's first message is taken alone, so that large messages do not arrive all at once.
 
 A new consumer is also the way past deliveries that are set aside, which the server still counts.
+That is slow, so while a batch is gathered each consumer is wider than the window. Such a consumer
+is replaced as soon as it is full.
 
 The server pushes from every priority alike, and refills a consumer only after an ack. So an urgent
 lane whose inbox is empty may still have a backlog, if its consumer is full or has just been full.
@@ -13,7 +15,7 @@ lane whose inbox is empty may still have a backlog, if its consumer is full or h
 
 import time
 
-from aqworker.drivers.broker import Budget
+from aqworker.drivers.broker import MAX_LOOKAHEAD, Budget
 
 MAX_COUNT = 2**16 - 1
 REFILL_TIME = 0.1
@@ -33,6 +35,7 @@ class Prefetch:
         self._total = 0
         self._aside: set[int] = set()
         self._refilled_by = 0.0
+        self._lookahead = 0
 
     @property
     def is_full(self) -> bool:
@@ -47,9 +50,19 @@ class Prefetch:
     def may_have_backlog(self) -> bool:
         return self.is_full or time.monotonic() < self._refilled_by
 
+    @property
+    def is_refilling(self) -> bool:
+        return self.may_have_backlog and not self.is_full
+
     def fitting_count(self) -> int:
-        by_size = self._budget * len(self._sizes) // max(1, self._total) + 1
-        return min(self._widest, by_size) if self._adapts else self.count
+        return min(self._widest, self._count_by_size()) if self._adapts else self._widest
+
+    def widened(self, count: int) -> int:
+        """Return the next consumer's count, given the one that fits."""
+        return max(count, min(count + self._lookahead, self._count_by_size(), MAX_COUNT))
+
+    def look_further(self) -> None:
+        self._lookahead = min(self._lookahead + 1, MAX_LOOKAHEAD)
 
     def expect_refill(self) -> None:
         self._refilled_by = time.monotonic() + REFILL_TIME
@@ -61,7 +74,7 @@ class Prefetch:
         if len(self._sizes) < self.count:
             return False
         fitting = self.fitting_count()
-        return self.count < fitting == self._widest or self.count > 2 * fitting
+        return self.count < fitting == self._widest or self.count > min(2 * fitting, self._widest)
 
     def set_aside(self, tag: int) -> None:
         if tag in self._sizes:
@@ -73,3 +86,6 @@ class Prefetch:
         self._total -= sum(map(self._sizes.pop, self._sizes.keys() & tags))
         if self._aside:
             self._aside.difference_update(tags)
+
+    def _count_by_size(self) -> int:
+        return self._budget * len(self._sizes) // max(1, self._total) + 1

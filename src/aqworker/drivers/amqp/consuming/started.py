@@ -19,7 +19,7 @@ from typing import Any, NoReturn, cast
 from msgspec.structs import replace
 
 from aqworker.drivers.amqp.connection.connection import AmqpConnection
-from aqworker.drivers.amqp.connection.library import Channel
+from aqworker.drivers.amqp.connection.library import MAX_PENDING_COMMANDS, Channel
 from aqworker.drivers.amqp.consuming.channel import STARTED_HEADER, ConsumerChannel, Receipt
 from aqworker.drivers.amqp.consuming.prefetch import MAX_COUNT, Prefetch
 from aqworker.drivers.amqp.publishing.confirms import ConfirmingPublisher
@@ -32,7 +32,7 @@ from aqworker.errors import (
     ServerRefused,
     raise_first,
 )
-from aqworker.runtime.batching import BatchQueue
+from aqworker.runtime.batching import Batcher, BatchQueue
 from aqworker.runtime.timing import Backoff, mark_retrieved, spawn, stop
 
 logger = logging.getLogger("aqworker")
@@ -69,6 +69,7 @@ class StartedMarks:
         self._changed = asyncio.Event()
         self._reopening: asyncio.Task[NoReturn] | None = None
         self._background = BatchQueue(_run_quietly)
+        self._lane_writes: Batcher[Lane, None] = Batcher(self._await_writes)
         self._swaps: dict[Receipt, asyncio.Task[bool]] = {}
         self._marks: dict[Receipt, _Mark] = {}
         self._by_id: dict[str, _Mark] = {}
@@ -120,6 +121,7 @@ class StartedMarks:
 
     async def close(self) -> None:
         await stop(self._reopening, *self._swaps.values())
+        await self._lane_writes.close()
         await self._background.close()
         if (consuming := self._consuming) is not None:
             if consuming.is_open and not self._marks and not self._given_up:
@@ -139,7 +141,7 @@ class StartedMarks:
         receipt = cast(Receipt, delivery.receipt)
         mark = _Mark(delivery, receipt.foreign_headers())
         self._marks[receipt] = self._by_id[mark.id] = mark
-        copied = False
+        copied, acked_before = False, receipt.channel.acked
         try:
             if receipt.is_held:
                 await self._copy(mark)
@@ -148,16 +150,41 @@ class StartedMarks:
             if not copied:
                 self._forget(receipt)
                 self._discard(mark.copy)
-        return copied and await self._ack_original(receipt)
+        return copied and await self._ack_original(delivery, acked_before)
 
-    async def _ack_original(self, receipt: Receipt) -> bool:
+    async def _ack_original(self, original: Delivery, acked_before: int) -> bool:
+        """The server must not be holding the ack back, or it would be lost if this worker died.
+
+        The acks from before the copy was written are on disk too, so only the later ones count.
+        """
+        channel, tag = receipt = cast(Receipt, original.receipt)
         try:
             async with self._inbound.guard(patience=3):
-                await receipt.channel.ack_and_wait(receipt.tag)
+                await channel.ack([tag])
+                if channel.acked - acked_before > MAX_PENDING_COMMANDS // 2:
+                    await channel.round_trip()
+                    await self._lane_writes.submit(original.lane)
+                await channel.round_trip()
         except AqworkerError:  # the ack may have been lost, so the task must not start here
             self.give_up(receipt)
             return False
         return True
+
+    async def _await_writes(self, lanes: list[Lane]) -> list[None]:
+        """Wait until these lanes have written what they have been sent.
+
+        Asking a lane for a message would show that, but would exceed the prefetch. A node's quorum
+        queues share one log, so ask a private one instead. Its second answer comes from a later
+        write than the lanes' own, and a lane gives its count only after hearing of that.
+        """
+        if self._consuming is not None and self._consuming.is_open:
+            async with self._inbound.guard(patience=3):
+                for _ in range(2):
+                    await self._consuming.receive_one(_DROPPED, self._names[_DROPPED])
+                for lane in set(lanes):
+                    async with self._inbound.commands(patience=3) as channel:
+                        await channel.count_ready(self._topology.lane(lane).queue)
+        return [None] * len(lanes)
 
     async def _copy(self, mark: _Mark) -> None:
         """After a refusal the task runs unmarked, since draining may be what ends an alarm."""

@@ -17,14 +17,15 @@ from typing import Any, cast
 
 from aio_pika.abc import AbstractIncomingMessage as Message
 
+from aqworker.drivers.amqp.connection.library import MAX_PENDING_COMMANDS
 from aqworker.drivers.amqp.listing.reader import QueueReader, reading
 from aqworker.drivers.amqp.publishing.confirms import ConfirmingPublisher
 from aqworker.drivers.amqp.publishing.publisher import LARGE_MARKS, LETTER_HEADER, large_marks_for
 from aqworker.drivers.amqp.topology import Destination, Namespace, Publication
 from aqworker.drivers.broker import LETTER_HEAD, PAGE, PAGE_BYTES, Buried, DeadPage
 from aqworker.errors import AqworkerError, raise_first
+from aqworker.formats.letters import decode_letter
 from aqworker.formats.message import Undecodable
-from aqworker.formats.records import decode_letter
 
 _EXPIRES_HEADER = "aq-expires"
 _VISIT_HEADER = "aq-visit"
@@ -32,7 +33,8 @@ _SIZE_HEADER = "aq-size"
 
 _STALE = "{}.stale"
 """A flag, since counts cannot show that a listing has missed as many removals as arrivals."""
-_MAX_UNACKED = 100
+_MAX_UNACKED = MAX_PENDING_COMMANDS // 2
+"""Each may have come from a `take` of its own."""
 _CLOCK_SKEW = 60.0
 
 
@@ -108,6 +110,8 @@ class _Visit:
     _id: str = field(default_factory=lambda: secrets.token_hex(8))
     _copy_tags: dict[Hashable, int | None] = field(default_factory=dict)
     _to_remove: set[Hashable] = field(default_factory=set)
+    _lead: int = 0
+    """How many more copies have been read than originals."""
 
     async def read(self, most: int) -> list[Buried]:
         letters: list[Buried] = []
@@ -122,13 +126,20 @@ class _Visit:
                 whole = cast(int, copy.headers.get(_SIZE_HEADER, len(copy.body)))
                 letters.append(Buried(identity, whole, copy.body))
                 size += len(copy.body)
+        self._lead += len(letters)
         return letters
 
     async def remove(self, letters: Sequence[Buried]) -> None:
-        """Remove the letters at the head of the quorum queue now, and the others in `end`."""
+        """Look at the head of the quorum queue, and then as far as the listing has been read.
+
+        Letters that are further back are removed in `end`. The sooner the better, since a crash
+        before then leaves a replayed letter to be replayed again.
+        """
         self._to_remove.update(letter.receipt for letter in letters)
         try:
             await self._remove_among_next(len(letters))
+            if self._to_remove and self._lead > 0:
+                await self._remove_among_next(self._lead)
         except BaseException:
             self._to_remove.clear()
             raise
@@ -149,7 +160,7 @@ class _Visit:
             step = min(most - seen, max(len(self._to_remove), seen // 8))
             if not (taken := await self.originals.take(step)):
                 break
-            seen += len(taken)
+            seen, self._lead = seen + len(taken), self._lead - len(taken)
             found: dict[Hashable, int | None] = {}
             for letter in taken:
                 if (identity := _identity(letter)) in self._to_remove:
@@ -214,6 +225,7 @@ class _Visit:
         await self._drop_copies([each for each in self._copy_tags if each not in seen])
         await self.copies.rewind()
         self._copy_tags.clear()
+        self._lead = 0
 
     async def _copy(self, letters: Sequence[Message], mark_large: bool) -> None:
         batch = [_publication(Destination(self.listing, "declared"), each, {}) for each in letters]

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-import heapq
+import itertools
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from aio_pika.abc import AbstractIncomingMessage as Message
@@ -14,6 +15,7 @@ from aqworker.drivers.amqp.publishing.confirms import ConfirmingPublisher
 from aqworker.drivers.amqp.publishing.publisher import DUE_HEADER, LANE_HEADER, delayed_copy
 from aqworker.drivers.amqp.topology import Destination, Namespace, Publication, names
 from aqworker.drivers.broker import Lane
+from aqworker.drivers.scans import Listed, Position, Standing
 from aqworker.errors import BrokerUnavailable, ServerRefused
 
 _HEAD = 1000
@@ -27,7 +29,8 @@ class DelayedMessages:
         self._names = namespace.names
         self._publisher = publisher
 
-    async def list(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
+    async def list(self, lanes: Sequence[Lane]) -> list[Listed]:
+        """Read the first copies of each level."""
         wanted = {self._names.lane(lane).queue: lane for lane in lanes}
         first_due: dict[tuple[str, bytes], int] = {}  # a message delayed again has two copies
 
@@ -51,13 +54,27 @@ class DelayedMessages:
                         if count := await reader.count():
                             await reader.stream(min(count, _HEAD), record, quiet=0.1)
                             await reader.rewind()
-                    first = heapq.nsmallest(limit, first_due, key=first_due.__getitem__)
-                    first_due = {key: first_due[key] for key in first}
-        return [(wanted[queue], body) for queue, body in first_due]
+        serials: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+        return [
+            Listed(
+                Position(due / 1000, next(serials[due])), wanted[lane].queue, body, Standing.DELAYED
+            )
+            for (lane, body), due in first_due.items()
+        ]
+
+    async def longest_delay(self) -> float:
+        """A message waits less at all lower levels together than at its present one."""
+        count_ready = self._namespace.count_ready
+        for level in reversed(range(len(await self._listings()))):
+            # A copy stays in its listing while its message is on the way between two levels.
+            for queue in self._names.delay_level(level), self._names.delay_listing(level):
+                if await count_ready(queue):
+                    return 2 * names.wait_at(level)
+        return 0
 
     async def remove_copies(
         self, is_purged: Callable[[dict[str, Any]], Awaitable[bool]]
-    ) -> AsyncGenerator[Sequence[bytes]]:
+    ) -> AsyncGenerator[Sequence[Message]]:
         """Take out and yield the copies that are purged, going by their headers."""
         listings = await self._listings()
         async with self._namespace.read_lock(self._names.delays_copied):
@@ -72,7 +89,7 @@ class DelayedMessages:
                     while left > 0 and (copies := await reader.take(left)):
                         left -= len(copies)
                         if purged := [each for each in copies if await is_purged(each.headers)]:
-                            yield [copy.body for copy in purged]
+                            yield purged
                             await reader.ack([copy.delivery_tag for copy in purged])
                     await reader.rewind()
 

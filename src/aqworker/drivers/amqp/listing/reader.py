@@ -2,6 +2,9 @@
 
 A quorum queue counts each requeue, and drops a message at a delivery limit that a policy can lower.
 So a message from a quorum queue is always acked, after being published again if it is to stay.
+
+Acks are sent in transactions, which makes them one command to the queue for each `take` that they
+cover. A reader that keeps that below `MAX_PENDING_COMMANDS` loses no ack when its channel closes.
 """
 
 import asyncio
@@ -82,7 +85,9 @@ class QueueReader:
     async def ack(self, tags: Sequence[int | None]) -> None:
         async with self._guard():
             for tag in tags:
-                await self._channel.raw.basic_ack(tag or 0, wait=tag == tags[-1])
+                await self._channel.raw.basic_ack(tag or 0, wait=False)
+            if tags:
+                await self._channel.raw.tx_commit()
         self._held -= len(tags)
 
     async def rewind(self) -> None:
@@ -90,6 +95,7 @@ class QueueReader:
         expected, self._held = await self.count() + self._held, 0
         async with self._guard():
             await self._channel.raw.basic_nack(0, multiple=True)
+            await self._channel.raw.tx_commit()
         most = stalls = 0
         while (count := await self.count()) < expected and stalls < 20:  # some may have expired
             most, stalls = max(most, count), 0 if count > most else stalls + 1
@@ -99,4 +105,6 @@ class QueueReader:
 @contextlib.asynccontextmanager
 async def reading(namespace: Namespace, queue: str) -> AsyncIterator[QueueReader]:
     async with namespace.connection.own_channel() as channel:
+        async with namespace.connection.guard():
+            await channel.raw.tx_select()
         yield QueueReader(namespace, channel, await channel.get_queue(queue, ensure=False))

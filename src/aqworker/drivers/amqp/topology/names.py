@@ -59,6 +59,7 @@ class Topology:
         self.broadcast = f"{namespace}.broadcast"
         self.unrouted = f"{namespace}.unrouted"
         """Catches a delayed message whose lane has been deleted, which would block its level."""
+        self.queue_names = f"{namespace}.queue-names"
         self.delays_copied = f"{namespace}.delay-copied"
         """A flag that is set once every delayed message has been given a listing copy."""
 

@@ -1,7 +1,8 @@
 """Publishing to PostgreSQL, and listing, counting and purging its queues."""
 
+import functools
 import math
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Mapping, Sequence
 from datetime import datetime
 from typing import cast
 
@@ -28,8 +29,8 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import LeaseRow, PostgresLeases
 from aqworker.drivers.postgres.names import escaped, unescaped
+from aqworker.drivers.scans import Listed, Position, Read, Span, Standing
 from aqworker.errors import AqworkerError
-from aqworker.formats import previews
 
 COUNT_PAGE = 100_000
 """How many of a lane's messages one statement counts, so that no backlog makes it time out."""
@@ -103,20 +104,6 @@ class PostgresBroker(Broker):
         names = await self._leases.members(self._channel(topic))
         return Roster(len(names), {id: unescaped(name) for id, name in names.items()})
 
-    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
-        query = "SELECT * FROM aqworker.list_delayed($1, $2, $3, $4) ORDER BY due, id LIMIT $4"
-        first = await self._postgres.fetch(query, self._ns, *rows.lane_columns(lanes), limit)
-        listed = []
-        for page in rows.pages(first, lambda row: row["size"]):
-            query, ids = "SELECT * FROM aqworker.read_messages($1)", [row["id"] for row in page]
-            bodies = dict(await self._postgres.fetch(query, ids))
-            listed += [
-                (lanes[row["lane"] - 1], previews.abridged(bodies.pop(row["id"])))
-                for row in page
-                if row["id"] in bodies
-            ]
-        return listed
-
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         found = await self._postgres.fetch("SELECT aqworker.known_queues($1)", self._ns)
         return {unescaped(queue) for (queue,) in found}
@@ -129,6 +116,11 @@ class PostgresBroker(Broker):
             counts = counts + (page := await self._postgres.fetch(_COUNT_WAITING, *here, *rest))
         ready, delayed = (sum(row[kind] for row in counts) for kind in ("ready", "delayed"))
         return Depth(ready, counts[0]["unacked"], delayed, counts[0]["dead"])
+
+    async def heads(self, queue: str, tracks: Sequence[str]) -> list[bytes]:
+        query = "SELECT aqworker.lane_heads($1, $2, $3)"
+        found = await self._postgres.fetch(query, self._ns, escaped(queue), tracks)
+        return [body for (body,) in found]
 
     async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
         query = "SELECT * FROM aqworker.read_waiting($1, $2, $3, $4, $5, $6, $7)"
@@ -147,9 +139,32 @@ class PostgresBroker(Broker):
         async for page in self._dead_pages(queue, cast(int, start or 0), whole, LETTER_HEAD):
             yield DeadPage(page, lambda letters: self._remove_dead(queue, letters))
 
+    async def newest_dead(self, queue: str, before: Hashable = None) -> Sequence[Buried]:
+        query = "SELECT * FROM aqworker.read_newest_dead($1, $2, $3, $4, $5)"
+        values = (self._ns, escaped(queue), before or 2**63 - 1, PAGE, PAGE_BYTES)
+        return [Buried(*row) for row in await self._postgres.fetch(query, *values)]
+
     async def clear_dead(self, queue: str) -> int:
         pages = self._dead_pages(queue, first=0, whole=0, head=0)
         return sum([await self._remove_dead(queue, page) async for page in pages])
+
+    async def _sources(self, lanes: Sequence[Lane], due: bool) -> Mapping[str, Read]:
+        query = "SELECT aqworker.occupied_lanes($1, $2, $3)"
+        found = await self._postgres.fetch(query, self._ns, *rows.lane_columns(lanes))
+        occupied = [lanes[number - 1] for (number,) in found]
+        return {" ".join(lane): functools.partial(self._read, lane) for lane in occupied}
+
+    async def _read(self, lane: Lane, span: Span) -> list[Listed]:
+        function = "scan_due" if span.due else "scan_delayed"
+        found = await self._postgres.fetch(
+            f"SELECT * FROM aqworker.{function}($1, $2, $3, $4, $5, $6, $7)",
+            *(self._ns, escaped(lane.queue), lane.track),
+            *(span.time, span.serial_64, span.most, span.max_bytes),
+        )
+        return [
+            Listed(Position(due, id), lane.queue, body, Standing(standing))
+            for due, id, body, standing in found
+        ]
 
     def _channel(self, topic: str) -> str:
         return escaped(topic)

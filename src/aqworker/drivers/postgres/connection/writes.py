@@ -11,23 +11,30 @@ from aqworker.runtime.batching import MAX_BYTES, SMALLEST_HALF, Batcher
 Columns = Sequence[Sequence[object]]
 """Rows, as one list for each of a function's array parameters."""
 
+_FUNCTIONS = ("write", "add_failures", "publish")
+"""Messages go last, because a record may have to wait for a lock."""
 _WORTH_FILLING = 20
 _SQL_TYPES = {bool: "boolean", bytes: "bytea", float: "float8", int: "bigint", str: "text"}
 _ENQUEUE_ONE = """
     WITH record AS (
-        INSERT INTO aqworker.entries (ns, key, token, step, final, expires, sweep_at, body)
-        VALUES ($1, $2, $3, $4, $5, aqworker.expiry(now(), $6), aqworker.sweep_time(now(), $6), $7)
+        INSERT INTO aqworker.entries
+            (ns, key, token, step, final, expires, sweep_at, body, sent, listed)
+        VALUES ($1, $2, $3, $4, $5, aqworker.expiry(now(), $6), aqworker.sweep_time(now(), $6), $7,
+                nullif($8::bigint, -1), nullif($9::text, ''))
         ON CONFLICT DO NOTHING RETURNING 1
     )
     INSERT INTO aqworker.messages (ns, queue, track, due, body)
-    SELECT $1, $8, $9, clock_timestamp() + $10 * interval '1 second', $11 FROM record RETURNING 1
+    SELECT $1, $10, $11, clock_timestamp() + $12 * interval '1 second', $13 FROM record RETURNING 1
 """
 """A lone enqueue, without the cost of arrays and functions. It does nothing if its id is known."""
 
 
 class _Rows(NamedTuple):
-    are_messages: bool
-    columns: Columns
+    """The arguments of each of _FUNCTIONS."""
+
+    entries: Columns = ()
+    failures: Columns = ()
+    messages: Columns = ()
 
 
 class Writes:
@@ -37,41 +44,37 @@ class Writes:
         self._postgres = connection
         self._batcher: Batcher[_Rows, None] = Batcher(self._send)
 
-    def write(self, entries: Columns, size: int) -> asyncio.Future[None]:
-        """Queue the arguments of `aqworker.write`, which have about `size` bytes in all."""
-        return self._batcher.submit(_Rows(False, entries), size)
+    def write(self, entries: Columns, size: int, failures: Columns = ()) -> asyncio.Future[None]:
+        """Queue the arguments of `write` and `add_failures`, which have about `size` bytes."""
+        return self._batcher.submit(_Rows(entries, failures), size)
 
     def publish(self, messages: Columns, size: int) -> asyncio.Future[None]:
         """Like `write`, for `aqworker.publish`."""
         # Many messages fill the statement, so that their callers can go on while the next one runs.
         is_full = len(messages[0]) >= SMALLEST_HALF
-        return self._batcher.submit(_Rows(True, messages), MAX_BYTES if is_full else size)
+        return self._batcher.submit(_Rows((), (), messages), MAX_BYTES if is_full else size)
 
     async def close(self) -> None:
         await self._batcher.close()
 
     async def _send(self, batch: list[_Rows]) -> list[None]:
-        parts: tuple[list[Columns], list[Columns]] = [], []
-        for are_messages, columns in batch:
-            parts[are_messages].append(columns)
-        entries, messages = map(_joined, parts)
+        entries, failures, messages = map(_joined, zip(*batch, strict=True))
         values: list[object] = [self._postgres.namespace]
-        if entries and messages and len(entries[0]) == len(messages[0]) == 1:
+        if entries and messages and len(entries[0]) == len(messages[0]) == 1 and not failures:
             row = itertools.chain(values, *entries, *messages)
             if await self._postgres.fetch(_ENQUEUE_ONE, *row):
                 return [None] * len(batch)
-        # Messages go last, because a record may have to wait for a lock.
         calls = [
             f"aqworker.{function}($1, {', '.join([_bind(each, values) for each in columns])})"
-            for function, columns in (("write", entries), ("publish", messages))
+            for function, columns in zip(_FUNCTIONS, (entries, failures, messages), strict=True)
             if columns
         ]
         await self._postgres.fetch(f"SELECT {', '.join(calls)}", *values)
         return [None] * len(batch)
 
 
-def _joined(parts: list[Columns]) -> Columns:
-    if len(parts) == 1:
+def _joined(parts: Sequence[Columns]) -> Columns:
+    if len(parts := list(filter(None, parts))) == 1:
         return parts[0]
     return [list(itertools.chain(*column)) for column in zip(*parts, strict=True)]
 

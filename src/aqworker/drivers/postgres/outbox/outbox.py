@@ -1,20 +1,22 @@
 """The outbox table: written on the application's connection, and read on ours."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from aqworker.drivers.broker import PAGE, PAGE_BYTES, Lane, Outgoing
-from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved
+from aqworker.drivers.history import Index, Listing
+from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved, Staged
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.floor import Floor
 from aqworker.drivers.postgres.names import escaped, unescaped
 from aqworker.drivers.postgres.outbox import requests
 from aqworker.drivers.postgres.outbox.probe import Probe
 from aqworker.drivers.store import Entry, Space
+from aqworker.drivers.timetable import Change
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import EnqueueFailed
 from aqworker.runtime.batching import Batcher
@@ -42,22 +44,29 @@ class PostgresOutbox(Outbox):
         return msgspec.json.decode(answer, type=Reserved)
 
     async def insert(self, transaction: Transaction, insert: Insert) -> None:
-        request = requests.for_enqueue(self._ns, insert)
-        if await transaction.select("aqworker.enqueue($1)", request) != "ok":
-            self._postgres.drop()
-            await self.connect()  # which names both versions
-            raise EnqueueFailed("aqworker's schema has just been migrated. Nothing was enqueued")
+        await self._stage(transaction, "enqueue", requests.for_enqueue(self._ns, insert))
+
+    async def sequences_among(self, sequences: Collection[str]) -> set[str]:
+        by_key = {requests.sequence_key(self._ns, each): each for each in sequences}
+        query = "SELECT aqworker.outbox_sequences_among($1)"
+        return {by_key[key] for key in await self._postgres.value(query, list(by_key))}
+
+    async def append(self, jobs: Sequence[Staged]) -> None:
+        request = requests.for_enqueue(self._ns, Insert(jobs, ()))
+        await self._check(await self._postgres.value("SELECT aqworker.enqueue($1)", request))
 
     async def find(self, name: Name) -> list[bytes]:
         return await self._finds.submit(requests.key_of(name))
 
     async def take(self, seconds: float) -> list[OutboxRow]:
         statement = "SELECT * FROM aqworker.outbox_take($1, $2, $3, $4, $5)"
-        values = (self._ns, self._floor.start(), seconds, PAGE, PAGE_BYTES)
-        [(ids, reached)] = await self._postgres.fetch(statement, *values)
-        self._taken_up_to = reached or self._taken_up_to
-        self._floor.advance(self._taken_up_to)
-        return await self._read(ids) if ids else []
+        while True:
+            values = (self._ns, self._floor.start(), seconds, PAGE, PAGE_BYTES)
+            [(ids, reached)] = await self._postgres.fetch(statement, *values)
+            self._taken_up_to = reached or self._taken_up_to
+            self._floor.advance(self._taken_up_to)
+            if ids or not reached:
+                return await self._read(ids) if ids else []
 
     async def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
         after, last = 0, await self._postgres.value("SELECT max(id) FROM aqworker.outbox")
@@ -79,11 +88,12 @@ class PostgresOutbox(Outbox):
 
     async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
         if ids := [row.receipt for row in rows]:
-            await self._postgres.fetch("SELECT aqworker.outbox_postpone($1, $2)", ids, seconds)
+            statement = "SELECT aqworker.outbox_postpone($1, $2, $3)"
+            await self._postgres.fetch(statement, self._ns, ids, seconds)
 
     async def remove(self, rows: Sequence[OutboxRow]) -> set[int]:
-        ids = [row.receipt for row in rows]
-        return set(ids and await self._postgres.value("SELECT aqworker.outbox_remove($1)", ids))
+        ids, statement = [row.receipt for row in rows], "SELECT aqworker.outbox_remove($1, $2)"
+        return set(ids and await self._postgres.value(statement, self._ns, ids))
 
     async def backlog(self) -> dict[str, Backlog]:
         query = """
@@ -93,9 +103,31 @@ class PostgresOutbox(Outbox):
         found = await self._postgres.fetch(query, self._ns)
         return {unescaped(queue): Backlog(depth, age) for queue, depth, age in found}
 
+    async def insert_change(self, transaction: Transaction, change: Change) -> None:
+        request = requests.for_change(self._ns, change)
+        await self._stage(transaction, "stage_schedule_change", request)
+
+    async def changes(self) -> list[Change]:
+        query = "SELECT * FROM aqworker.staged_schedule_changes($1, $2, $3)"
+        found = await self._postgres.fetch(query, self._ns, PAGE, PAGE_BYTES)
+        return [Change(name.decode(), *rest) for name, *rest in found]
+
+    async def remove_changes(self, changes: Sequence[Change]) -> None:
+        statement = "SELECT aqworker.remove_schedule_changes($1, $2)"
+        await self._postgres.fetch(statement, self._ns, [change.id for change in changes])
+
     async def close(self) -> None:
         await self._probe.close()
         await self._finds.close()
+
+    async def _stage(self, transaction: Transaction, function: str, request: str) -> None:
+        await self._check(await transaction.select(f"aqworker.{function}($1)", request))
+
+    async def _check(self, answer: str) -> None:
+        if answer != "ok":
+            self._postgres.drop()
+            await self.connect()  # which names both versions
+            raise EnqueueFailed("aqworker's schema has just been migrated. Nothing was enqueued")
 
     async def _read(self, ids: list[int]) -> list[OutboxRow]:
         found = await self._postgres.fetch("SELECT * FROM aqworker.outbox_read($1)", ids)
@@ -110,11 +142,14 @@ class PostgresOutbox(Outbox):
 
 def _row(found: Any) -> OutboxRow:
     lane = Lane(unescaped(found["queue"]), found["track"])
-    return OutboxRow(found["id"], Outgoing(lane, found["body"], found["delay"]), found["send"])
+    outgoing = Outgoing(lane, found["body"], found["delay"])
+    return OutboxRow(found["id"], outgoing, found["send"], found["takes"] > 1)
 
 
 def _entry(found: Any) -> Entry:
     key = found["key"].decode()
     space = max((each for each in Space if key.startswith(each)), key=len)
     id = key.removeprefix(space)
-    return Entry(id, found["token"], found["step"], False, found["ttl"], found["body"], space=space)
+    listing = None if found["sent"] is None else Listing(id, found["sent"], Index.UNFINISHED)
+    fields = found["token"], found["step"], False, found["ttl"], found["body"]
+    return Entry(id, *fields, space=space, listing=listing)

@@ -9,7 +9,8 @@ from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.outbox import Insert, Name, Staged
 from aqworker.drivers.postgres.names import escaped
 from aqworker.drivers.postgres.schema import script
-from aqworker.drivers.store import Entry, Space
+from aqworker.drivers.store import Entry, Space, of_arguments
+from aqworker.drivers.timetable import Change
 from aqworker.errors import PayloadTooLarge
 from aqworker.formats.message import new_id
 
@@ -19,6 +20,10 @@ MAX_REQUEST = 200 * 2**20
 
 def key_of(name: Name | Entry) -> bytes:
     return (name.space + name.id).encode()
+
+
+def sequence_key(namespace: str, sequence: str) -> str:
+    return digest(namespace, sequence)
 
 
 def for_reserve(namespace: str, names: Sequence[Name]) -> str:
@@ -31,10 +36,12 @@ def for_enqueue(namespace: str, insert: Insert) -> str:
         ns=namespace,
         version=script.VERSION,
         send=insert.entries and new_id(),
-        jobs=list(map(_job, insert.jobs)),
+        jobs=[_job(namespace, job) for job in insert.jobs],
         entries=list(map(_entry, insert.entries)),
         direct=list(map(_message, insert.direct)),
-        direct_entries=list(map(_entry, insert.direct_entries)),
+        direct_entries=list(
+            map(_entry, [*insert.direct_entries, *of_arguments(insert.direct_entries)])
+        ),
     )
     if len(request) > MAX_REQUEST:
         raise PayloadTooLarge(
@@ -44,17 +51,23 @@ def for_enqueue(namespace: str, insert: Insert) -> str:
     return request
 
 
+def for_change(namespace: str, change: Change) -> str:
+    fields = change._asdict() | {"name": change.name.encode()}
+    return _json(ns=namespace, version=script.VERSION, **fields)
+
+
 def _message(message: Outgoing) -> dict[str, object]:
     queue, track = message.lane
     return {"queue": escaped(queue), "track": track, "delay": message.delay, "body": message.body}
 
 
-def _job(job: Staged) -> dict[str, object]:
+def _job(namespace: str, job: Staged) -> dict[str, object]:
     key = job.unique and key_of(Name(Space.UNIQUE, job.unique))
     return _message(job.outgoing) | {
         "job": job.id.encode(),
         "unique_key": key,
         "record": job.record,
+        "sequence": job.sequence and sequence_key(namespace, job.sequence),
     }
 
 
@@ -65,6 +78,8 @@ def _entry(entry: Entry) -> dict[str, object]:
         "step": entry.step,
         "ttl": entry.ttl,
         "body": entry.body,
+        "final": entry.final,
+        "sent": entry.listing and entry.listing.at,
     }
 
 

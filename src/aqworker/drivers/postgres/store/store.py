@@ -9,7 +9,10 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.writes import Columns, Writes
 from aqworker.drivers.postgres.leases import PostgresLeases
 from aqworker.drivers.postgres.store.calls import Calls
-from aqworker.drivers.postgres.store.gates import PostgresGates
+from aqworker.drivers.postgres.store.history import PostgresHistory, columns_of, failure_columns
+from aqworker.drivers.postgres.store.journals import PostgresJournals
+from aqworker.drivers.postgres.store.timetable import PostgresTimetable
+from aqworker.drivers.postgres.store.waitlists import PostgresWaitlists
 from aqworker.drivers.store import Entry, JoinCount, JoinTerms, Space, Store, token_and_id
 from aqworker.drivers.subscriptions import Listener, Unsubscribe
 from aqworker.formats.records import ENQUEUED_STEP
@@ -27,7 +30,10 @@ class PostgresStore(Store):
         self._writes = writes
         self._calls = Calls(connection)
         self._followers = _Followers(connection, self._calls)
-        self.gates = PostgresGates(connection, self._calls, leases)
+        self.waitlists: PostgresWaitlists = PostgresWaitlists(connection, self._calls, leases)
+        self.journals: PostgresJournals = PostgresJournals(connection, self._calls)
+        self.history = PostgresHistory(self._calls)
+        self.timetable = PostgresTimetable(self._calls)
 
     async def connect(self) -> None:
         await self._postgres.connect()
@@ -39,7 +45,8 @@ class PostgresStore(Store):
 
     def _write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
         size = sum([len(entry.body) for entry in entries])
-        writing = self._writes.write(_columns(entries), size)
+        failures = [(e.listing, e.ttl) for e in entries if e.listing and e.listing.key]
+        writing = self._writes.write(_columns(entries), size, failure_columns(failures))
         # A new job has no followers yet, so an enqueue rings no bell.
         if any(entry.final or entry.step > ENQUEUED_STEP for entry in entries):
             writing.add_done_callback(lambda _: self._postgres.ring(_TOPIC))
@@ -48,6 +55,13 @@ class PostgresStore(Store):
     async def expire(self, jobs: Sequence[tuple[str, str]], ttl: float) -> None:
         rows = [(id.encode(), token) for token, id in jobs]
         await self._calls.call_for("expire_entries", rows, ttl)
+
+    async def prolong(
+        self, ttl: float, entries: Sequence[tuple[Space, str]], joins: Sequence[str] = ()
+    ) -> None:
+        rows = [((space + id).encode(),) for space, id in entries]
+        await self._calls.call_for("prolong_entries", rows, ttl)
+        await self._calls.call_for("prolong_joins", [(key.encode(),) for key in joins], ttl)
 
     async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
         rows = [(id.encode(), token, body) for token, id, body in jobs]
@@ -94,6 +108,16 @@ class PostgresStore(Store):
         rows = await self._calls.call_for("revoked_among", [(key.encode(),) for key in keys])
         return {key.decode() for (key,) in rows}
 
+    async def set_paused(self, queue: str, paused: bool) -> bool:
+        pause = "INSERT INTO aqworker.paused_queues VALUES ($1, $2) ON CONFLICT DO NOTHING"
+        resume = "DELETE FROM aqworker.paused_queues WHERE ns = $1 AND queue = $2"
+        statement = f"{pause if paused else resume} RETURNING true"
+        return bool(await self._postgres.fetch(statement, self._ns, queue.encode()))
+
+    async def paused_queues(self) -> set[str]:
+        query = "SELECT queue FROM aqworker.paused_queues WHERE ns = $1"
+        return {queue.decode() for (queue,) in await self._postgres.fetch(query, self._ns)}
+
     async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> JoinCount:
         row = (key.encode(), member.encode(), result, *terms)
         return JoinCount(*await self._calls.ask("join_results", *row, size=len(result)))
@@ -104,6 +128,8 @@ class PostgresStore(Store):
 
     async def close(self) -> None:
         await self._followers.close()
+        await self.journals.close()
+        await self.waitlists.close()
         await self._calls.close()
 
     async def _change_listing(self, queue: str, entry: Entry, is_listed: bool) -> None:
@@ -112,7 +138,10 @@ class PostgresStore(Store):
 
 
 def _columns(entries: Sequence[Entry]) -> Columns:
-    rows = [((e.space + e.id).encode(), e.token, e.step, e.final, e.ttl, e.body) for e in entries]
+    rows = [
+        ((e.space + e.id).encode(), e.token, e.step, e.final, e.ttl, e.body, *columns_of(e.listing))
+        for e in entries
+    ]
     return list(zip(*rows, strict=True))
 
 

@@ -1,12 +1,10 @@
 """Publishing to Redis, and looking after its queues."""
 
 import asyncio
-import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
-from operator import itemgetter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, cast
 
 from aqworker.config import units
@@ -27,12 +25,13 @@ from aqworker.drivers.broker import (
 from aqworker.drivers.redis.broker import layout
 from aqworker.drivers.redis.broker.consumer import RedisConsumer
 from aqworker.drivers.redis.broker.layout import LUA
+from aqworker.drivers.redis.broker.sources import LaneSources
 from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.connection.leases import RedisLeases
 from aqworker.drivers.redis.connection.renewal import LeaseSpec
 from aqworker.drivers.redis.scripts import milliseconds
+from aqworker.drivers.scans import Read
 from aqworker.errors import AqworkerError
-from aqworker.formats import previews
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.runtime.timing import together
 
@@ -102,20 +101,6 @@ class RedisBroker(Broker):
         )
         return Roster(listening, dict(member.decode().split(" ", 1) for member in members))
 
-    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
-        keys = [self._layout.lane(lane).delayed for lane in lanes]
-        counts = await asyncio.gather(*(self._redis.call("ZCARD", key) for key in keys))
-        first: list[tuple[int, Lane, bytes]] = []
-        for lane, key, count in zip(lanes, keys, counts, strict=True):
-            read, count = 0, min(count, limit)
-            while read < count and (
-                page := await self._redis.run(LUA["delayed"], [key], [read, count - read])
-            ):
-                read += len(page)
-                first += [(due, lane, previews.abridged(body)) for due, body in page]
-            first = heapq.nsmallest(limit, first, key=itemgetter(0))
-        return [(lane, body) for _, lane, body in first]
-
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         names = [name.decode() for name in await self._redis.call("SMEMBERS", self._layout.queues)]
         in_use = await asyncio.gather(*(self._is_in_use(name, tracks) for name in names))
@@ -125,6 +110,11 @@ class RedisBroker(Broker):
         lanes = await asyncio.gather(*(self._lane_depth(Lane(queue, track)) for track in tracks))
         ready, unacked, delayed = map(sum, zip(*lanes, strict=True))
         return Depth(ready, unacked, delayed, (await self._trim_dead(queue, "count"))[0])
+
+    async def heads(self, queue: str, tracks: Sequence[str]) -> list[bytes]:
+        lanes = [self._layout.lane(Lane(queue, track)) for track in tracks]
+        keys = [key for lane in lanes for key in (lane.stream, lane.delayed)]
+        return list(await self._redis.run(LUA["heads"], keys, []))
 
     async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
         keys = self._layout.lane(lane)
@@ -154,8 +144,24 @@ class RedisBroker(Broker):
                 first, whole = b"(" + id, whole - size
             yield DeadPage(letters, remove)
 
+    async def newest_dead(self, queue: str, before: Hashable = None) -> Sequence[Buried]:
+        last = b"(" + cast(bytes, before) if before else b"+"
+        page = await self._redis.run(LUA["newest_dead"], [self._layout.dead(queue)], (last, PAGE))
+        letters = [(id, layout.body_of(fields)) for id, fields in page]
+        return [Buried(id, len(letter), letter) for id, letter in letters]
+
     async def clear_dead(self, queue: str) -> int:
         return int((await self._trim_dead(queue, "clear"))[0])
+
+    async def _sources(self, lanes: Sequence[Lane], due: bool) -> Mapping[str, Read]:
+        reads: dict[str, Read] = {}
+        for lane in lanes:
+            keys, sources = self._layout.lane(lane), LaneSources(self._redis, self._layout, lane)
+            reads[keys.delayed] = sources.delayed_set
+            if due:
+                reads[keys.stream] = sources.stream
+        exist = await asyncio.gather(*(self._redis.call("EXISTS", key) for key in reads))
+        return dict(itertools.compress(reads.items(), exist))
 
     def _channel(self, topic: str) -> str:
         return self._layout.channel(topic)
@@ -164,14 +170,17 @@ class RedisBroker(Broker):
         """Publish to one lane in one request, which takes all the messages or none."""
         redis, stream = self._redis, self._layout.lane(lane).stream
         bodies = [message.body for message in messages if not message.delay]
+        even_if_full = all(message.even_if_full for message in messages)
+        is_plain = len(bodies) == len(messages) <= MAX_ITEMS and not even_if_full
         try:
-            if len(bodies) < len(messages) or len(bodies) > MAX_ITEMS or redis.sharded:
+            if redis.sharded or not is_plain:
                 # As few messages in an argument as may be, since the server limits its size.
                 keys: dict[str, int] = {}
                 each = math.ceil(len(messages) / MAX_ITEMS)
                 starts = range(0, len(messages), each)
                 packed = [self._layout.pack(messages[at : at + each], keys) for at in starts]
-                await redis.run(LUA["publish"], list(keys), packed, replicated=True)
+                args: list[int | bytes] = [int(even_if_full), *packed]
+                await redis.run(LUA["publish"], list(keys), args, replicated=True)
             elif len(bodies) > 1:
                 await redis.run(LUA["append"], [stream], bodies, replicated=True)
             else:

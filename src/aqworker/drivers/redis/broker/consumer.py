@@ -274,7 +274,8 @@ class RedisConsumer(Consumer):
         if not await self._held(delivery.lane, delivery.receipt):
             self._given_out[delivery.lane].discard(delivery.receipt)
             return False
-        errors = await self._broker.publish(unsent := self.unsent(delivery, action))
+        unsent = self.unsent(delivery, action)
+        errors = await self._broker.publish([each.carrying_on() for each in unsent])
         self._sent[delivery].update(s for s, error in zip(unsent, errors, strict=True) if not error)
         raise_first(errors)
         await self._ack(delivery.lane, [delivery.receipt])

@@ -42,6 +42,11 @@ class ClusterConnection(RedisConnection):
         primaries = (await self._nodes.current()).views
         return [await self._node_at(server).link.call(command) for server in primaries]
 
+    async def call_primary(self, number: int, *command: Word) -> tuple[Any, bool]:
+        rest = list((await self._nodes.current()).views)
+        rest = rest[number:] or rest[-1:]
+        return await self._node_at(rest[0]).link.call(command), len(rest) == 1
+
     async def close(self) -> None:
         await super().close()
         for node in list(self._primaries.values()):

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -26,6 +27,9 @@ _OLDEST_VERSION = (6, 2)
 
 class RedisConnection:
     """Concurrent callers' commands travel together, and reach a server in the order given."""
+
+    max_memory = math.inf
+    """The least `maxmemory` of any primary, once a worker has checked the server."""
 
     def __init__(
         self,
@@ -60,6 +64,10 @@ class RedisConnection:
     async def call_primaries(self, *command: Word) -> list[Any]:
         return [await self.call(*command)]
 
+    async def call_primary(self, number: int, *command: Word) -> tuple[Any, bool]:
+        """Return the reply of one primary, counted from 0, and whether it is the last."""
+        return await self.call(*command), True
+
     async def check_server(self, allow_eviction: bool) -> None:
         """Even a `volatile-*` policy loses work: dead letters, leases and fan-ins all expire."""
         try:
@@ -74,6 +82,8 @@ class RedisConnection:
                     f"{self.url} runs Redis {major}.{minor}, which lacks commands that workers "
                     "need. Use Redis 6.2 or later, or Valkey"
                 )
+        if limits := [int(n) for n in re.findall(r"^maxmemory:([1-9]\d*)", info, re.MULTILINE)]:
+            self.max_memory = min(limits)
         policy = re.search(r"maxmemory_policy:((allkeys|volatile)-\w+)", info)
         if policy and not allow_eviction:
             raise ImproperlyConfigured(

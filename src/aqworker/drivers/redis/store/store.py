@@ -6,29 +6,44 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from aqworker.config.names import slug
+from aqworker.drivers.optional_writes import unless_refused
 from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.connection.leases import RedisLeases
 from aqworker.drivers.redis.scripts import Word, chunks, load_folder, milliseconds
-from aqworker.drivers.redis.store.gates import RedisGates
+from aqworker.drivers.redis.store.history import RedisHistory
+from aqworker.drivers.redis.store.journals import RedisJournals
+from aqworker.drivers.redis.store.parked import RedisParkedJobs
+from aqworker.drivers.redis.store.timetable import RedisTimetable
+from aqworker.drivers.redis.store.waitlists import RedisWaitlists
 from aqworker.drivers.store import Entry, JoinCount, JoinTerms, Space, Store, token_and_id
 from aqworker.drivers.subscriptions import Listener, Unsubscribe
 from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.timing import spawn
 
 T = TypeVar("T")
 _LUA = load_folder("store/lua")
 
 
 class RedisStore(Store):
-    def __init__(self, redis: RedisConnection, leases: RedisLeases, durable: bool) -> None:
+    history: RedisHistory
+
+    def __init__(
+        self, redis: RedisConnection, leases: RedisLeases, durable: bool, successes: int
+    ) -> None:
         self._redis = redis
         self._durable = durable
         self._prefix = f"{redis.namespace}:job:"
-        self.gates = RedisGates(redis, leases, durable)
         self._joins = f"{redis.namespace}:join:"
         self._claims = f"{redis.namespace}:claims:"
         self._revoked = f"{redis.namespace}:revoked"
+        self._paused = f"{redis.namespace}:paused"
         # A job's channel is named as its key, and so has the same slot. Pub/sub ignores databases.
         self._channel_suffix = f"\0{redis.db}" if redis.db else ""
+        self.journals = RedisJournals(redis, self._channel_suffix)
+        self.waitlists = RedisWaitlists(redis, leases, self._channel_suffix)
+        self.timetable = RedisTimetable(redis)
+        self.history = RedisHistory(redis, self._prefix, successes)
+        self.parked = RedisParkedJobs(redis)
 
     @property
     def writes_in_order(self) -> bool:
@@ -50,7 +65,16 @@ class RedisStore(Store):
                 args += (_value(entry), milliseconds(entry.ttl))
             keys = [prefix + entry.space + entry.id for entry in part]
             writes.append(self._run("write", keys, args))
+        if self._redis.sharded and any(entry.listing for entry in entries):
+            return spawn(self._list_after(asyncio.gather(*writes), entries))
+        if listing := self.history.update(entries):
+            writes.append(spawn(unless_refused(asyncio.gather(*listing))))
         return writes[0] if len(writes) == 1 else asyncio.gather(*writes)
+
+    async def _list_after(self, writing: asyncio.Future[Any], entries: Sequence[Entry]) -> None:
+        """A reader drops a member whose record it does not find, so the record must come first."""
+        await writing
+        await unless_refused(asyncio.gather(*self.history.update(entries)))
 
     async def expire(self, jobs: Sequence[tuple[str, str]], ttl: float) -> None:
         def expire(part: Sequence[tuple[str, str]]) -> asyncio.Future[Any]:
@@ -58,6 +82,18 @@ class RedisStore(Store):
             return self._redis.run(_LUA["expire"], keys, [milliseconds(ttl), *tokens])
 
         await asyncio.gather(*map(expire, self._per_request(jobs)))
+
+    async def prolong(
+        self, ttl: float, entries: Sequence[tuple[Space, str]], joins: Sequence[str] = ()
+    ) -> None:
+        def prolong(keys: list[str], are_joins: bool) -> list[asyncio.Future[Any]]:
+            args: list[Word] = [milliseconds(ttl), int(are_joins)]
+            return [self._run("prolong", list(part), args) for part in self._per_request(keys)]
+
+        await asyncio.gather(
+            *prolong([self._prefix + space + id for space, id in entries], are_joins=False),
+            *prolong([self._joins + key for key in joins], are_joins=True),
+        )
 
     async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
         def overwrite(part: Sequence[tuple[str, str, bytes]]) -> asyncio.Future[Any]:
@@ -109,16 +145,26 @@ class RedisStore(Store):
         expiries = itertools.chain(*pages)
         return {key for key, end in zip(keys, expiries, strict=True) if float(end or 0) > now}
 
+    async def set_paused(self, queue: str, paused: bool) -> bool:
+        command = "SADD" if paused else "SREM"
+        return bool(await self._redis.call(command, self._paused, queue, replicated=True))
+
+    async def paused_queues(self) -> set[str]:
+        return {queue.decode() for queue in await self._redis.call("SMEMBERS", self._paused)}
+
     async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> JoinCount:
         lifetimes = map(milliseconds, (terms.open_ttl, terms.closed_ttl))
         args: list[Word] = [member, result, terms.expected, terms.max_bytes, *lifetimes]
-        closed, count, size = await self._run("join", [self._joins + key], args)
-        return JoinCount(bool(closed), count, size)
+        closed, count, size, left = await self._run("join", [self._joins + key], args)
+        return JoinCount(bool(closed), count, size, left / 1000)
 
     async def joined(self, key: str) -> dict[str, bytes]:
         fields = await self._redis.call("HGETALL", self._joins + key)
         pairs = zip(fields[::2], fields[1::2], strict=True)
         return {name[1:].decode(): result for name, result in pairs if name.startswith(b"=")}
+
+    async def close(self) -> None:
+        await self.history.close()
 
     async def _set_lifetimes(self, set_key: str, rule: str, lifetimes: Mapping[str, float]) -> None:
         pairs: list[Sequence[Word]] = [(key, milliseconds(ttl)) for key, ttl in lifetimes.items()]

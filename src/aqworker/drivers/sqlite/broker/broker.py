@@ -1,10 +1,17 @@
 """Publishing to the SQLite file, and listing, counting and purging its queues."""
 
 import functools
-import heapq
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Mapping,
+    Sequence,
+)
 from sqlite3 import Connection
 from typing import Any, cast
 
@@ -22,17 +29,15 @@ from aqworker.drivers.broker import (
     Outgoing,
     Roster,
 )
-from aqworker.drivers.sqlite.broker import rows
+from aqworker.drivers.scans import Listed, Read, Span
+from aqworker.drivers.sqlite.broker import rows, scans
 from aqworker.drivers.sqlite.broker.broadcasts import SqliteBroadcasts
 from aqworker.drivers.sqlite.broker.consumer import SqliteConsumer
 from aqworker.drivers.sqlite.connection.connection import SqliteConnection
 from aqworker.drivers.sqlite.connection.leases import LeaseRow, SqliteLeases
 from aqworker.errors import AqworkerError
-from aqworker.formats import previews
 
 _BROADCAST_LIFETIME = 60.0
-_DELAYED_PAGE = 16
-"""How many delayed messages are read at a time, while other queries wait."""
 
 
 class SqliteBroker(Broker):
@@ -93,31 +98,6 @@ class SqliteBroker(Broker):
         names = await self._sqlite.read(lambda db: self._leases.members(self._channel(topic), db))
         return Roster(len(names), names)
 
-    async def delayed(self, lanes: Sequence[Lane], limit: int) -> list[tuple[Lane, bytes]]:
-        def find(db: Connection) -> list[tuple[float, int, Lane]]:
-            query = """
-                SELECT due, id FROM messages
-                WHERE ns = ? AND queue = ? AND track = ? AND owner IS NULL AND due > ?
-                ORDER BY due LIMIT ?
-            """
-            found = (
-                (due, id, lane)
-                for lane in lanes
-                for due, id in db.execute(query, (self._ns, *lane, time.time(), limit))
-            )
-            return heapq.nsmallest(limit, found)
-
-        def read(page: list[tuple[float, int, Lane]], db: Connection) -> list[tuple[Lane, bytes]]:
-            query = "SELECT CAST(body AS BLOB) FROM messages WHERE id = ?"
-            found = ((lane, body) for _, id, lane in page for (body,) in db.execute(query, [id]))
-            return [(lane, previews.abridged(body)) for lane, body in found]
-
-        first, listed = await self._sqlite.read(find), []
-        for at in range(0, len(first), _DELAYED_PAGE):
-            page = first[at : at + _DELAYED_PAGE]
-            listed += await self._sqlite.read(functools.partial(read, page))
-        return listed
-
     async def known_queues(self, tracks: Sequence[str]) -> set[str]:
         query = """
             SELECT queue FROM messages WHERE ns = :ns AND owner IS NULL
@@ -137,6 +117,10 @@ class SqliteBroker(Broker):
         """
         values = {"ns": self._ns, "queue": queue, "now": time.time()}
         return Depth(*(await self._sqlite.select(query, values))[0])
+
+    async def heads(self, queue: str, tracks: Sequence[str]) -> list[bytes]:
+        lanes = [Lane(queue, track) for track in tracks]
+        return await self._sqlite.read(lambda db: scans.heads(db, self._ns, lanes))
 
     async def purge(self, lane: Lane) -> AsyncGenerator[list[bytes]]:
         query = """
@@ -169,6 +153,15 @@ class SqliteBroker(Broker):
             first, whole = cast(int, page[-1].receipt) + 1, whole - sum(x.size for x in page)
             yield DeadPage(page, remove)
 
+    async def newest_dead(self, queue: str, before: Hashable = None) -> Sequence[Buried]:
+        query = """
+            SELECT id, length(letter), letter FROM dead
+            WHERE ns = ? AND queue = ? AND id < ? AND expires > ? ORDER BY id DESC
+        """
+        values = (self._ns, queue, before or math.inf, time.time())
+        page = await self._sqlite.read(lambda db: rows.page(db.execute(query, values)))
+        return [Buried(*row) for row in page]
+
     async def clear_dead(self, queue: str) -> int:
         query = """
             SELECT id, length(letter) FROM dead
@@ -176,6 +169,13 @@ class SqliteBroker(Broker):
         """
         pages = self._remove_pages("dead", query, self._ns, queue, time.time())
         return sum([len(page) async for page in pages])
+
+    async def _sources(self, lanes: Sequence[Lane], due: bool) -> Mapping[str, Read]:
+        def read(lane: Lane, span: Span) -> Awaitable[list[Listed]]:
+            return self._sqlite.read(lambda db: scans.read(db, self._ns, lane, span))
+
+        occupied = await self._sqlite.read(lambda db: scans.occupied(db, self._ns, lanes))
+        return {" ".join(lane): functools.partial(read, lane) for lane in occupied}
 
     def _channel(self, topic: str) -> str:
         return f"{self._ns}:{topic}"

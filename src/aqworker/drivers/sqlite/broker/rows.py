@@ -12,10 +12,14 @@ _ROW_OVERHEAD = 1024
 """Room for a message's other columns, which grow when a worker claims it."""
 
 
-def insert(db: Connection, ns: str, messages: Sequence[Outgoing]) -> None:
+def check_size(db: Connection, *bodies: bytes) -> None:
     longest = db.getlimit(SQLITE_LIMIT_LENGTH) - _ROW_OVERHEAD
-    if any(len(message.body) > longest for message in messages):
+    if any(len(body) > longest for body in bodies):
         raise DataError(f"a message can have at most {longest:,} bytes")
+
+
+def insert(db: Connection, ns: str, messages: Sequence[Outgoing]) -> None:
+    check_size(db, *[message.body for message in messages])
     now = time.time()
     db.executemany(
         "INSERT INTO messages (ns, queue, track, due, body) VALUES (?, ?, ?, ?, ?)",
@@ -36,12 +40,12 @@ def bury(db: Connection, ns: str, queue: str, letter: bytes, lifetime: float) ->
     )
 
 
-def page(found: Cursor) -> list[Any]:
+def page(found: Cursor, most: int = PAGE, max_bytes: int = PAGE_BYTES) -> list[Any]:
     """Take a page of rows whose second column is their size, and leave the rest unread."""
     taken, size = [], 0
     with closing(found):
         for row in found:
             taken.append(row)
-            if (size := size + row[1]) >= PAGE_BYTES or len(taken) == PAGE:
+            if (size := size + row[1]) >= max_bytes or len(taken) == most:
                 break
     return taken

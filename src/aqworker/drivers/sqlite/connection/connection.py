@@ -30,7 +30,7 @@ class SqliteConnection:
         self._file = SqliteFile(url, timeout)
         self._reads: Batcher[Query[Any], Any] = Batcher(self._read_batch)
         self._writes: Batcher[Query[Any], Any] = Batcher(self._write_batch)
-        self._watchers: set[asyncio.Event] = set()
+        self._watchers: dict[object, Callable[[], None]] = {}
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
         self._requests = green.native("queue", "SimpleQueue")()
         self._closed = False
@@ -51,8 +51,14 @@ class SqliteConnection:
 
     def watch(self, event: asyncio.Event) -> Callable[[], None]:
         """Set `event` after each change to the file, until the returned function is called."""
-        self._watchers.add(event)
-        return lambda: self._watchers.discard(event)
+        return self.call_on_change(event.set)
+
+    def call_on_change(self, callback: Callable[[], None]) -> Callable[[], None]:
+        def stop() -> None:
+            self._watchers.pop(stop, None)
+
+        self._watchers[stop] = callback
+        return stop
 
     async def close(self) -> None:
         await self._reads.close()
@@ -107,5 +113,5 @@ class SqliteConnection:
         self._file.close()
 
     def _wake_watchers(self) -> None:
-        for event in self._watchers:
-            event.set()
+        for callback in list(self._watchers.values()):
+            callback()

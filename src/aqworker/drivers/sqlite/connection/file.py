@@ -12,14 +12,24 @@ from pathlib import Path
 from typing import BinaryIO
 
 from aqworker.config.urls import Url
+from aqworker.drivers.sqlite.connection import steady_clock
 from aqworker.errors import BrokerUnavailable, ImproperlyConfigured, TooLargeForServer
 from aqworker.runtime import green
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"aqwk")
+_ADDITIONS = {
+    "journals": "journals",
+    "pauses": "paused_queues",
+    "waitlists": "keyed_jobs",
+    "timetable": "schedules",
+    "history": "failures",
+}
+"""The scripts that have been added to version 1, each with a table which shows that it has run."""
 _EXPIRING_TABLES = (
     *("broadcasts", "dead", "serials"),  # the broker's
     *("jobs", "revocations", "joins", "results", "permits", "paces"),  # the store's
+    *("failures", "retired_arguments"),  # its history's
 )
 _TRIM_INTERVAL = 10.0
 _TRIM_ROWS = 2000
@@ -91,15 +101,18 @@ class SqliteFile:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if db.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
                 db.execute("PRAGMA journal_mode = WAL")
-                schema = (resources.files(__package__) / "schema.sql").read_text("utf-8")
                 db.executescript(
-                    f"BEGIN; {schema}; PRAGMA application_id = {_APPLICATION_ID};"
+                    f"BEGIN; {_script('schema')}; PRAGMA application_id = {_APPLICATION_ID};"
                     f"PRAGMA user_version = {SCHEMA_VERSION}; COMMIT"
                 )
             elif owner != _APPLICATION_ID:
                 raise OSError("it is another program's database. Give aqworker a file of its own")
             elif version != SCHEMA_VERSION:
                 raise OSError(f"it has format version {version}. Upgrade aqworker to open it")
+            tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+            for script, table in _ADDITIONS.items():
+                if table not in tables:
+                    db.executescript(f"BEGIN IMMEDIATE; {_script(script)}; COMMIT")
         db.execute("PRAGMA synchronous = FULL")
         self._opened_id = self._file_id()
         return db
@@ -141,16 +154,27 @@ class SqliteFile:
     def _trim(self, db: sqlite3.Connection) -> None:
         if time.monotonic() < self._next_trim:
             return
-        deleted = [
-            db.execute(
-                f"DELETE FROM {table} WHERE rowid IN"
-                f" (SELECT rowid FROM {table} WHERE expires <= ? LIMIT {_TRIM_ROWS})",
-                [time.time()],
-            ).rowcount
-            for table in _EXPIRING_TABLES
-        ]
-        if max(deleted) < _TRIM_ROWS:
+        now = time.time()
+
+        def trim(table: str, joined: str = "", now: float = now) -> bool:
+            """Return whether the table has no expired rows left."""
+            expired = f"SELECT {table}.rowid FROM {joined} {table} WHERE expires <= ?"
+            statement = f"DELETE FROM {table} WHERE rowid IN ({expired} LIMIT {_TRIM_ROWS})"
+            return db.execute(statement, [now]).rowcount < _TRIM_ROWS
+
+        trimmed = [trim(table) for table in _EXPIRING_TABLES]
+        trimmed.append(trim("keyed_paces", now=steady_clock.read(db)))
+        # Lines expire with their journal, which must therefore go last.
+        if (
+            trim("journal_lines", "journals NATURAL CROSS JOIN")
+            and trim("journals")
+            and all(trimmed)
+        ):
             self._next_trim = time.monotonic() + _TRIM_INTERVAL
+
+
+def _script(name: str) -> str:
+    return (resources.files(__package__) / f"{name}.sql").read_text("utf-8")
 
 
 # SQLite tracks file locks per process, and a forked child inherits that record but not the locks.

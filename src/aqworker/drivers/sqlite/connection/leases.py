@@ -29,6 +29,7 @@ logger = logging.getLogger("aqworker")
 
 _CHECK_INTERVAL = 0.5
 _ORPHANED = "owner IS NOT NULL AND owner NOT IN (SELECT owner FROM leases)"
+_ABANDON_KEYED_JOBS = "UPDATE keyed_jobs SET owner = NULL WHERE stage = 'held' AND owner = ?"
 
 
 class LeaseRow(NamedTuple):
@@ -146,7 +147,7 @@ class SqliteLeases:
     def _evict(self, owners: list[str], db: Connection) -> None:
         for owner in owners:
             db.execute("DELETE FROM leases WHERE owner = ?", [owner])
-            db.execute("DELETE FROM permits WHERE holder GLOB ?", [f"{owner} *"])
+            db.execute(_ABANDON_KEYED_JOBS, [owner])
             self._path(owner).unlink(missing_ok=True)
             self._stopped_since.pop(owner, None)
         db.execute(f"UPDATE messages SET owner = NULL, crashes = crashes + 1 WHERE {_ORPHANED}")

@@ -9,14 +9,25 @@ from pathlib import Path
 from aqworker.config.urls import Url, parse_url
 from aqworker.drivers.sqlite.connection.file import SqliteFile
 
-_NOT_COPIED = ("leases", "permits", "paces", "broadcasts", "sqlite_sequence")
-_RESET_COLUMNS = {"messages": ("id", "owner"), "dead": ("id",)}
+_NOT_COPIED = (
+    *("leases", "permits", "paces", "broadcasts", "sqlite_sequence"),
+    *("keyed_paces", "keyed_counts", "steady_clock"),
+)
+_RESET_COLUMNS = {
+    "messages": ("id", "owner"),
+    "dead": ("id",),
+    "keyed_jobs": ("id", "owner"),
+    "keyed_lines": ("place", "due", "gate", "ticket", "kept_until"),
+}
 
 
 def has_messages(path: Path, wanted: Callable[[bytes], bool]) -> bool:
     """Whether a file has messages, and every one of them is wanted."""
     with contextlib.closing(_file(path)) as file, file.reading() as db:
-        verdicts = {wanted(body) for (body,) in db.execute("SELECT body FROM messages")}
+        query = """
+            SELECT body FROM messages UNION ALL SELECT body FROM keyed_jobs WHERE stage != 'aside'
+        """
+        verdicts = {wanted(body) for (body,) in db.execute(query)}
     return verdicts == {True}
 
 

@@ -93,9 +93,8 @@ CREATE TABLE results (
 );
 CREATE INDEX results_expiry ON results (expires);
 
--- Limits: who holds a permit, which tasks wait for one, and when the next may start.
--- A running task's holder is the owner of a lease, a space and an id. Paces are by the host's
--- monotonic clock.
+-- How release 0.1 kept limits. Its senders cannot write to a file that lacks these tables. Workers
+-- move the jobs in `waiters` to `keyed_jobs`, and the other rows expire.
 CREATE TABLE permits (
     ns      TEXT NOT NULL,
     key     TEXT NOT NULL,

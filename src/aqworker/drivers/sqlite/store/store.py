@@ -6,32 +6,49 @@ from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 from typing import Any
 
-from msgspec.structs import asdict
-
-from aqworker.drivers.polled_followers import PolledFollowers
+from aqworker.drivers.history import Index
 from aqworker.drivers.sqlite.connection.connection import SqliteConnection
 from aqworker.drivers.sqlite.connection.leases import SqliteLeases
-from aqworker.drivers.sqlite.store.gates import SqliteGates
+from aqworker.drivers.sqlite.store.followers import RowFollowers
+from aqworker.drivers.sqlite.store.history import SqliteHistory, add_failures
+from aqworker.drivers.sqlite.store.journals import SqliteJournals
+from aqworker.drivers.sqlite.store.parked import SqliteParkedJobs
+from aqworker.drivers.sqlite.store.timetable import SqliteTimetable
+from aqworker.drivers.sqlite.store.waitlists.waitlists import SqliteWaitlists
 from aqworker.drivers.store import Entry, JoinCount, JoinTerms, Space, Store, token_and_id
 from aqworker.drivers.subscriptions import Listener, Unsubscribe
 
 _UPSERT = """
-    INSERT INTO jobs (ns, id, token, step, final, expires, body)
-    VALUES (:ns, :id, :token, :step, :final, :now + :ttl, :body)
+    INSERT INTO jobs (ns, id, token, step, final, expires, body, listed, sent)
+    VALUES (:ns, :id, :token, :step, :final, :now + :ttl, :body, :listed, :sent)
     ON CONFLICT (ns, id)
-    DO UPDATE SET token = :token, step = :step, final = :final, expires = :now + :ttl, body = :body
+    DO UPDATE SET token = :token, step = :step, final = :final, expires = :now + :ttl, body = :body,
+        listed = :listed, sent = :sent
     WHERE expires <= :now OR
 """
+_EXPIRES = "SELECT expires FROM jobs WHERE ns = ? AND id = ?"
 _CLAIM = f"{_UPSERT} (final AND (:token = '' OR token != :token))"
 _WRITE = f"{_UPSERT} (token = :token AND NOT final AND (:final OR :step >= step))"
+_PROLONG_JOIN = """
+    INSERT INTO joins VALUES (?, ?, 0, 0, NULL, ?)
+    ON CONFLICT (ns, key) DO UPDATE SET expires = excluded.expires WHERE expires < ?
+"""
+_LISTED: dict[Index | None, str] = {each: each.value for each in Index if each is not Index.FAILED}
+_EXPIRE_RESULTS = "UPDATE results SET expires = ? WHERE ns = ? AND key = ?"
 
 
 class SqliteStore(Store):
+    journals: SqliteJournals
+
     def __init__(self, connection: SqliteConnection, leases: SqliteLeases, namespace: str) -> None:
         self._sqlite = connection
         self._ns = namespace
-        self.gates = SqliteGates(connection, leases, namespace)
-        self._followers = _Followers(connection, namespace)
+        self.waitlists = SqliteWaitlists(connection, leases, namespace)
+        self.journals = SqliteJournals(connection, namespace)
+        self.timetable = SqliteTimetable(connection, namespace)
+        self.history = SqliteHistory(connection, namespace)
+        self.parked = SqliteParkedJobs(connection, namespace)
+        self._followers = RowFollowers(connection, namespace, _EXPIRES)
 
     async def connect(self) -> None:
         await self._sqlite.read(lambda db: None)
@@ -46,9 +63,12 @@ class SqliteStore(Store):
         return await self._sqlite.write(claim)
 
     def _write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
-        return self._sqlite.write(
-            lambda db: db.executemany(_WRITE, map(self._row, entries)).close()
-        )
+        def write(db: Connection) -> None:
+            db.executemany(_WRITE, map(self._row, entries))
+            if failures := [(e.listing, e.ttl) for e in entries if e.listing and e.listing.key]:
+                add_failures(db, self._ns, failures)
+
+        return self._sqlite.write(write)
 
     async def expire(self, jobs: Sequence[tuple[str, str]], ttl: float) -> None:
         statement = """
@@ -57,6 +77,24 @@ class SqliteStore(Store):
         """
         rows = [(time.time() + ttl, self._ns, *job) for job in jobs]
         await self._sqlite.execute(statement, *rows)
+
+    async def prolong(
+        self, ttl: float, entries: Sequence[tuple[Space, str]], joins: Sequence[str] = ()
+    ) -> None:
+        def prolong(db: Connection) -> None:
+            now = time.time()
+            statement = """
+                UPDATE jobs SET expires = max(expires, ?) WHERE ns = ? AND id = ? AND expires > ?
+            """
+            rows = [(now + ttl, self._ns, space + id, now) for space, id in entries]
+            db.executemany(statement, rows)
+            # With time to spare, or each member that waits would rewrite every result.
+            expires = now + ttl + min(ttl / 100, 30)
+            for key in joins:
+                if db.execute(_PROLONG_JOIN, (self._ns, key, expires, now + ttl)).rowcount:
+                    db.execute(_EXPIRE_RESULTS, (expires, self._ns, key))
+
+        await self._sqlite.write(prolong)
 
     async def overwrite(self, jobs: Sequence[tuple[str, str, bytes]]) -> None:
         statement = "UPDATE jobs SET body = ? WHERE ns = ? AND token = ? AND id = ? AND final"
@@ -69,8 +107,7 @@ class SqliteStore(Store):
         return found[0][0] if found else None
 
     async def time_left(self, id: str) -> float:
-        query = "SELECT expires FROM jobs WHERE ns = ? AND id = ?"
-        found = await self._sqlite.select(query, (self._ns, id))
+        found = await self._sqlite.select(_EXPIRES, (self._ns, id))
         return max(0, float(found[0][0]) - time.time()) if found else 0
 
     async def list_claim(self, queue: str, entry: Entry) -> None:
@@ -117,24 +154,37 @@ class SqliteStore(Store):
             lambda db: {k for k in keys if db.execute(query, (self._ns, k, time.time())).fetchone()}
         )
 
+    async def set_paused(self, queue: str, paused: bool) -> bool:
+        pause = "INSERT OR IGNORE INTO paused_queues VALUES (?, ?)"
+        resume = "DELETE FROM paused_queues WHERE ns = ? AND queue = ?"
+        return bool(await self._sqlite.execute(pause if paused else resume, (self._ns, queue)))
+
+    async def paused_queues(self) -> set[str]:
+        query = "SELECT queue FROM paused_queues WHERE ns = ?"
+        return {queue for (queue,) in await self._sqlite.select(query, [self._ns])}
+
     async def join(self, key: str, member: str, result: bytes, terms: JoinTerms) -> JoinCount:
         def join(db: Connection) -> JoinCount:
-            query = "SELECT count, bytes, closer FROM joins WHERE ns = ? AND key = ?"
-            count, size, closer = db.execute(query, (self._ns, key)).fetchone() or (0, 0, None)
-            expires = time.time() + (terms.open_ttl if closer is None else terms.closed_ttl)
+            query = "SELECT count, bytes, closer, expires FROM joins WHERE ns = ? AND key = ?"
+            found = db.execute(query, (self._ns, key)).fetchone()
+            count, size, closer, before = found or (0, 0, None, 0)
+            now = time.time()
+
+            def expiry() -> float:
+                ttl = terms.open_ttl if closer is None else terms.closed_ttl
+                return now + ttl if ttl < terms.open_ttl else max(now + ttl, float(before))
+
             kept = result if size + len(result) <= terms.max_bytes else b""
-            row = (self._ns, key, member, expires, kept)
-            if db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?)", row).rowcount:
-                count, size = count + 1, size + len(result)
-                if count == terms.expected:
-                    closer, expires = member, time.time() + terms.closed_ttl
-                    db.execute(
-                        "UPDATE results SET expires = ? WHERE ns = ? AND key = ?",
-                        (expires, self._ns, key),
-                    )
-                totals = (self._ns, key, count, size, closer, expires)
-                db.execute("INSERT OR REPLACE INTO joins VALUES (?, ?, ?, ?, ?, ?)", totals)
-            return JoinCount(closer == member, count, size)
+            row = (self._ns, key, member, expiry(), kept)
+            if not db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?)", row).rowcount:
+                return JoinCount(closer == member, count, size, before - now)
+            count, size = count + 1, size + len(result)
+            if count == terms.expected:
+                closer = member
+                db.execute(_EXPIRE_RESULTS, (expiry(), self._ns, key))
+            totals = (self._ns, key, count, size, closer, expiry())
+            db.execute("INSERT OR REPLACE INTO joins VALUES (?, ?, ?, ?, ?, ?)", totals)
+            return JoinCount(closer == member, count, size, expiry() - now)
 
         return await self._sqlite.write(join)
 
@@ -144,22 +194,19 @@ class SqliteStore(Store):
 
     async def close(self) -> None:
         await self._followers.close()
+        await self.journals.close()
 
     def _row(self, entry: Entry) -> dict[str, object]:
-        return asdict(entry) | {"ns": self._ns, "id": entry.space + entry.id, "now": time.time()}
-
-
-class _Followers(PolledFollowers):
-    def __init__(self, connection: SqliteConnection, namespace: str) -> None:
-        super().__init__()
-        self._sqlite = connection
-        self._ns = namespace
-
-    def _watch(self, event: asyncio.Event) -> Unsubscribe:
-        return self._sqlite.watch(event)
-
-    async def _expiries(self, ids: list[str]) -> list[float | None]:
-        query = "SELECT expires FROM jobs WHERE ns = ? AND id = ?"
-        return await self._sqlite.read(
-            lambda db: [(db.execute(query, (self._ns, id)).fetchone() or [None])[0] for id in ids]
-        )
+        listing = entry.listing
+        return {
+            "ns": self._ns,
+            "id": entry.space + entry.id,
+            "token": entry.token,
+            "step": entry.step,
+            "final": int(entry.final),
+            "now": time.time(),
+            "ttl": entry.ttl,
+            "body": entry.body,
+            "listed": listing and _LISTED.get(listing.index),
+            "sent": listing and listing.at,
+        }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { clock } from "./format.js";
-import { card } from "./parts.js";
+import { card, redraw } from "./parts.js";
 
 const HEIGHT = 100;
 let pointed = null;
@@ -10,7 +10,7 @@ let pointed = null;
 function point(index) {
   if (index === pointed) return;
   pointed = index;
-  dispatchEvent(new Event("redraw"));
+  redraw();
 }
 
 function roundUp(most) {
@@ -33,6 +33,12 @@ function draw(values, top, tone) {
       h(`path.line.${tone}`, { d: line }),
     ];
   });
+}
+
+/** A line for a table's cell, on a scale of its own. */
+export function sparkline(values, label, tone) {
+  const frame = { viewBox: `0 0 ${Math.max(1, values.length - 1)} ${HEIGHT}`, preserveAspectRatio: "none" };
+  return h("svg.sparkline", { ...frame, role: "img", "aria-label": label }, draw(values, Math.max(1, ...values), tone));
 }
 
 /** `series` maps a field of the points to `[label, tone]`. `least` is the lowest top of the scale. */
@@ -58,5 +64,5 @@ export function chart(title, points, series, format, least) {
   return card(title, body,
     pointed !== null && h("span.muted", clock(points[pointed].at)),
     lines.map(({ label, tone, values }) =>
-      h("span.legend", h(`i.${tone}`), label, " ", h("b", format(values[pointed ?? last])))));
+      h("span.legend", h(`i.${tone}`), h("span", label), " ", h("b", format(values[pointed ?? last])))));
 }

@@ -21,15 +21,24 @@ export function h(selector, ...children) {
 
 const isShown = (value) => value !== null && value !== undefined && value !== false;
 
+const keyOf = (node) => node.dataset?.key;
+
 /** Make an element like another with the fewest changes, so focus and selection survive. */
 export function morph(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) {
-    return old.replaceWith(fresh);
-  }
+  if (old.nodeName !== fresh.nodeName || keyOf(old) !== keyOf(fresh)) return old.replaceWith(fresh);
   if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
+  const isInUse = old === document.activeElement;
+  const { value, checked, indeterminate } = fresh; // read now, as a select's options may be moved out of it
+  morphAttributes(old, fresh);
+  if (!(old.nodeName === "SELECT" && isInUse)) morphChildren(old, fresh);
+  if (old.matches("[type=checkbox]")) Object.assign(old, { checked, indeterminate });
+  else if (old.matches("input, select, textarea") && !isInUse) old.value = value;
+}
+
+function morphAttributes(old, fresh) {
   for (const { name } of [...old.attributes]) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -37,8 +46,17 @@ export function morph(old, fresh) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = fresh[name];
-  if (old.nodeName === "INPUT" && old !== document.activeElement) old.value = fresh.value;
-  const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
-  news.forEach((child, at) => (olds[at] ? morph(olds[at], child) : old.append(child)));
-  olds.slice(news.length).forEach((child) => child.remove());
+}
+
+/** Children are paired by `data-key`, and those without one by their order. */
+function morphChildren(old, fresh) {
+  const spare = Map.groupBy(old.childNodes, keyOf);
+  const pairs = [...fresh.childNodes].map((child) => [spare.get(keyOf(child))?.shift(), child]);
+  for (const child of [...spare.values()].flat()) child.remove();
+  let next = old.firstChild;
+  for (const [before, after] of pairs) {
+    if (before === next) next = next.nextSibling;
+    else old.insertBefore(before ?? after, next);
+    if (before) morph(before, after);
+  }
 }

@@ -1,13 +1,17 @@
 // Numbers and times, as people read them.
 
 const NOTHING = "–";
+// Made once: a table asks for hundreds of figures each second, and making a format is slow.
+const WITH_DECIMALS = [0, 1, 2].map((maximumFractionDigits) => new Intl.NumberFormat("en", { maximumFractionDigits }));
+const DATE_AND_TIME = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium" });
 
 export const count = (number) => (number == null ? NOTHING : number.toLocaleString("en"));
 
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
 export function rate(number) {
   if (number == null) return NOTHING;
-  const maximumFractionDigits = number < 1 ? 2 : number < 100 ? 1 : 0;
-  return number.toLocaleString("en", { maximumFractionDigits });
+  return WITH_DECIMALS[number < 1 ? 2 : number < 100 ? 1 : 0].format(number);
 }
 
 export function duration(seconds) {
@@ -25,7 +29,7 @@ export function when(moment) {
   if (moment == null) return NOTHING;
   const date = dateOf(moment);
   if (date.toDateString() === new Date().toDateString()) return clock(moment);
-  return date.toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+  return Number.isNaN(date.getTime()) ? NOTHING : DATE_AND_TIME.format(date);
 }
 
 export function relative(moment, now) {

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from aqworker.client import lanes
+from aqworker.flow_control.limit import terms_of
+from aqworker.flow_control.waiters import full_sequence
 from aqworker.formats.waits import Wait, ids_held_up_by
 from aqworker.worker.run.loaded_tasks import LoadedTasks
 from aqworker.worker.run.slots import Slots
@@ -39,7 +41,7 @@ class Deadlocks:
         if wait.endless and self._leads_back(booking, wait):
             return f"{run} waits for {wait.task}[{wait.id}], which in turn waits for it"
         is_known = wait.knows_limit_key and wait.limit_key == run.message.limit_key
-        if wait.endless and is_known and _permits_needed(booking, wait) == 1:
+        if wait.endless and is_known and self._permits_needed(booking, wait) == 1:
             return (
                 f"{run} holds the only permit of its Limit, and waits for job {wait.id!r}, which "
                 "needs that permit. Give that job another limit_key, or do not wait for it"
@@ -48,7 +50,7 @@ class Deadlocks:
 
     def check_permits(self, booking: Booking, wait: Wait) -> None:
         for holder in (booking, *self.room.above(booking.run.message)):
-            if permits := _permits_needed(holder, wait):
+            if permits := self._permits_needed(holder, wait):
                 self.warn(
                     wait.task,
                     "%s keeps its permit while it waits for job %r, which is under the same Limit. "
@@ -57,6 +59,20 @@ class Deadlocks:
                     holder.run,
                     wait.id,
                     permits,
+                )
+
+    def check_order(self, booking: Booking, wait: Wait) -> None:
+        """A wait that is certain to be endless has been refused already, in the task's process."""
+        for holder in (booking, *self.room.above(booking.run.message)) if wait.sequence else ():
+            if wait.sequence == full_sequence(holder.run.message, holder.run.queue):
+                self.warn(
+                    wait.task,
+                    "possible deadlock: %s waits for job %r, which cannot start until %s has "
+                    "ended, since it has the same ordered_by or debounce key. "
+                    "Give the awaited job another key, or do not wait for it",
+                    booking.run,
+                    wait.id,
+                    holder.run,
                 )
 
     def check_slots(self, booking: Booking, wait: Wait) -> None:
@@ -90,8 +106,8 @@ class Deadlocks:
             "or connection that a waiting task holds. If they are only slow, ignore this",
             _slot_name(track),
             seconds,
-            len(slots.suspended) + len(slots.blocked),
-            next(iter(slots.running - slots.suspended), "none"),
+            len(slots.slotless) + len(slots.blocked),
+            next(iter(slots.running - slots.slotless), "none"),
         )
 
     def report_polling(self, track: str, slots: Slots, seconds: float) -> None:
@@ -103,7 +119,7 @@ class Deadlocks:
             "If %s does so, make it a coroutine that awaits result()",
             _slot_name(track),
             seconds,
-            next(iter(slots.running - slots.suspended)),
+            next(iter(slots.running - slots.slotless)),
         )
 
     def report_full_room(self, seconds: float) -> None:
@@ -115,6 +131,17 @@ class Deadlocks:
             len(self.room.occupants),
             seconds,
         )
+
+    def _permits_needed(self, holder: Booking, wait: Wait) -> int | None:
+        """Return the Limit's concurrency, if a run has a permit that the awaited job may need."""
+        run, awaited = holder.run, self.tasks.get(self.tasks.aliases.get(wait.task, wait.task))
+        if not (run.permit and run.spec.limit and awaited and awaited.spec.limit):
+            return None
+        own = terms_of(run.spec.limit, run.spec.name)
+        if own.limit != terms_of(awaited.spec.limit, awaited.spec.name).limit:
+            return None
+        has_other_key = wait.knows_limit_key and wait.limit_key != run.message.limit_key
+        return None if has_other_key or wait.started else own.concurrency
 
     def _leads_back(self, booking: Booking, wait: Wait) -> bool:
         own, seen, ids = ids_held_up_by(booking.run.message), set(), [wait.id]
@@ -138,15 +165,6 @@ def blocks_every_slot(booking: Booking) -> bool:
         len(slots.blocked) >= min(slots.size, window.size)
         or sum(run.reservation.size for run in slots.blocked) >= window.consumer.budget.size
     )
-
-
-def _permits_needed(holder: Booking, wait: Wait) -> int | None:
-    """Return the Limit's concurrency, if a run has a permit that the awaited job may need."""
-    run = holder.run
-    if run.permit is None or run.spec.limit is None or wait.task != run.message.task:
-        return None
-    has_other_key = wait.knows_limit_key and wait.limit_key != run.message.limit_key
-    return None if has_other_key or wait.started else run.spec.limit.concurrency
 
 
 def _slot_name(track: str) -> str:

@@ -1,8 +1,8 @@
-"""The bound on suspended runs, and which runs may start as it comes near.
+"""The bound on slotless runs, and which runs may start as it comes near.
 
 A backlog of parents is often queued ahead of their children, and can be of any length. So once half
 the room is booked, further parents go to the back of their queue unstarted. The other half is for
-the jobs that the suspended runs need, since those may wait in turn.
+the jobs that the slotless runs need, since those may wait in turn.
 
 A job is deferred only in favour of runs that are nested as deeply as it is, or more so. A child is
 deeper than its parent, and its message says so. So whichever workers the jobs are spread over, the
@@ -45,7 +45,7 @@ class WaitingRoom:
         self.places = places
         self.bookings: dict[Run, Booking] = {}
         self.occupants: set[Booking] = set()
-        """The bookings that are in use: their runs are suspended, and their waits go on."""
+        """The bookings that are in use: their runs are slotless, and their waits go on."""
         self._most_bytes = most_bytes
         self._occupied = 0
         self._booked: Counter[int] = Counter()  # places, by depth
@@ -125,4 +125,4 @@ class WaitingRoom:
         return max([message.depth, *(each.depth + 1 for each in self.above(message))])
 
     def _places(self, run: Run) -> int:
-        return max(1, len(run.reservation.delivery.body) * self.places // self._most_bytes)
+        return max(1, run.reservation.full_size * self.places // self._most_bytes)

@@ -1,18 +1,23 @@
 """In a warm shutdown, requeueing the runs that wait for jobs which no worker will run.
 
 A job that a live worker holds is stranded if it waits for a stranded job. Any other job is stranded
-if it needs a queue that no live worker consumes.
+if it needs a queue that is paused, or that no live worker consumes. A suspended job may stay so for
+days, so after a moment it counts as stranded too.
 """
 
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from aqworker.client.following import KnownJob, records_of
 from aqworker.control.caller import Audience, Caller
+from aqworker.drivers.backend import Backend
 from aqworker.errors import AqworkerError, BrokerUnavailable
+from aqworker.formats.records import JobState
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.outcomes import Interrupted
 from aqworker.worker.run.runs import Run
@@ -20,12 +25,15 @@ from aqworker.worker.run.runs import Run
 logger = logging.getLogger("aqworker")
 
 INTERVAL = 1.0
+PATIENCE = 5.0
+"""How long a shutdown waits for jobs that are suspended."""
 
 
 @dataclass
 class StrandedRuns:
     held_runs: HeldRuns
     caller: Caller
+    backend: Backend
 
     async def run(self) -> NoReturn:
         """A job must be stranded twice in a row, since it may have been between two workers."""
@@ -38,9 +46,10 @@ class StrandedRuns:
             waiting[0],
         )
         before: set[str] = set()
+        patient_until = time.monotonic() + PATIENCE
         while True:
             with contextlib.suppress(AqworkerError):
-                now = await self._stranded_jobs()
+                now = await self._stranded_jobs(time.monotonic() > patient_until)
                 self._requeue_waiting_for(before & now)
                 before = now
             await asyncio.sleep(INTERVAL)
@@ -56,11 +65,11 @@ class StrandedRuns:
             if run.task.stoppable and run.spec.acks_late and run.stop is None
             if not stranded.isdisjoint(self.held_runs.waits.needs(run))
         }:
-            text = "no worker is left to run the jobs that tasks wait for: requeueing %d"
+            text = "the awaited jobs are suspended or paused, or have no worker: requeueing %d"
             logger.warning(text, len(runs))
             self.held_runs.cancel(runs.__contains__, Interrupted())
 
-    async def _stranded_jobs(self) -> set[str]:
+    async def _stranded_jobs(self, with_suspended: bool) -> set[str]:
         """Follow the waits down from this worker's runs, and then the bad news back up."""
         needs = self.held_runs.waits.needs
         queues = {id: its for run in self._waiting() for id, its in needs(run).items()}
@@ -75,8 +84,12 @@ class StrandedRuns:
                     queues |= awaited
                     for id in awaited:
                         awaited_by[id].append(holder)
-        served = {queue["name"] for reply in await self._ask("active_queues") for queue in reply}
+        consumed = [queue for reply in await self._ask("active_queues") for queue in reply]
+        served = {queue["name"] for queue in consumed if not queue.get("paused")}
         found = [id for id in asked - held if not served.issuperset(queues[id])]
+        if with_suspended:
+            records = await records_of(self.backend, list(map(KnownJob, asked - held)))
+            found += [each.id for each in records if each and each.state is JobState.WAITING]
         for id in found:  # it grows meanwhile
             found += awaited_by.pop(id, ())
         return set(found)

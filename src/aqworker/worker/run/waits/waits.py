@@ -1,6 +1,6 @@
 """Moving a run out of its slot when it begins to wait for a job, and back when the wait ends.
 
-A run that has given up its slot is *suspended*. One that has to wait in its slot is *blocked*.
+A run that has given up its slot is *slotless*. One that has to wait in its slot is *blocked*.
 """
 
 import asyncio
@@ -84,6 +84,9 @@ class Waits:
             if each.id
         }
 
+    def is_waiting(self, run: Run) -> bool:
+        return bool((booking := self.room.bookings.get(run)) and booking.waits)
+
     def on_end(self, run: Run) -> None:
         if booking := self.room.bookings.get(run):
             self.room.unbook(booking)
@@ -143,13 +146,13 @@ class Waits:
             stray_listeners.remove(self._on_stray_wait)
 
     async def _look_for_stalls(self) -> None:
-        before = {track: each.running - each.suspended for track, each in self.slots.items()}
+        before = {track: each.running - each.slotless for track, each in self.slots.items()}
         occupants, self._has_deferred = set(self.room.occupants), False
         await asyncio.sleep(STALL)
         if self._has_deferred and occupants and occupants <= self.room.occupants:
             self._deadlocks.report_full_room(STALL)
         for track, slots in self.slots.items():
-            is_still = before[track] == slots.running - slots.suspended
+            is_still = before[track] == slots.running - slots.slotless
             is_polling = time.monotonic() < self._polled_until[track]
             if is_stalled := is_still and slots.may_be_stuck:
                 self._deadlocks.report_stall(track, slots, STALL)
@@ -186,10 +189,11 @@ class Waits:
             self._deadlocks.warn(run.spec.name, template, run)
             return None
         self._deadlocks.check_permits(booking, wait)
+        self._deadlocks.check_order(booking, wait)
         self.room.begin_wait(booking, wait)
         if is_idle:
             booking.idle_in.add(wait.serial)
-        if booking in self.room.occupants or (is_idle and self._suspend(booking)):
+        if booking in self.room.occupants or (is_idle and self._enter_room(booking)):
             return None
         booking.slots.block(run)
         if is_idle:
@@ -213,18 +217,18 @@ class Waits:
         self._deadlocks.warn("", template, booking.run, full)
         return None
 
-    def _suspend(self, booking: Booking) -> bool:
+    def _enter_room(self, booking: Booking) -> bool:
         if fits := self.room.enter(booking):
             self._blocked.pop(booking, None)
-            booking.run.reservation.window.suspend(booking.run.reservation)
-            booking.slots.suspend(booking.run)
+            booking.run.reservation.window.set_aside(booking.run.reservation)
+            booking.slots.vacate(booking.run)
         return fits
 
     def _leave_room(self, booking: Booking) -> None:
         self._blocked.pop(booking, None)
         if booking in self.room.occupants:
             self.room.leave(booking)
-            while self._blocked and self._suspend(next(iter(self._blocked))):
+            while self._blocked and self._enter_room(next(iter(self._blocked))):
                 pass
 
     def _booking_of(self, run: Run) -> Booking | None:

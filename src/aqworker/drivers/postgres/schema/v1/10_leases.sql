@@ -1,4 +1,4 @@
--- One row for each consumer, holder of permits and member of a roster. A row is never updated:
+-- One row for each consumer, holder of keyed jobs and member of a roster. A row is never updated:
 -- a lease lasts for `duration` after its process last renewed its pulse.
 CREATE TABLE aqworker.leases (
     owner    text COLLATE "C" PRIMARY KEY,
@@ -127,7 +127,7 @@ BEGIN
     FROM (SELECT hashtext(owner) AS key FROM unnest(owners) AS owner ORDER BY key) AS keys;
     DELETE FROM aqworker.leases WHERE owner = ANY (owners);
     PERFORM aqworker.release_messages(owners, crashed);
-    PERFORM aqworker.release_permits(owners);
+    PERFORM aqworker.release_keyed(namespace, owners, crashed);
     IF all_owners <@ owners THEN
         SELECT beat INTO last_beat FROM aqworker.pulse_of(process_id);
         DELETE FROM aqworker.pulses WHERE process = process_id AND beat = last_beat;
@@ -148,7 +148,7 @@ END $$;
 -- After an outage every lease has run out and every session is gone. So a lease is over only if the
 -- judge has itself been in steady contact for a while, which lets the survivors renew first.
 -- A session from before a restart or a failover proves nothing: its process may be unable to tell
--- that the server is back, and still be running tasks that have permits.
+-- that the server is back, and still be running keyed jobs.
 CREATE FUNCTION aqworker.troubled_leases(namespace text, judge_id text, steady interval)
 RETURNS TABLE (process text, owner text, is_over boolean, is_newly_missed boolean)
 LANGUAGE plpgsql

@@ -320,20 +320,6 @@ SET plan_cache_mode = force_generic_plan AS $$
     DELETE FROM aqworker.messages WHERE id = ANY (ids) AND num_nulls(owner) = 1 RETURNING id
 $$;
 
--- Returns the first `most` delayed messages of each lane. `lane` counts from 1.
-CREATE FUNCTION aqworker.list_delayed(namespace text, queues text[], tracks text[], most bigint)
-RETURNS TABLE (id bigint, size integer, lane bigint, due timestamptz) LANGUAGE sql
-SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
-    SELECT first.id, first.size, lane.number, first.due
-    FROM unnest(queues, tracks) WITH ORDINALITY AS lane (queue, track, number), LATERAL (
-        SELECT m.id, octet_length(m.body) AS size, m.due FROM aqworker.messages m
-        WHERE m.ns = namespace AND m.queue = lane.queue AND m.track = lane.track
-          AND m.owner IS NULL AND m.due > statement_timestamp()
-        ORDER BY m.due, m.id LIMIT most
-    ) AS first
-$$;
-
 CREATE FUNCTION aqworker.read_messages(ids bigint[])
 RETURNS TABLE (id bigint, body bytea) LANGUAGE sql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
@@ -421,6 +407,25 @@ BEGIN
         WHERE d.ns = namespace AND d.queue = read_dead.queue
           AND d.id BETWEEN first_id AND last_id AND d.expires > clock_timestamp()
         ORDER BY d.id LIMIT most
+    LOOP
+        RETURN NEXT;
+        max_bytes := max_bytes - size;
+        EXIT WHEN max_bytes <= 0;
+    END LOOP;
+END $$;
+
+-- Returns a page of whole dead letters, newest first.
+CREATE FUNCTION aqworker.read_newest_dead(
+    namespace text, queue text, before_id bigint, most integer, max_bytes bigint
+) RETURNS TABLE (id bigint, size integer, letter bytea) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    FOR id, size, letter IN
+        SELECT d.id, octet_length(d.letter), d.letter FROM aqworker.dead d
+        WHERE d.ns = namespace AND d.queue = read_newest_dead.queue
+          AND d.id < before_id AND d.expires > clock_timestamp()
+        ORDER BY d.id DESC LIMIT most
     LOOP
         RETURN NEXT;
         max_bytes := max_bytes - size;

@@ -7,10 +7,12 @@ CREATE TABLE aqworker.entries (
     expires  timestamptz NOT NULL,
     sweep_at timestamptz NOT NULL,
     step     bigint NOT NULL,
+    sent     bigint,  -- this and `listed` are for the indexes in 33_history.sql
     final    boolean NOT NULL,
     ns       text COLLATE "C" NOT NULL,
     key      bytea NOT NULL,  -- the space and the id, in UTF-8
     token    text COLLATE "C" NOT NULL,
+    listed   text COLLATE "C",
     body     bytea NOT NULL,
     PRIMARY KEY (ns, key)
 ) WITH (
@@ -32,25 +34,28 @@ LANGUAGE sql STABLE AS $$
     SELECT start + least(ttl, 86400) * 25 / 24 * interval '1 second'
 $$;
 
--- Adds unfinished entries whose ids are new. It reads and locks no other row, so it cannot make an
+-- Adds entries whose ids are new. It reads and locks no other row, so it cannot make an
 -- application's transaction wait or fail, at any isolation level.
 CREATE FUNCTION aqworker.insert_entries(
-    namespace text, keys bytea[], tokens text[], steps bigint[], ttls float8[], bodies bytea[]
+    namespace text, keys bytea[], tokens text[], steps bigint[], finals boolean[], ttls float8[],
+    bodies bytea[], sents bigint[]
 ) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
-    INSERT INTO aqworker.entries (ns, key, token, step, final, expires, sweep_at, body)
-    SELECT namespace, e.key, e.token, e.step, false,
-           aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body
-    FROM unnest(keys, tokens, steps, ttls, bodies) AS e (key, token, step, ttl, body);
+    INSERT INTO aqworker.entries (ns, key, token, step, final, expires, sweep_at, body, sent)
+    SELECT namespace, e.key, e.token, e.step, e.final,
+           aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body, e.sent
+    FROM unnest(keys, tokens, steps, finals, ttls, bodies, sents)
+        AS e (key, token, step, final, ttl, body, sent);
 END $$;
 
 -- Stores entries, as if one after another. A final entry never changes, a job never goes back a
 -- step, and no job overwrites another. Like every function here, it locks entries in key order.
+-- In `sents` and `listings`, -1 and '' stand for NULL.
 CREATE FUNCTION aqworker.write(
     namespace text, keys bytea[], tokens text[], steps bigint[], finals boolean[], ttls float8[],
-    bodies bytea[]
+    bodies bytea[], sents bigint[], listings text[]
 ) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -60,23 +65,27 @@ BEGIN
         IF (SELECT count(DISTINCT key) FROM unnest(keys) AS key) < cardinality(keys) THEN
             PERFORM aqworker.write(
                 namespace, ARRAY[e.key], ARRAY[e.token], ARRAY[e.step], ARRAY[e.final],
-                ARRAY[e.ttl], ARRAY[e.body]
+                ARRAY[e.ttl], ARRAY[e.body], ARRAY[e.sent], ARRAY[e.listed]
             )
-            FROM unnest(keys, tokens, steps, finals, ttls, bodies)
-                WITH ORDINALITY AS e (key, token, step, final, ttl, body, place)
+            FROM unnest(keys, tokens, steps, finals, ttls, bodies, sents, listings)
+                WITH ORDINALITY AS e (key, token, step, final, ttl, body, sent, listed, place)
             ORDER BY e.key, e.place;
             RETURN;
         END IF;
     END IF;
 
-    INSERT INTO aqworker.entries AS old (ns, key, token, step, final, expires, sweep_at, body)
+    INSERT INTO aqworker.entries AS old
+        (ns, key, token, step, final, expires, sweep_at, body, sent, listed)
     SELECT namespace, e.key, e.token, e.step, e.final,
-           aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body
-    FROM unnest(keys, tokens, steps, finals, ttls, bodies) AS e (key, token, step, final, ttl, body)
+           aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body,
+           nullif(e.sent, -1), nullif(e.listed, '')
+    FROM unnest(keys, tokens, steps, finals, ttls, bodies, sents, listings)
+        AS e (key, token, step, final, ttl, body, sent, listed)
     ORDER BY e.key
     ON CONFLICT (ns, key) DO UPDATE
     SET token = excluded.token, step = excluded.step, final = excluded.final, body = excluded.body,
-        expires = excluded.expires, sweep_at = least(old.sweep_at, excluded.sweep_at)
+        expires = excluded.expires, sweep_at = least(old.sweep_at, excluded.sweep_at),
+        sent = excluded.sent, listed = excluded.listed
     WHERE old.expires <= moment
        OR old.token = excluded.token AND NOT old.final
           AND (excluded.final OR excluded.step >= old.step);
@@ -86,7 +95,7 @@ END $$;
 -- unfinished one, or a final one with the same token. At most one unfinished job has an id.
 CREATE FUNCTION aqworker.claim_entries(
     namespace text, keys bytea[], tokens text[], steps bigint[], finals boolean[], ttls float8[],
-    bodies bytea[]
+    bodies bytea[], sents bigint[], listings text[]
 ) RETURNS SETOF bigint LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -94,16 +103,19 @@ DECLARE
     e record;
 BEGIN
     FOR e IN
-        SELECT * FROM unnest(keys, tokens, steps, finals, ttls, bodies)
-            WITH ORDINALITY AS e (key, token, step, final, ttl, body, place)
+        SELECT * FROM unnest(keys, tokens, steps, finals, ttls, bodies, sents, listings)
+            WITH ORDINALITY AS e (key, token, step, final, ttl, body, sent, listed, place)
         ORDER BY key, place
     LOOP
-        INSERT INTO aqworker.entries AS old (ns, key, token, step, final, expires, sweep_at, body)
+        INSERT INTO aqworker.entries AS old
+            (ns, key, token, step, final, expires, sweep_at, body, sent, listed)
         VALUES (namespace, e.key, e.token, e.step, e.final,
-                aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body)
+                aqworker.expiry(moment, e.ttl), aqworker.sweep_time(moment, e.ttl), e.body,
+                nullif(e.sent, -1), nullif(e.listed, ''))
         ON CONFLICT (ns, key) DO UPDATE
         SET token = e.token, step = e.step, final = e.final, body = e.body,
-            expires = excluded.expires, sweep_at = excluded.sweep_at
+            expires = excluded.expires, sweep_at = excluded.sweep_at,
+            sent = excluded.sent, listed = excluded.listed
         WHERE old.expires <= moment OR old.final AND (e.token = '' OR old.token <> e.token);
         IF NOT FOUND THEN  -- the rival's row is locked all the same
             rivals[e.place] :=
@@ -161,6 +173,20 @@ BEGIN
     FOR e IN SELECT * FROM unnest(keys, tokens) AS e (key, token) ORDER BY key LOOP
         UPDATE aqworker.entries SET expires = ending, sweep_at = least(sweep_at, ending)
         WHERE ns = namespace AND key = e.key AND token = e.token AND final AND expires > ending;
+    END LOOP;
+END $$;
+
+-- Keeps entries, final or not, for at least a lifetime. One that has expired stays so.
+CREATE FUNCTION aqworker.prolong_entries(namespace text, keys bytea[], ttl float8)
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    ending timestamptz := aqworker.expiry(moment, ttl);
+    wanted bytea;
+BEGIN
+    FOR wanted IN SELECT unnest(keys) ORDER BY 1 LOOP
+        UPDATE aqworker.entries SET expires = ending
+        WHERE ns = namespace AND key = wanted AND expires > moment AND expires < ending;
     END LOOP;
 END $$;
 

@@ -24,10 +24,13 @@ BEGIN
             swept, CASE swept WHEN 'entries' THEN 'sweep_at' ELSE 'expires' END
         ) INTO picked, reached USING reached, moment, chunk;
         EXIT WHEN picked IS NULL;
+        -- Those that have yet to expire get a new ctid, and so are not deleted.
         IF swept = 'entries' THEN
-            -- Those that have yet to expire get a new ctid, and so are not deleted.
             UPDATE aqworker.entries SET sweep_at = expires
             WHERE ctid = ANY (picked) AND expires > moment;
+        ELSIF swept = 'join_members' THEN
+            UPDATE aqworker.join_members AS m SET expires = aqworker.join_expiry(m.ns, m.key)
+            WHERE ctid = ANY (picked) AND aqworker.join_expiry(m.ns, m.key) > moment;
         END IF;
         EXECUTE format('DELETE FROM aqworker.%I WHERE ctid = ANY ($1)', swept) USING picked;
         EXIT WHEN cardinality(picked) < chunk;
@@ -39,20 +42,44 @@ BEGIN
     reached := moment - interval '1 second';  -- for rows that are yet to be committed
 END $$;
 
--- Looks at one gate that has been due for an hour, as in a namespace that is out of use.
--- Its lapsed reservations go, and if the gate is then empty, it expires.
-CREATE FUNCTION aqworker.sweep_gates(since timestamptz, OUT reached timestamptz, OUT more boolean)
+-- Like sweep, for journals with their lines and items. A long stream may take several calls.
+CREATE FUNCTION aqworker.sweep_journals(since timestamptz, OUT reached timestamptz, OUT more boolean)
 LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    long_ago timestamptz := clock_timestamp() - interval '1 hour';
-    g aqworker.gates;
+    moment timestamptz := clock_timestamp();
+    chunk CONSTANT integer := 10000;
+    j record;
+    items bigint;
 BEGIN
-    SELECT * INTO g FROM aqworker.gates WHERE due BETWEEN since AND long_ago ORDER BY due LIMIT 1;
-    more := FOUND;
-    reached := coalesce(g.due, long_ago);
-    IF more THEN
-        PERFORM aqworker.lock_keys('gates', g.ns, ARRAY[g.key]);
-        PERFORM aqworker.save_gate(aqworker.load_gate(g.ns, g.key));
+    more := false;
+    IF NOT pg_try_advisory_xact_lock(hashtext('aqworker.sweep'), hashtext('journals')) THEN
+        RETURN;
+    END IF;
+    FOR j IN
+        SELECT ctid, id, expires, sweep_at, swept_items FROM aqworker.journals
+        WHERE sweep_at BETWEEN since AND moment ORDER BY sweep_at FOR UPDATE SKIP LOCKED
+    LOOP
+        reached := j.sweep_at;
+        more := clock_timestamp() - moment > interval '50 ms';
+        EXIT WHEN more;
+        IF j.expires > moment THEN
+            UPDATE aqworker.journals SET sweep_at = expires WHERE ctid = j.ctid;
+            CONTINUE;
+        END IF;
+        DELETE FROM aqworker.journal_items WHERE journal = j.id AND count > j.swept_items
+            AND count <= j.swept_items + chunk;
+        GET DIAGNOSTICS items = ROW_COUNT;
+        more := items = chunk;
+        IF more THEN
+            UPDATE aqworker.journals SET swept_items = swept_items + chunk WHERE ctid = j.ctid;
+            EXIT;
+        END IF;
+        DELETE FROM aqworker.journal_lines WHERE journal = j.id;
+        DELETE FROM aqworker.journals WHERE ctid = j.ctid;
+    END LOOP;
+    IF NOT more THEN
+        reached := moment - interval '1 second';
     END IF;
 END $$;

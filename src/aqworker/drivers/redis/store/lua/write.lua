@@ -6,7 +6,9 @@
 
 local NEW_JOB = '0 1 '  -- how the first value of a job begins
 if #KEYS == 1 and string.sub(ARGV[3], 1, 4) == NEW_JOB then  -- a lone enqueue takes one command
-  if redis.call('SET', KEYS[1], ARGV[3], 'PX', ARGV[4], 'NX') then return end
+  -- A full Redis refuses this even for a job that it has, such as a workflow that shows progress.
+  local reply = redis.pcall('SET', KEYS[1], ARGV[3], 'PX', ARGV[4], 'NX')
+  if reply and reply.ok then return end
 end
 
 -- A command costs far more than an argument does, so usually only SET is called for each job.
@@ -16,11 +18,17 @@ local function count_followers()
   return ARGV[2] == '0' and redis.pcall('PUBSUB', 'NUMSUB', unpack(channels)) or {}
 end
 
+-- Whether this is the first value of a job, or the large arguments that come with it.
+local function is_new(key, value)
+  local start = string.sub(value, 1, 4)
+  return start == NEW_JOB or start == '1 0 ' and string.find(key, '\0arguments:', 1, true)
+end
+
 local stored, written, followers = redis.call('MGET', unpack(KEYS)), {}, nil
 for index, key in ipairs(KEYS) do
   local value, old = ARGV[2 * index + 1], written[key] or stored[index]
   if not old or replaces(value, old) then
-    local is_new_job = not old and string.sub(value, 1, 4) == NEW_JOB  -- which has no followers yet
+    local is_new_job = not old and is_new(key, value)  -- which has no followers yet
     if not is_new_job and not followers then
       followers = count_followers()
       redis.call('PERSIST', key)  -- even if full: old jobs must end, or no queue could drain

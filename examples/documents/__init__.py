@@ -1,0 +1,1 @@
+"""A document pipeline that is one durable task. See README.md."""

@@ -1,0 +1,1 @@
+"""Keyed jobs in the SQLite file. connection/waitlists.sql has their tables."""
