@@ -77,8 +77,7 @@ async def test_workers_and_their_tasks_leave_nothing_behind(conf, raw_redis):
             async with app.worker():
                 await app.enqueue_many(double.call(n) for n in range(200))
                 await until_stats(app, ready=0, unacked=0)
-    await until(lambda: not raw_redis.keys("aq:job:*"))
-    assert raw_redis.keys("*") in ([], [b"aq:queues"])
+    await until(lambda: raw_redis.keys("*") in ([], [b"aq:queues"]))
 
 
 async def test_databases_on_one_server_do_not_hear_each_others_results(conf):
