@@ -20,9 +20,9 @@ async def connect():
 
 
 async def work():
-    kept = 86_400 if tally.KEEP_RESULTS else 0
+    kept, jobs = 86_400 if tally.KEEP_RESULTS else 0, tally.concurrency(100)
     worker = arq.Worker(
-        [noop], redis_settings=REDIS, max_jobs=100, poll_delay=0.01, keep_result=kept
+        [noop], redis_settings=REDIS, max_jobs=jobs, poll_delay=0.01, keep_result=kept
     )
     await worker.async_run()
 

@@ -24,7 +24,7 @@ async def connect():
 async def work():
     async with queue:
         queue.register(noop)
-        async with docket.Worker(queue, concurrency=100) as worker:
+        async with docket.Worker(queue, concurrency=tally.concurrency(100)) as worker:
             await worker.run_forever()
 
 

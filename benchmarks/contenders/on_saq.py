@@ -20,7 +20,7 @@ async def connect():
 
 
 async def work():
-    await saq.Worker(queue, [noop], concurrency=20).start()
+    await saq.Worker(queue, [noop], concurrency=tally.concurrency(20)).start()
 
 
 if __name__ == "__main__":

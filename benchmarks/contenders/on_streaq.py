@@ -5,7 +5,7 @@ import contextlib
 import streaq
 import tally
 
-worker = streaq.Worker(tally.URL, queue_name=tally.NAME, concurrency=32)
+worker = streaq.Worker(tally.URL, queue_name=tally.NAME, concurrency=tally.concurrency(32))
 
 
 @worker.task(name="noop", silent=True, ttl=86_400 if tally.KEEP_RESULTS else 0)

@@ -46,6 +46,11 @@ async def nap(number):
     return tick(number)
 
 
+def concurrency(usual):
+    """A worker that is started with `work` takes another as its option."""
+    return int(sys.argv[-1]) if sys.argv[1] == "work" and sys.argv[2:] else usual
+
+
 def _order():
     first, end, callers = map(int, sys.argv[2:5])
     return iter(range(first, end)), callers, float((sys.argv[5:] or [0])[0])

@@ -53,12 +53,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trials", nargs="+", choices=names, default=names)
     parser.add_argument("--brokers", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--contenders", nargs="+", help="only these, beside aqworker")
+    parser.add_argument("--scale", type=float, default=1, help="of the number of tasks")
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     options = parser.parse_args()
     console = Console(width=None if sys.stdout.isatty() else 230, highlight=False)
     chosen = [name for name in options.trials if TRIALS[name].broker in options.brokers]
     lines = [line for line in LINES if line.trial in chosen]
-    trials = {name: TRIALS[name] for line in lines for name in (line.trial, line.our_trial) if name}
+    trials = {
+        name: TRIALS[name].narrowed(options.contenders, options.scale)
+        for line in lines
+        for name in (line.trial, line.our_trial)
+        if name
+    }
     field = {each.name: each for trial in trials.values() for each in trial.contenders}
     with console.status("installing the peers"):
         versions = [contender.install() for contender in field.values()]
@@ -67,6 +74,7 @@ def main():
 
     standings = [report.standing(line, medians) for line in lines]
     console.print(report.in_full(standings, list(field)), report.against_targets(standings))
+    console.print(*report.distances(medians), sep="\n")
     console.print(
         f"{options.rounds} rounds on {os.cpu_count()} {platform.machine()} cores, with Python "
         f"{platform.python_version()}: {', '.join(versions)}."

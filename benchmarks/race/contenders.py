@@ -15,7 +15,7 @@ class Contender(NamedTuple):
     packages: str = ""
     """What to install into an environment of its own. Without any, it runs in this one."""
     worker: str = "python on_{name}.py work"
-    scale: int = 1
+    scale: float = 1
     """How many times the usual number of tasks it gets, so that its turn is long enough to time."""
     unsettled: str = ""
     """On PostgreSQL, the rows of the jobs whose acknowledgement has not committed yet."""
@@ -25,6 +25,12 @@ class Contender(NamedTuple):
     @property
     def programs(self):
         return _ENVIRONMENTS / self.name / "bin" if self.packages else Path(sys.executable).parent
+
+    def share(self, tasks):
+        return round(tasks * self.scale)
+
+    def scaled(self, factor):
+        return self._replace(scale=self.scale * factor)
 
     def with_options(self, options):
         return self._replace(worker=f"{self.worker} {options}")
@@ -59,13 +65,21 @@ TASKIQ = Contender(
     "taskiq worker on_taskiq:broker --workers 1 --max-async-tasks 100 --max-prefetch 100"
     " --log-level ERROR",
 )
+ARQ = Contender("arq", "arq hiredis uvloop")
+SAQ = Contender("saq", "saq redis hiredis uvloop typing_extensions")
+STREAQ = Contender("streaq", "streaq uvloop")
+DOCKET = Contender("docket", "pydocket hiredis uvloop")
 ON_RABBITMQ = (CELERY, DRAMATIQ, TASKIQ)
-ON_REDIS = (
-    *ON_RABBITMQ,
-    Contender("arq", "arq hiredis uvloop"),
-    Contender("saq", "saq redis hiredis uvloop typing_extensions"),
-    Contender("streaq", "streaq uvloop"),
-    Contender("docket", "pydocket hiredis uvloop"),
+ON_REDIS = (*ON_RABBITMQ, ARQ, SAQ, STREAQ, DOCKET)
+# At a distance, a peer needs more tasks under way to hide its round trips.
+ON_DISTANT_REDIS = (
+    CELERY.scaled(0.04),
+    DRAMATIQ.with_options("--threads 32"),
+    TASKIQ,
+    ARQ.scaled(0.4),
+    SAQ.with_options(100).scaled(0.4),
+    STREAQ.scaled(0.4),
+    DOCKET.scaled(0.4),
 )
 AQWORKER_ON_POSTGRES = AQWORKER._replace(unsettled="aqworker.messages")
 PGQUEUER = Contender("pgqueuer", "pgqueuer asyncpg uvloop", unsettled="pgqueuer")

@@ -9,6 +9,7 @@ from benchmarks.race.contenders import (
     AQWORKER,
     AQWORKER_ON_POSTGRES,
     BARE,
+    ON_DISTANT_REDIS,
     ON_RABBITMQ,
     ON_REDIS,
     PGQUEUER,
@@ -24,6 +25,12 @@ class Trial(NamedTuple):
     repeats: int = 1
     """Turns in each round. A tail of latency needs more, to see past the machine's own noise."""
 
+    def narrowed(self, names, scale):
+        chosen = (
+            each for each in self.contenders if each.name in ("aqworker", *(names or [each.name]))
+        )
+        return self._replace(contenders=tuple(each.scaled(scale) for each in chosen))
+
 
 def _idle(contender, url):
     """Keeping results is aqworker's default, and keeping none is the peers' best."""
@@ -37,6 +44,7 @@ _IN_BATCHES = (AQWORKER_ON_POSTGRES._replace(scale=20), PGQUEUER._replace(scale=
 TRIALS = {
     "plain": Trial("redis", turns.throughput, _EVERYONE),
     "results": Trial("redis", partial(turns.throughput, results=True), _EVERYONE),
+    "distant": Trial("redis", turns.distant, (AQWORKER, *ON_DISTANT_REDIS, BARE)),
     "idle": Trial("redis", _idle, _EVERYONE, repeats=3),
     "amqp": Trial(
         "amqp",
@@ -45,6 +53,11 @@ TRIALS = {
     ),
     "replies": Trial("amqp", turns.enqueueing, (AQWORKER,)),
     "pool": Trial("redis", turns.pooled, (_TWO_PROCESSES, PREFORK)),
+    "distant-pool": Trial(
+        "redis",
+        partial(turns.distant, work="pooled", tasks=4000),
+        (_TWO_PROCESSES, PREFORK.scaled(0.1)),
+    ),
     "cpu": Trial("redis", turns.burning, (_TWO_PROCESSES, BARE)),
     "naps": Trial("redis", turns.napping, (AQWORKER.with_options("--coroutines 5000"),)),
     # Neither peer on PostgreSQL can keep results, so `results` changes only aqworker's turn.
@@ -74,13 +87,14 @@ class Line(NamedTuple):
 
 
 LINES = [
-    Line("Redis: drain, no results", "plain", "rate", 8),
-    Line("Redis: drain, with results", "results", "rate", 8),
-    Line("Redis: enqueue, 100 callers", "plain", "hundred", 6, our_trial="results"),
+    Line("Redis: drain, no results", "plain", "rate", 13),
+    Line("Redis: drain, with results", "results", "rate", 13),
+    Line("Redis: enqueue, 100 callers", "plain", "hundred", 7, our_trial="results"),
+    Line("Redis, 2 ms away: drain, no results", "distant", "rate", 12),
     Line("Redis: enqueue, one caller", "plain", "one", 1, our_trial="results"),
     Line("Redis: enqueue to start, p50", "idle", "p50", 1, "ms"),
     Line("Redis: enqueue to start, p99", "idle", "p99", 1, "ms"),
-    Line("RabbitMQ: drain", "amqp", "rate", 1.7),
+    Line("RabbitMQ: drain", "amqp", "rate", 2.3),
     Line("RabbitMQ: enqueue, 100 callers", "amqp", "hundred", 1.3, our_trial="replies"),
     Line("PostgreSQL: drain, no results", "pg-plain", "rate", 1.5),
     Line(
@@ -95,7 +109,8 @@ LINES = [
     Line("PostgreSQL: enqueue to start, p50", "pg-idle", "p50", 0, "ms"),
     Line("PostgreSQL, old snapshot: drain", "pg-snapshot", "rate", 0),
     Line("PostgreSQL, old snapshot: slowdown", "pg-snapshot", "slowdown", 2 / 3, "times", rival=1),
-    Line("No-ops in two pool processes", "pool", "rate", 5),
+    Line("No-ops in two pool processes", "pool", "rate", 12),
+    Line("No-ops in two pool processes, 2 ms away", "distant-pool", "rate", 30),
     Line("50 ms of CPU on two processes", "cpu", "rate", 0.95, rival="bare"),
     Line("5,000 coroutines that sleep 1 s", "naps", "rate", 0.95, rival=5000),
     Line("Idle worker: memory", "idle", "memory", 0, "MB", rival="celery"),

@@ -1,5 +1,6 @@
 """The medians, as tables and as a chart."""
 
+import statistics
 from typing import NamedTuple
 
 from rich.table import Table
@@ -15,12 +16,13 @@ class Standing(NamedTuple):
 
     @property
     def rival(self):
+        """Its name and figure, or None if it did not take part."""
         if isinstance(self.line.rival, int):
             return "ideal", self.line.rival
         peers = [name for name in self.figures if name not in ("aqworker", "bare")]
         best = max if self.line.unit == "/s" else min
-        name = self.line.rival or best(peers, key=self.figures.get)
-        return name, self.figures[name]
+        name = self.line.rival or best(peers, key=self.figures.get, default=None)
+        return (name, self.figures[name]) if name in self.figures else None
 
     @property
     def ratio(self):
@@ -29,7 +31,7 @@ class Standing(NamedTuple):
 
     @property
     def met(self):
-        return self.ratio >= self.line.target
+        return not self.rival or self.ratio >= self.line.target
 
 
 def standing(line, medians):
@@ -58,7 +60,7 @@ def in_full(standings, names):
 
 def against_targets(standings):
     table = Table("", "aqworker", "against", "times as good", "target")
-    for each in standings:
+    for each in filter(lambda each: each.rival, standings):
         (name, theirs), unit = each.rival, each.line.unit
         table.add_row(
             each.line.label,
@@ -68,6 +70,18 @@ def against_targets(standings):
             f"{each.line.target:.3g}: {'met' if each.met else 'MISSED'}",
         )
     return table
+
+
+def distances(medians):
+    """Yield what the relay really added in each distant trial."""
+    for trial, field in medians.items():
+        if "added" in field["aqworker"]:
+            added = statistics.median(each["added"] for each in field.values())
+            held = ", ".join(f"{name} {each['held']:.2f}" for name, each in field.items())
+            yield (
+                f"In {trial}, the relay added {added:.2f} ms to an idle round trip. "
+                f"During the drains, it held a request for this many ms on average: {held}."
+            )
 
 
 def chart(standings):

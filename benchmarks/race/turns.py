@@ -10,13 +10,17 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import psycopg
 
 from benchmarks.race import contenders
+from benchmarks.race.relay import Relay
 
 TASKS = 10_000
+DISTANCE = 0.002
+"""The seconds that a distant trial adds to each round trip."""
 _FROM_ONE_CALLER = 3000
 _PROBES = 1000
 _UNSET = bytes(8)
@@ -26,6 +30,7 @@ class Turn(contextlib.ExitStack):
     def __init__(self, contender, url, tasks, *, results=False, work="noop"):
         super().__init__()
         self.contender, self.url, self.tasks = contender, url, tasks
+        self.worker_url = url
         self.name = f"bench{secrets.token_hex(4)}"
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._ran, self._sent = self._share("ran"), self._share("sent")
@@ -62,7 +67,7 @@ class Turn(contextlib.ExitStack):
         self._call(f"fill {options}", "could not send")
 
     def start_worker(self):
-        self._workers.append(self._start(self.contender.worker))
+        self._workers.append(self._start(self.contender.worker, BENCH_URL=self.worker_url))
 
     def signal_workers(self, signum):
         for worker in self._workers:
@@ -130,13 +135,13 @@ class Turn(contextlib.ExitStack):
             process.wait(120)
         self._require(process.returncode == 0, complaint)
 
-    def _start(self, command):
+    def _start(self, command, **variables):
         program, *arguments = command.format(name=self.contender.name).split()
         with (self.folder / "log").open("ab") as log:
             process = subprocess.Popen(
                 [self.contender.programs / program, *arguments],
                 cwd=contenders.FOLDER,
-                env=self._env,
+                env=self._env | variables,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -158,8 +163,9 @@ def _kill(process):
 
 def throughput(contender, url, results=False, tasks=TASKS):
     """Enqueue from one caller and then from a hundred, and only then start a worker."""
-    with Turn(contender, url, tasks * contender.scale, results=results) as turn:
-        one, hundred = turn.send(0, _FROM_ONE_CALLER, 1), turn.send(_FROM_ONE_CALLER, turn.tasks)
+    with Turn(contender, url, contender.share(tasks), results=results) as turn:
+        alone = min(_FROM_ONE_CALLER, turn.tasks // 2)
+        one, hundred = turn.send(0, alone, 1), turn.send(alone, turn.tasks)
         return {"one": one, "hundred": hundred, **turn.drain()}
 
 
@@ -171,7 +177,7 @@ def enqueueing(contender, url):
 
 
 def backlog(contender, url, results=False, tasks=5000):
-    with Turn(contender, url, tasks * contender.scale, results=results) as turn:
+    with Turn(contender, url, contender.share(tasks), results=results) as turn:
         turn.fill()
         return turn.drain()
 
@@ -205,9 +211,23 @@ def idle(contender, url, results=False):
 
 
 def pooled(contender, url):
-    with Turn(contender, url, 4000 * contender.scale, work="pooled") as turn:
+    with Turn(contender, url, contender.share(4000), work="pooled") as turn:
         turn.send(0, turn.tasks)
         return turn.drain()
+
+
+def distant(contender, url, work="noop", tasks=TASKS):
+    """Fill the queue directly, and drain it through a relay."""
+    port = urlsplit(url).port
+    with (
+        Relay(port, DISTANCE) as relay,
+        Turn(contender, url, contender.share(tasks), work=work) as turn,
+    ):
+        turn.send(0, turn.tasks)
+        turn.worker_url = url.replace(f":{port}", f":{relay.port}")
+        added = relay.added()
+        relay.held()
+        return turn.drain() | {"added": 1000 * added, "held": 1000 * relay.held()}
 
 
 def burning(contender, url, tasks=120):
