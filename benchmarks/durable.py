@@ -20,9 +20,9 @@ import psutil
 from aqworker import App, current_job
 from benchmarks.race.contenders import AQWORKER, AQWORKER_ON_POSTGRES, DBOS
 from benchmarks.race.turns import Turn, backlog
+from benchmarks.reporting import report, run_benchmark
 from benchmarks.servers import CountedPostgres, DurablePostgres, MeasuredRedis
 from tests.support.processes import ROOT, WorkerProcess, environment
-from tests.support.servers import MissingProgram
 
 STEPS = (100, 1000)
 DBOS_TARGET = 5
@@ -228,17 +228,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=2000, help="for DBOS; aqworker gets ten times")
     parser.add_argument("--tasks", type=int, default=100_000, help="in the plain drain")
     parser.add_argument("--base", metavar="REV", help="the commit to compare the plain drain with")
-    options, missed = parser.parse_args(), False
+    options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             for text, met in PARTS[part](Path(folder), options):
-                print(text, "" if met else "MISSED", flush=True)
-                missed |= not met
-    sys.exit(missed)
+                yield report(text, met)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)

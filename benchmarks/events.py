@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import statistics
-import sys
 import tempfile
 import urllib.request
 from pathlib import Path
@@ -15,6 +14,7 @@ import psutil
 from aqworker import App
 from benchmarks.race.contenders import AQWORKER
 from benchmarks.race.turns import Turn
+from benchmarks.reporting import run_benchmark
 from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import RabbitServer, RedisServer, free_port
@@ -72,14 +72,13 @@ async def memory_by_events(url, process, address):
 
 def main():
     logging.getLogger("aqworker").setLevel(logging.CRITICAL)
-    missed = False
     servers = {"Redis": RedisServer, "RabbitMQ": RabbitServer, "PostgreSQL": DurablePostgres}
     for label, server_class in servers.items():
         with tempfile.TemporaryDirectory() as folder, server_class(folder) as server:
             rates = drain_rates(server.url, Path(folder))
         for way, rate in rates.items():
             print(f"{label}, events {way}: {rate:,.0f} tasks/s, {rate / rates['off']:.0%}")
-        missed |= min(rates.values()) < rates["off"] / 2
+        yield min(rates.values()) >= rates["off"] / 2
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -89,8 +88,8 @@ def main():
         sizes = asyncio.run(memory_by_events(server.url, process, address))
     early, late = sizes[300_000], sizes[max(sizes)]
     print(f"Dashboard: {early:.0f} MB after 300,000 events, {late:.0f} MB after {max(sizes):,}")
-    sys.exit(missed or late > 1.1 * early)
+    yield late <= 1.1 * early
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

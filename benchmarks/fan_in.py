@@ -12,8 +12,8 @@ import tempfile
 import time
 
 from aqworker import App, group
+from benchmarks.reporting import run_benchmark
 from benchmarks.servers import DurablePostgres, MeasuredRedis
-from tests.support.servers import MissingProgram
 
 SIZES = (1_000, 3_000, 10_000)
 ROUNDS = 3
@@ -64,16 +64,11 @@ def grows_in_step(server):
 
 
 def main():
-    grew = False
     for label, kind in (("Redis", MeasuredRedis), ("PostgreSQL", DurablePostgres)):
         print(label)
         with tempfile.TemporaryDirectory() as folder, kind(folder) as server:
-            grew |= not grows_in_step(server)
-    sys.exit(grew)
+            yield grows_in_step(server)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)

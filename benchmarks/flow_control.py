@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,8 +15,8 @@ from pathlib import Path
 from aqworker import App, Limit
 from benchmarks.driving import running_worker, send
 from benchmarks.durable import plain_drain
+from benchmarks.reporting import report, report_each, run_benchmark
 from benchmarks.servers import DurablePostgres, MeasuredRedis, SqliteFile
-from tests.support.servers import MissingProgram
 
 STORES = {"redis": MeasuredRedis, "postgres": DurablePostgres, "sqlite": SqliteFile}
 OPTIONS = ("ordered_by", "fair_by", "limit_key")
@@ -150,15 +149,6 @@ async def measure(store, folder, options):
                 yield f"{store}: {text}", met
 
 
-def report(text, met):
-    print(text, "" if met else "MISSED", flush=True)
-    return met
-
-
-async def report_on(store, folder, options):
-    return [report(*line) async for line in measure(store, folder, options)]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stores", nargs="*", choices=STORES, default=STORES)
@@ -166,18 +156,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=100_000, help="in a backlog, and the most keys")
     parser.add_argument("--base", metavar="REV", help="the commit to compare the plain drain with")
-    options, met = parser.parse_args(), []
+    options = parser.parse_args()
     options.tasks = options.jobs
     with tempfile.TemporaryDirectory() as name:
         for store in options.stores:
-            met += asyncio.run(report_on(store, Path(name), options))
+            yield from asyncio.run(report_each(measure(store, Path(name), options)))
     with tempfile.TemporaryDirectory() as name:
-        met += [report(*line) for line in plain_drain(Path(name), options)]
-    sys.exit(not all(met))
+        yield from (report(*line) for line in plain_drain(Path(name), options))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import psutil
 from aqworker import App
 from benchmarks.race.contenders import AQWORKER
 from benchmarks.race.turns import Turn
+from benchmarks.reporting import report, run_benchmark
 from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
 from tests.support.servers import RabbitServer, RedisServer
@@ -199,14 +199,11 @@ def with_large_messages(folder):
 
 
 def main():
-    grew = False
     with tempfile.TemporaryDirectory() as folder:
         for measures in (on_redis, elsewhere, with_large_messages):
             for text, level in measures(Path(folder)):
-                print(text, "" if level else "GROWS TOO FAST", flush=True)
-                grew |= not level
-    sys.exit(grew)
+                yield report(text, level)
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,8 +15,8 @@ from typing import NamedTuple
 
 from aqworker import App
 from benchmarks.driving import running_worker, send
-from benchmarks.flow_control import STORES, report
-from tests.support.servers import MissingProgram
+from benchmarks.flow_control import STORES
+from benchmarks.reporting import report_each, run_benchmark
 
 MOST_DRAIN_COST = 0.10
 MOST_SEARCH_SECONDS = 1.0
@@ -155,13 +154,11 @@ async def search(server, folder, options):
 PARTS = {"drain": drain, "search": search}
 
 
-async def report_on(store, folder, options):
+async def measure(store, folder, options):
     with STORES[store](folder / store) as server:
-        return [
-            report(f"{store}: {text}", met)
-            for part in options.parts
-            async for text, met in PARTS[part](server, folder, options)
-        ]
+        for part in options.parts:
+            async for text, met in PARTS[part](server, folder, options):
+                yield f"{store}: {text}", met
 
 
 def main():
@@ -171,15 +168,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=40_000, help="in each drain")
     parser.add_argument("--failures", type=int, default=100_000, help="that are searched")
-    options, met = parser.parse_args(), []
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         for store in options.stores:
-            met += asyncio.run(report_on(store, Path(name), options))
-    sys.exit(not all(met))
+            yield from asyncio.run(report_each(measure(store, Path(name), options)))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)

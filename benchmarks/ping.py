@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 from aqworker import App
+from benchmarks.reporting import report, run_benchmark
 from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
-from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+from tests.support.servers import RabbitServer, RedisServer
 
 WORKERS = 10
 ROUNDS = 200
@@ -49,22 +50,17 @@ async def measure(url, folder):
 
 
 def main():
-    missed = False
     for label, kind in SERVERS.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            try:
-                url = stack.enter_context(kind(folder)).url if kind else f"sqlite:///{folder}/q.db"
-            except MissingProgram as missing:
-                sys.exit(str(missing))
+            url = stack.enter_context(kind(folder)).url if kind else f"sqlite:///{folder}/q.db"
             times = asyncio.run(measure(url, Path(folder)))
         median, p99 = statistics.median(times), statistics.quantiles(times, n=100)[-1]
-        missed |= kind is not None and median > TARGET
-        print(
+        yield report(
             f"{label:10} median {median * 1000:5.1f} ms, p99 {p99 * 1000:5.1f} ms, "
-            f"first call {times[0] * 1000:5.1f} ms: 1/{TIMEOUT / median:.0f} of the timeout"
+            f"first call {times[0] * 1000:5.1f} ms: 1/{TIMEOUT / median:.0f} of the timeout",
+            kind is None or median <= TARGET,
         )
-    sys.exit(missed)
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -9,7 +9,6 @@ import contextlib
 import random
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,10 +18,11 @@ import asyncpg
 from aqworker import App, Settings
 from benchmarks.race.contenders import AQWORKER_ON_POSTGRES
 from benchmarks.race.turns import Turn, backlog
+from benchmarks.reporting import report, run_benchmark
 from benchmarks.servers import DurablePostgres
 from tests.support.postgres import PgBouncer
 from tests.support.processes import WorkerProcess, environment
-from tests.support.servers import MissingProgram, RedisServer
+from tests.support.servers import RedisServer
 
 WRITERS = 32
 PROBES = 50
@@ -214,17 +214,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tasks", type=int, default=50_000)
-    options, missed = parser.parse_args(), False
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, DurablePostgres(folder) as database:
         for measures in (drains, transactions):
             for text, met in measures(database, Path(folder), options):
-                print(text, "" if met else "MISSED", flush=True)
-                missed |= not met
-    sys.exit(missed)
+                yield report(text, met)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)

@@ -7,15 +7,15 @@ import asyncio
 import contextlib
 import itertools
 import signal
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from aqworker import App, Settings
+from benchmarks.reporting import report, run_benchmark
 from benchmarks.servers import DurablePostgres
 from tests.support.processes import WorkerProcess, environment
-from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+from tests.support.servers import RabbitServer, RedisServer
 from tests.support.waiting import lines, until
 
 KILLS = 4
@@ -60,7 +60,6 @@ async def measure(settings, folder, end, times):
 
 
 def main():
-    missed = False
     with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         root = Path(temporary)
         redis = stack.enter_context(RedisServer(root / "redis")).url
@@ -77,13 +76,8 @@ def main():
             end, times, target = ENDS[how]
             settings = brokers[broker] | {"namespace": f"run{number}"}
             wait = asyncio.run(measure(settings, folder, end, times))
-            missed |= wait > target
-            print(f"{broker:10} {how:28} {wait:4.1f} s, of {target:g} s")
-    sys.exit(missed)
+            yield report(f"{broker:10} {how:28} {wait:4.1f} s, of {target:g} s", wait <= target)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)

@@ -6,7 +6,6 @@ python -m benchmarks.schedules
 import argparse
 import asyncio
 import contextlib
-import sys
 import tempfile
 import time
 from datetime import UTC, datetime, timedelta
@@ -16,9 +15,9 @@ from typing import NamedTuple
 import psutil
 
 from aqworker import App
+from benchmarks.reporting import report, run_benchmark
 from benchmarks.servers import CountedPostgres, MeasuredRedis, SqliteFile
 from tests.support.processes import WorkerProcess, environment
-from tests.support.servers import MissingProgram
 
 MOST_RATIO = 1.5
 LONGEST_DELAY = 2.0
@@ -27,7 +26,7 @@ app = App("schedules")
 
 
 @app.task(name="report")
-async def report(tenant: int) -> None: ...
+async def daily_report(tenant: int) -> None: ...
 
 
 STORES = {"redis": MeasuredRedis, "postgres": CountedPostgres, "sqlite": SqliteFile}
@@ -63,7 +62,7 @@ async def save(count, moment):
     for first in range(0, count, 100):
         tenants = range(first, min(first + 100, count))
         await asyncio.gather(
-            *(app.schedules.save(f"tenant-{n}", report.call(n), cron=cron) for n in tenants)
+            *(app.schedules.save(f"tenant-{n}", daily_report.call(n), cron=cron) for n in tenants)
         )
 
 
@@ -114,7 +113,7 @@ async def first_ticks(rounds=5):
     delays = []
     for _ in range(rounds):
         before, began = await queued(), time.monotonic()
-        await app.schedules.save("new", report.call(0), every=0.1)
+        await app.schedules.save("new", daily_report.call(0), every=0.1)
         await until_queued(before + 1)
         delays.append(time.monotonic() - began)
         await app.schedules.delete("new")
@@ -142,19 +141,14 @@ def main():
     parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
     parser.add_argument("--schedules", type=int, default=10_000)
     parser.add_argument("--idle", type=float, default=20, help="seconds to watch the schedulers")
-    options, missed = parser.parse_args(), False
+    options = parser.parse_args()
     for store in options.stores:
         with tempfile.TemporaryDirectory() as name:
             folder, kind = Path(name), STORES[store]
             with kind(folder / "empty") as empty, kind(folder / "full") as full:
                 for text, met in asyncio.run(measure(empty, full, folder, options)):
-                    print(f"{store}: {text}", "" if met else "MISSED", flush=True)
-                    missed |= not met
-    sys.exit(missed)
+                    yield report(f"{store}: {text}", met)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MissingProgram as missing:
-        sys.exit(str(missing))
+    run_benchmark(main)
