@@ -127,7 +127,7 @@ async def test_a_failed_job_is_listed_while_it_has_a_dead_letter_or_a_record(mak
     assert await brief.has_arguments("new")
 
     await following.forget(brief.store, [await following.read(brief.store, "new")])
-    index = history.Span(history.Index.FAILED, history.END_OF_TIME, 0, 10, [], [])
+    index = history.IndexQuery(history.Index.FAILED, history.END_OF_TIME, 0, 10, [], [])
     assert (await brief.store.history._walk(index)).marks == []  # so its search text has gone too
     assert not await brief.has_arguments("new")
     assert await kept.read_failed(brief.store, "new") is None

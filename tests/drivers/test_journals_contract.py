@@ -7,12 +7,12 @@ import pytest
 
 from aqworker.drivers.journals import (
     NO_QUEUE,
+    EncodedEntry,
     Head,
-    Holder,
-    Line,
+    JournalWriter,
+    Ownership,
+    PostResult,
     PostTerms,
-    Receipt,
-    Standing,
     Suspension,
     Woken,
 )
@@ -21,11 +21,11 @@ from tests.support.waiting import until
 
 pytestmark = [pytest.mark.on("sqlite", "redis", "postgres"), pytest.mark.slow]
 
-HELD, CONTESTED, SUPERSEDED, MISSING, BEHIND = Standing
-STORED, ENDED, FULL = Receipt
+HELD, CONTESTED, SUPERSEDED, MISSING, BEHIND = Ownership
+STORED, ENDED, FULL = PostResult
 KEY = ":job"
-RUN = Holder(KEY, 0, 0, "first")
-NEXT_TURN = Holder(KEY, 1, 0, "next")
+RUN = JournalWriter(KEY, 0, 0, "first")
+NEXT_TURN = JournalWriter(KEY, 1, 0, "next")
 SIGNAL = PostTerms(60, 10_000, 2**30)
 OUTCOME = SIGNAL._replace(ttl=None)
 MOMENT = 0.05
@@ -42,7 +42,7 @@ async def journals(make_backend):
 
 
 def line(id):
-    return Line(id, id.encode())
+    return EncodedEntry(id, id.encode())
 
 
 async def begin(journals, key=KEY, ttl=60):
@@ -103,7 +103,12 @@ async def test_entries_keep_their_order_and_each_id_is_taken_once(journals):
     for _ in range(2):
         assert await journals.append(KEY, RUN, [line("b"), line("a")]) == (HELD, 2)
     assert await journals.post(KEY, line("c"), SIGNAL, 60) == (STORED, None)
-    again = [Line("c", b"other"), line("d"), Line("d", b"other"), Line("e" * 64, b"")]
+    again = [
+        EncodedEntry("c", b"other"),
+        line("d"),
+        EncodedEntry("d", b"other"),
+        EncodedEntry("e" * 64, b""),
+    ]
     assert await journals.append(KEY, RUN, again) == (HELD, 5)
     assert await journals.append(KEY, RUN, []) == (HELD, 5)
     assert await journals.entries(KEY, 0) == [b"b", b"a", b"c", b"d", b""]
@@ -139,26 +144,26 @@ async def test_of_two_equal_runs_the_last_to_open_holds_the_journal(journals):
 @pytest.mark.parametrize(
     ("loser", "standing"),
     [
-        (Holder(KEY, 10, 9, "fewer crashes"), CONTESTED),
-        (Holder(KEY, 9, 11, "earlier turn"), SUPERSEDED),
-        (Holder(":other", 11, 11, "another job"), SUPERSEDED),
+        (JournalWriter(KEY, 10, 9, "fewer crashes"), CONTESTED),
+        (JournalWriter(KEY, 9, 11, "earlier turn"), SUPERSEDED),
+        (JournalWriter(":other", 11, 11, "another job"), SUPERSEDED),
     ],
     ids=["fewer crashes", "earlier turn", "another job"],
 )
 async def test_an_earlier_run_changes_nothing(journals, loser, standing):
-    winner = Holder(KEY, 10, 10, "winner")
+    winner = JournalWriter(KEY, 10, 10, "winner")
     await journals.open(KEY, winner, 60, create=True)
     assert await journals.open(KEY, loser, 60, create=True) == (standing, None)
     assert await standings(journals, loser) == {standing}
     assert await journals.append(KEY, winner, []) == (HELD, 0)
     assert (await journals.items(KEY, 0), await journals.count("jobs")) == ([], 0)
-    assert (await journals.open(KEY, Holder(KEY, 11, 0, "later"), 60, False))[0] is HELD
+    assert (await journals.open(KEY, JournalWriter(KEY, 11, 0, "later"), 60, False))[0] is HELD
 
 
 async def test_long_lists_are_read_in_pages(journals):
     bodies = numbered(2100)
     await begin(journals)
-    await journals.append(KEY, RUN, [Line(body.decode(), body) for body in bodies])
+    await journals.append(KEY, RUN, [EncodedEntry(body.decode(), body) for body in bodies])
     await journals.emit(KEY, RUN, 0, bodies)
     for read in (journals.entries, journals.items):
         found = []
@@ -171,7 +176,7 @@ async def test_long_lists_are_read_in_pages(journals):
 async def test_a_page_is_cut_by_its_size_but_never_empty(journals):
     sizes = [1, 2**22 + 1, 2, 3]
     await begin(journals)
-    await journals.append(KEY, RUN, [Line(str(size), b"x" * size) for size in sizes])
+    await journals.append(KEY, RUN, [EncodedEntry(str(size), b"x" * size) for size in sizes])
     pages = [list(map(len, await journals.entries(KEY, start))) for start in range(3)]
     assert pages in ([sizes[:2], sizes[1:2], sizes[2:]], [sizes[:1], sizes[1:2], sizes[2:]])
 
@@ -416,7 +421,7 @@ async def test_the_message_of_a_job_that_ends_falls_due(journals):
 
 @pytest.mark.usefixtures("written")
 async def test_a_resumed_job_takes_over_the_journal_from_its_first_turn(journals):
-    failed, resumed = Holder(KEY, 5, 2, "failed"), Holder(":new", 0, 0, "resumed")
+    failed, resumed = JournalWriter(KEY, 5, 2, "failed"), JournalWriter(":new", 0, 0, "resumed")
     await journals.open(KEY, failed, 60, create=False)
     await journals.end(KEY, KEY, 60, keep_entries=True)
     assert not await journals.hand_over(KEY, ":other", ":new", 60)
@@ -441,7 +446,7 @@ async def test_a_journal_that_has_expired_leaves_nothing_to_the_next_under_its_k
     assert await journals.entries(KEY, 0) == await journals.items(KEY, 0) == []
     assert await journals.open(KEY, RUN, 60, create=False) == (MISSING, None)
     assert await journals.open(KEY, RUN, 60, create=True) == (HELD, Head(KEY, 0, 0, 0, False))
-    assert await journals.append(KEY, RUN, [Line("entry", b"new")]) == (HELD, 1)
+    assert await journals.append(KEY, RUN, [EncodedEntry("entry", b"new")]) == (HELD, 1)
     assert (await journals.entries(KEY, 0), await journals.items(KEY, 0)) == ([b"new"], [])
 
 

@@ -8,8 +8,8 @@ from aqworker import InvalidArgument
 from aqworker.client.scans import delayed_tasks, due_tasks
 from aqworker.drivers import scans
 from aqworker.drivers.broker import RELEASE, Lane, Outgoing
-from aqworker.drivers.scans import Position
-from aqworker.drivers.waitlists import Request, Terms, Waiter
+from aqworker.drivers.scans import ScanPosition
+from aqworker.drivers.waitlists import LimitTerms, TakeRequest, Waiter
 from tests.support.drivers import LANE, bodies, consuming, numbered, publish, scanned, take
 from tests.support.waiting import until
 
@@ -41,7 +41,7 @@ async def test_a_scan_goes_on_from_any_position_and_changes_nothing(backend, tas
     positions = [each.position for each in listed]
     assert positions == sorted(set(positions), reverse=not delay)
     for at in (0, 1, 17, 29, 30, 59, 60, 88, 89):
-        rest = await scanned(tasks(backend, LANES, Position.parse(str(positions[at]))))
+        rest = await scanned(tasks(backend, LANES, ScanPosition.parse(str(positions[at]))))
         assert rest == listed[at + 1 :]
 
 
@@ -51,7 +51,7 @@ async def test_a_scan_says_where_each_task_stands(backend):
     await publish(broker, b"fell due", lane=LANES[1], delay=0.01)
     await lists.take_lease(lambda: None)
     await lists.put([keyed(b"first", sequence="s"), keyed(b"second", sequence="s")])
-    await lists.take(Request([LANE.queue], LANE.track, {}, 1, 999, 1))
+    await lists.take(TakeRequest([LANE.queue], LANE.track, {}, 1, 999, 1))
     await lists.put([keyed(b"timed", delay=0.01), keyed(b"later", sequence="s", delay=600)])
 
     async def standings():
@@ -81,13 +81,13 @@ async def test_the_heads_of_the_lanes_leave_out_what_a_worker_holds(backend):
 
 
 async def test_the_store_says_what_holds_jobs_up_and_under_which_keys(backend):
-    lists, terms = backend.store.waitlists, {"task": Terms("limit", 1, 0)}
+    lists, terms = backend.store.waitlists, {"task": LimitTerms("limit", 1, 0)}
     await lists.take_lease(lambda: None)
     await lists.put([keyed(body, limit_key="k", fair_key="f") for body in numbered(4)])
     await lists.put([keyed(b"a", sequence="s"), keyed(b"b", sequence="s")])
     await lists.put([keyed(b"c", sequence="s", delay=600), keyed(b"d", lane=LANES[2])])
     assert (await lists.holdups(LANE.queue))[:3] == (0, 1, 0)
-    taken = (await lists.take(Request([LANE.queue], LANE.track, terms, 9, 999, 1))).taken
+    taken = (await lists.take(TakeRequest([LANE.queue], LANE.track, terms, 9, 999, 1))).taken
     await lists.put([keyed(b"e", limit_key="k"), keyed(b"timed", delay=0.01)])
 
     async def fell_due():
@@ -114,4 +114,4 @@ async def test_the_store_says_what_holds_jobs_up_and_under_which_keys(backend):
 async def test_a_position_that_no_page_gave_is_refused(backend):
     for text in ["", "1_2", "nan_0_0", "1e99_0_0", "1_-1_0", "1_" + "f" * 25 + "_0"]:
         with pytest.raises(InvalidArgument, match="not a position"):
-            Position.parse(text)
+            ScanPosition.parse(text)

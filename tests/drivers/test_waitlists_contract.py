@@ -19,10 +19,10 @@ from aqworker.drivers.waitlists import (
     PATIENCE,
     Change,
     Hold,
-    Request,
+    LimitTerms,
     Settlement,
     Stored,
-    Terms,
+    TakeRequest,
     Waiter,
 )
 from tests.support.drivers import LANE, scanned
@@ -33,9 +33,9 @@ pytestmark = [pytest.mark.on("sqlite", "redis", "postgres"), pytest.mark.slow]
 END, STEP_ASIDE, RELEASE, REPLACE = Change
 QUEUE = LANE.queue
 ELSEWHERE = Lane("elsewhere", LANE.track)
-ONE_AT_A_TIME = {"task": Terms("limit", 1, 0)}
-SHARED = dict.fromkeys(["task", "other"], Terms("limit", 1, 0))
-SLOW = {"task": Terms("limit", None, 100)}
+ONE_AT_A_TIME = {"task": LimitTerms("limit", 1, 0)}
+SHARED = dict.fromkeys(["task", "other"], LimitTerms("limit", 1, 0))
+SLOW = {"task": LimitTerms("limit", None, 100)}
 MOMENT = 0.05
 
 
@@ -67,7 +67,9 @@ class Process:
 
     async def ask(self, most=100, terms=None, queues=(QUEUE,), track=LANE.track, max_bytes=2**30):
         number = next(self._numbers)
-        reply = await self.lists.take(Request(queues, track, terms or {}, most, max_bytes, number))
+        reply = await self.lists.take(
+            TakeRequest(queues, track, terms or {}, most, max_bytes, number)
+        )
         self.holds |= {each.job: Hold(each.job, each.turn, number) for each in reply.taken}
         return reply
 
@@ -405,7 +407,7 @@ async def test_a_long_line_fills_the_room_that_short_ones_leave(one):
 
 
 async def test_a_concurrency_counts_the_held_jobs_of_each_limit_key(one, start):
-    other, terms = await start(), {"task": Terms("limit", 2, 0)}
+    other, terms = await start(), {"task": LimitTerms("limit", 2, 0)}
     await one.put(*(waiter(f"{key}{n}", limit_key=key) for key in "ab" for n in range(4)))
     await one.put("free0", "free1", "free2", task="unlimited")
     assert sorted(await one.jobs(99, terms)) == ["a0", "a1", "b0", "b1", "free0", "free1", "free2"]
@@ -433,7 +435,7 @@ async def test_a_changed_limit_applies_to_the_jobs_that_wait(one):
     await one.put(*"abcde")
     assert (await one.jobs(9, ONE_AT_A_TIME), await one.jobs(9, ONE_AT_A_TIME)) == (["a"], [])
     assert 0 <= (await one.ask(0, ONE_AT_A_TIME)).next_due <= PATIENCE + 0.01
-    assert await until(lambda: one.jobs(9, {"task": Terms("limit", 3, 0)})) == ["b", "c"]
+    assert await until(lambda: one.jobs(9, {"task": LimitTerms("limit", 3, 0)})) == ["b", "c"]
     assert await until(one.jobs) == ["d", "e"]
 
 
@@ -488,7 +490,9 @@ async def test_a_rate_lets_one_job_of_each_limit_key_start_in_an_interval(one):
     assert await one.jobs(9, SLOW) == []  # the pace has outlasted the line
 
 
-@pytest.mark.parametrize("terms", [Terms("limit", None, 0.001), Terms("limit", 5, 0)], ids=str)
+@pytest.mark.parametrize(
+    "terms", [LimitTerms("limit", None, 0.001), LimitTerms("limit", 5, 0)], ids=str
+)
 async def test_a_rate_that_is_raised_or_removed_drops_the_start_that_it_had_booked(one, terms):
     await one.put("a")
     assert await one.jobs(9, SLOW) == ["a"]
@@ -505,7 +509,7 @@ async def test_a_line_that_waits_for_a_distant_time_is_due_again_before_then(one
 async def test_the_starts_within_the_horizon_are_handed_out_together(one):
     interval = HORIZON / 3.5
     await one.put(*"abcdefgh")
-    terms = {"task": Terms("limit", None, interval)}
+    terms = {"task": LimitTerms("limit", None, interval)}
     starts = [each.start_in for each in await one.take(9, terms)]
     assert starts == pytest.approx([n * interval for n in range(4)], abs=0.002)
     later = await until(lambda: one.take(9, terms))
@@ -527,7 +531,7 @@ async def test_a_start_that_was_not_used_is_given_back(one):
 @pytest.mark.parametrize(("unused", "is_free"), [("ab", True), ("ba", True), ("a", False)])
 async def test_starts_are_given_back_unless_a_later_one_is_booked(one, unused, is_free):
     await one.put(*"abc")
-    assert await one.jobs(1, {"task": Terms("limit", None, HORIZON / 2)}) == ["a"]
+    assert await one.jobs(1, {"task": LimitTerms("limit", None, HORIZON / 2)}) == ["a"]
     assert await one.jobs(1, SLOW) == ["b"]
     await one.settle(END, *unused, began=False)
     assert await one.jobs(1, SLOW) == ["c"] * is_free
@@ -669,7 +673,7 @@ async def test_a_start_that_is_booked_far_ahead_is_not_given_to_another_job(one)
     await one.put("a")
     await one.lists.book_start("limit", "", gap)
     await one.lists.book_start("limit", "", gap)
-    (taken,) = await until(lambda: one.take(9, {"task": Terms("limit", None, gap)}))
+    (taken,) = await until(lambda: one.take(9, {"task": LimitTerms("limit", None, gap)}))
     assert time.monotonic() + taken.start_in - began > 2 * gap - 0.01
 
 
@@ -677,7 +681,7 @@ async def test_a_start_that_is_booked_far_ahead_is_not_given_to_another_job(one)
 
 
 async def test_an_evicted_holders_jobs_come_back_ahead_with_a_crash_counted(one, start):
-    doomed, terms = await start(), {"task": Terms("limit", 2, 0)}
+    doomed, terms = await start(), {"task": LimitTerms("limit", 2, 0)}
     await one.put(waiter("a", sequence="s"), "b", "c", waiter("d", sequence="s"))
     assert await doomed.jobs(9, terms) == ["a", "b"]
     assert await doomed.lists.mark_started(doomed.holds["a"])
@@ -698,7 +702,7 @@ async def test_an_evicted_holders_jobs_come_back_ahead_with_a_crash_counted(one,
 
 
 async def test_an_evicted_holders_jobs_are_handed_out_once_at_a_shut_gate(one, start):
-    doomed, terms = await start(), {"task": Terms("limit", 2, 0)}
+    doomed, terms = await start(), {"task": LimitTerms("limit", 2, 0)}
     await one.put(*"abc")
     assert await doomed.jobs(9, terms) == ["a", "b"]
     await one.lists.hold_back("limit", "", 100)
@@ -881,7 +885,7 @@ async def test_keys_with_no_jobs_leave_nothing_behind(one, stored_items):
 
 async def test_order_and_limits_hold_through_a_random_history(one, start):
     chance, processes = random.Random(18), [one, await start()]
-    terms = dict.fromkeys(["task", "other"], Terms("limit", 2, 0))
+    terms = dict.fromkeys(["task", "other"], LimitTerms("limit", 2, 0))
     queues, numbers = [QUEUE, "elsewhere"], itertools.count()
     unfinished, holders, aside = {}, {}, set()  # the first is in the order of putting
 

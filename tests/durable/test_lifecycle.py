@@ -8,7 +8,7 @@ from aqworker import Limit, SoftTimeLimitExceeded, TaskFailed, TaskRevoked, curr
 from aqworker.client import following
 from aqworker.config.units import DAY
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.journals import Holder, Line
+from aqworker.drivers.journals import EncodedEntry, JournalWriter
 from aqworker.errors import TooLargeForServer
 from aqworker.formats import revocations
 from tests.support.drivers import consuming, take
@@ -121,10 +121,10 @@ async def test_lost_workers_do_not_count_against_a_job_whose_journal_has_grown(
         lost = make_backend()
         async with consuming(lost.broker, [Lane("default", "inline")]) as consumer:
             await take(consumer, 1)
-            holder = Holder(key := f":{job.id}", 0, crashes, "run")
+            holder = JournalWriter(key := f":{job.id}", 0, crashes, "run")
             await lost.store.journals.open(key, holder, 600, create=True)
             if has_progressed:
-                await lost.store.journals.append(key, holder, [Line("step", b"{}")])
+                await lost.store.journals.append(key, holder, [EncodedEntry("step", b"{}")])
             await getattr(lost.broker, "_leases", lost.broker).close()
     async with app.worker():
         assert await job.result(20) == 1

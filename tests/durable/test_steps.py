@@ -11,7 +11,7 @@ from decimal import Decimal
 import pytest
 
 from aqworker import ImproperlyConfigured, Retry, RetryLater, TaskFailed, current_job
-from aqworker.drivers.journals import Holder
+from aqworker.drivers.journals import JournalWriter
 from tests.support.marks import ANY_STORE
 from tests.support.waiting import result_of, until_stats
 
@@ -173,7 +173,7 @@ async def test_a_run_that_has_lost_its_journal_stores_nothing_and_goes_no_furthe
     async def be_overtaken():
         job = current_job()
         if not ran:
-            rival = Holder(f":{job.id}", turn=0, crashes=1, run="rival")
+            rival = JournalWriter(f":{job.id}", turn=0, crashes=1, run="rival")
             await app._client.session().backend.store.journals.open(rival.job, rival, 60, False)
         ran.append(len(ran))
         return ran[-1]

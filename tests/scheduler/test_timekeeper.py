@@ -10,7 +10,7 @@ import pytest
 from aqworker import ImproperlyConfigured
 from aqworker.config import names
 from aqworker.drivers.broker import ACK, PAGE, Lane
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from aqworker.formats import message
 from aqworker.formats.codec import read_plain
 from aqworker.scheduler import Clock, Scheduler
@@ -156,7 +156,7 @@ async def test_a_unique_key_skips_ticks_while_the_job_waits(app, echo, day):
 async def test_those_that_cannot_be_sent_hold_up_no_other_and_are_reported_once(
     app, make_app, echo, day, caplog
 ):
-    bad = [Change(f"bad {number}", b'{"v":2}', 1, 2) for number in range(PAGE)]
+    bad = [ScheduleChange(f"bad {number}", b'{"v":2}', 1, 2) for number in range(PAGE)]
     await app.backend().store.timetable.apply(bad)
     for name in ("good", "namesake"):
         await app.schedules.save(name, echo.call(1), every="1h")

@@ -4,7 +4,7 @@ import pytest
 
 from aqworker import App, group
 from aqworker.client.options import CallOptions
-from aqworker.drivers.timetable import Change, Position, Row
+from aqworker.drivers.timetable import ScheduleChange, SchedulePosition, ScheduleRow
 from aqworker.formats import message
 from aqworker.schedules import Schedule
 
@@ -18,7 +18,7 @@ VERSION_1 = (
 
 
 def decoded(app, body):
-    return app.schedules._saved.codec.decode(Row("a", body, Position(0, 0)))
+    return app.schedules._saved.codec.decode(ScheduleRow("a", body, SchedulePosition(0, 0)))
 
 
 def laid_out(app, schedule):
@@ -97,7 +97,10 @@ def test_a_task_that_was_renamed_or_moved_since_is_sent_as_it_is_declared_now():
     ],
 )
 async def test_one_that_cannot_be_read_is_named_and_can_be_deleted(app, caplog, old, new, cause):
-    changes = [Change("bad", VERSION_1.replace(old, new)), Change("good", VERSION_1)]
+    changes = [
+        ScheduleChange("bad", VERSION_1.replace(old, new)),
+        ScheduleChange("good", VERSION_1),
+    ]
     await app.backend().store.timetable.apply(changes)
     assert [each.name for each in await app.schedules.list()] == ["good"]
     assert "'bad' cannot be read" in caplog.text

@@ -6,7 +6,7 @@ from msgspec import Raw
 from aqworker import Limit, Retry, Settings
 from aqworker.client import lanes
 from aqworker.drivers.broker import Delivery
-from aqworker.drivers.journals import Holder
+from aqworker.drivers.journals import JournalWriter
 from aqworker.drivers.waitlists import Hold
 from aqworker.formats import records
 from aqworker.formats.message import Flow, Keys, Message, encode
@@ -18,7 +18,9 @@ from aqworker.worker.settle.facts import Arrival, RunEnd
 
 SETTINGS = Settings(task_max_crashes=3, task_unknown_grace=60)
 FAILURE = Failure("ValueError", "no good", "Traceback ...")
-SUSPENDED = outcomes.Suspended(Holder(":job", 0, 0, "run"), 3, None, (Awaited("signal", "go"),))
+SUSPENDED = outcomes.Suspended(
+    JournalWriter(":job", 0, 0, "run"), 3, None, (Awaited("signal", "go"),)
+)
 IN_A_CHAIN = [Flow("chain", "last")]
 
 

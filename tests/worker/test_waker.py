@@ -7,7 +7,7 @@ import pytest
 
 from aqworker import current_job
 from aqworker.drivers.broker import Lane, Outgoing
-from aqworker.drivers.journals import Holder, Suspension
+from aqworker.drivers.journals import JournalWriter, Suspension
 from aqworker.durable import waking
 from aqworker.errors import BrokerUnavailable, TooLargeForServer, UnusableQueue
 from aqworker.formats.message import Message, encode
@@ -21,7 +21,7 @@ async def suspend_due(app, queue, count):
     journals = app.backend().store.journals
 
     async def suspend(id):
-        holder = Holder(key := f":{id}", 0, 0, "run")
+        holder = JournalWriter(key := f":{id}", 0, 0, "run")
         body = encode(Message(v=1, id=id, task="any", turn=1, journal=key))
         payload = waking.pack(Outgoing(Lane(queue, "inline"), body))
         await journals.open(key, holder, 600, create=True)

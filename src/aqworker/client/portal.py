@@ -51,7 +51,7 @@ class Portal:
             thread.close()
 
 
-class Caller:
+class WaitingCaller:
     """The thread or greenlet that waits in `Portal.call`, and does work that only it may do."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class Caller:
         self._inbox.put(None)
 
 
-waiting_caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar(
+waiting_caller: contextvars.ContextVar[WaitingCaller | None] = contextvars.ContextVar(
     "aqworker_caller", default=None
 )
 """Who waits for the current coroutine, if that runs for a `_sync` method."""
@@ -119,7 +119,7 @@ def _run_into(outcome: asyncio.Future[T], function: Callable[[], T]) -> None:
 class _Call(Generic[T]):
     def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self.context = contextvars.copy_context()
-        self.caller = Caller()
+        self.caller = WaitingCaller()
         self._function = function
         self._error: BaseException | None = None
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.scans import Listed, Position, Scan, merged
+from aqworker.drivers.scans import Listed, Scan, ScanPosition, merged
 from aqworker.flow_control.waiters import id_in
 from aqworker.formats.message import Message, decode_or_none
 
 
-def due_tasks(backend: Backend, lanes: Sequence[Lane], before: Position | None = None) -> Scan:
+def due_tasks(backend: Backend, lanes: Sequence[Lane], before: ScanPosition | None = None) -> Scan:
     """Scan the tasks that are ready, held or behind their key, the last to become due first.
 
     `backend.broker.due_caveat` says what it leaves out.
@@ -18,7 +18,9 @@ def due_tasks(backend: Backend, lanes: Sequence[Lane], before: Position | None =
     return merged(backend.broker.scan_due(lanes, before), keyed, due=True)
 
 
-def delayed_tasks(backend: Backend, lanes: Sequence[Lane], after: Position | None = None) -> Scan:
+def delayed_tasks(
+    backend: Backend, lanes: Sequence[Lane], after: ScanPosition | None = None
+) -> Scan:
     """Scan the tasks that are not due yet, the first to be due first.
 
     `backend.broker.delayed_caveat` says what it leaves out.

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from aqworker.config.settings import Settings
-from aqworker.drivers.scans import Position, Read, Scan, scan
+from aqworker.drivers.scans import Read, Scan, ScanPosition, scan
 from aqworker.drivers.subscriptions import Listener, Subscriptions, Unsubscribe
 from aqworker.errors import AqworkerError, InvalidArgument, raise_first
 from aqworker.runtime.batching import MAX_BYTES
@@ -307,13 +307,13 @@ class Broker(ABC):
     @abstractmethod
     async def roster(self, topic: str) -> Roster: ...
 
-    async def scan_due(self, lanes: Sequence[Lane], before: Position | None = None) -> Scan:
+    async def scan_due(self, lanes: Sequence[Lane], before: ScanPosition | None = None) -> Scan:
         """Yield the ready and held messages, the last to become due first. See `due_caveat`."""
         async with aclosing(scan(await self._sources(lanes, True), before, due=True)) as pages:
             async for page in pages:
                 yield page
 
-    async def scan_delayed(self, lanes: Sequence[Lane], after: Position | None = None) -> Scan:
+    async def scan_delayed(self, lanes: Sequence[Lane], after: ScanPosition | None = None) -> Scan:
         """Yield the delayed messages, the first to be due first. See `delayed_caveat`."""
         async with aclosing(scan(await self._sources(lanes, False), after, due=False)) as pages:
             async for page in pages:

@@ -123,7 +123,7 @@ class HistoryPage(NamedTuple):
     """The `before` of the next scan, or None at the end of the list."""
 
 
-class Span(Struct, frozen=True):
+class IndexQuery(Struct, frozen=True):
     """What to look for in one index."""
 
     index: Index
@@ -168,7 +168,10 @@ class History:
         most = _MANY if words or query.task or query.queue else min(max(limit, _FEW), _MANY)
         bounds = before or END_OF_TIME, microseconds(query.since or 0), most
         stretches = await together(
-            [self._walk(Span(index, *bounds, wanted, words)) for index in _indexes(query.states)]
+            [
+                self._walk(IndexQuery(index, *bounds, wanted, words))
+                for index in _indexes(query.states)
+            ]
         )
         # Beyond the index that has come least far, jobs would be out of order.
         reached = max(filter(None, (each.reached for each in stretches)), default=None)
@@ -230,7 +233,7 @@ class History:
     async def add(self, listings: Sequence[Listing], ttl: float) -> None:
         """List records that the store has already, and keeps for at most `ttl` seconds."""
 
-    async def _walk(self, span: Span) -> Stretch:
+    async def _walk(self, span: IndexQuery) -> Stretch:
         """Read on in an index. Leave out a job whose search text lacks a label or a word."""
         return Stretch([], None)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from aqworker.drivers.subscriptions import Listener, Unsubscribe
 
 
-class Holder(NamedTuple):
+class JournalWriter(NamedTuple):
     """One run of a job. A later run has a higher turn, or the same turn and more crashes."""
 
     job: str
@@ -26,7 +26,7 @@ class Holder(NamedTuple):
     """Random. Of two runs that are otherwise equal, the last to open the journal holds it."""
 
 
-class Standing(IntEnum):
+class Ownership(IntEnum):
     """How a run stands towards a journal. Unless it is HELD, the request changed nothing."""
 
     HELD = 0
@@ -49,7 +49,7 @@ class Head(NamedTuple):
     ended: bool
 
 
-class Line(NamedTuple):
+class EncodedEntry(NamedTuple):
     """An encoded entry. A journal takes each id, of up to 64 ASCII characters, only once."""
 
     id: str
@@ -68,7 +68,7 @@ class PostTerms(NamedTuple):
     """The most that the bodies of all entries may take, with this one."""
 
 
-class Receipt(IntEnum):
+class PostResult(IntEnum):
     STORED = 0
     """Now, or by an earlier post with the same id."""
     ENDED = 1
@@ -104,25 +104,29 @@ class Journals(ABC):
 
     @abstractmethod
     async def open(
-        self, key: str, holder: Holder, ttl: float, create: bool
-    ) -> tuple[Standing, Head | None]:
+        self, key: str, holder: JournalWriter, ttl: float, create: bool
+    ) -> tuple[Ownership, Head | None]:
         """Become the holder, drop any suspended message, and keep the journal for `ttl`.
 
         The head is None unless the standing is HELD.
         """
 
     @abstractmethod
-    async def append(self, key: str, holder: Holder, lines: Sequence[Line]) -> tuple[Standing, int]:
+    async def append(
+        self, key: str, holder: JournalWriter, lines: Sequence[EncodedEntry]
+    ) -> tuple[Ownership, int]:
         """Add all of the entries or none, in order. Return also how many the journal now has."""
 
     @abstractmethod
-    async def emit(self, key: str, holder: Holder, start: int, items: Sequence[bytes]) -> Standing:
+    async def emit(
+        self, key: str, holder: JournalWriter, start: int, items: Sequence[bytes]
+    ) -> Ownership:
         """Add items to the stream, whose length was `start`. If it is longer, this is a repeat."""
 
     @abstractmethod
     async def suspend(
-        self, key: str, holder: Holder, seen: int, suspension: Suspension, ttl: float
-    ) -> Standing:
+        self, key: str, holder: JournalWriter, seen: int, suspension: Suspension, ttl: float
+    ) -> Ownership:
         """In one step: check that there are only `seen` entries, and keep the job's next message.
 
         The journal then has the next turn and no holder, and lasts for `ttl` beyond the delay. The
@@ -131,8 +135,8 @@ class Journals(ABC):
 
     @abstractmethod
     async def post(
-        self, key: str, line: Line, terms: PostTerms, lease: float
-    ) -> tuple[Receipt, Woken | None]:
+        self, key: str, line: EncodedEntry, terms: PostTerms, lease: float
+    ) -> tuple[PostResult, Woken | None]:
         """Add an entry from outside the job. If that is suspended, wake it as `take_due` would.
 
         A job that someone has under a lease already is not returned again.

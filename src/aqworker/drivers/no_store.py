@@ -9,7 +9,7 @@ from aqworker.drivers.journals import Journals, Woken
 from aqworker.drivers.store import Entry, Store
 from aqworker.drivers.subscriptions import Unsubscribe
 from aqworker.drivers.timetable import Timetable
-from aqworker.drivers.waitlists import Counts, Reply, Request, Waitlists
+from aqworker.drivers.waitlists import Counts, TakeReply, TakeRequest, Waitlists
 from aqworker.errors import no_store
 
 
@@ -34,8 +34,8 @@ class _NoWaitlists(Waitlists):
     held = purge = sample = _read = _empty
     put = mark_started = settle = hold_back = book_start = _refuse
 
-    async def take(self, request: Request) -> Reply:
-        return Reply([], math.inf)
+    async def take(self, request: TakeRequest) -> TakeReply:
+        return TakeReply([], math.inf)
 
     def watch(self, queue: str, on_change: Callable[[], None]) -> Unsubscribe:
         return lambda: None

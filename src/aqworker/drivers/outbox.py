@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from aqworker.drivers.broker import Outgoing
 from aqworker.drivers.store import Entry, Space
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from aqworker.drivers.transaction import Transaction
 
 
@@ -131,12 +131,12 @@ class Outbox(ABC):
         """Count the rows of each queue that has any."""
 
     @abstractmethod
-    async def insert_change(self, transaction: Transaction, change: Change) -> None:
+    async def insert_change(self, transaction: Transaction, change: ScheduleChange) -> None:
         """Add the saving or the deletion of a schedule. It must have an id."""
 
     @abstractmethod
-    async def changes(self) -> list[Change]:
+    async def changes(self) -> list[ScheduleChange]:
         """Return a page of the committed changes of schedules, oldest first."""
 
     @abstractmethod
-    async def remove_changes(self, changes: Sequence[Change]) -> None: ...
+    async def remove_changes(self, changes: Sequence[ScheduleChange]) -> None: ...

@@ -28,7 +28,7 @@ _AT_ONCE = 32
 """How many sources are asked together for their first pages."""
 
 
-class Position(NamedTuple):
+class ScanPosition(NamedTuple):
     """Where a message stands in every scan. A position from one source is valid in all."""
 
     time: float
@@ -51,7 +51,7 @@ class Position(NamedTuple):
         raise InvalidArgument(f"{text[:100]!r} is not a position that an earlier page gave")
 
 
-class Standing(StrEnum):
+class MessageState(StrEnum):
     READY = "ready"
     HELD = "held"
     """A worker runs it, or has prefetched it."""
@@ -61,15 +61,15 @@ class Standing(StrEnum):
 
 
 class Listed(Struct, gc=False):
-    position: Position
+    position: ScanPosition
     queue: str
     body: bytes
-    standing: Standing
+    standing: MessageState
     merged_into: str = ""
     """For a burst of debounced calls, the job whose id the body should have."""
 
 
-class Span(NamedTuple):
+class ScanRequest(NamedTuple):
     """A request for one page of a source. It starts at `time` and `serial`, inclusively."""
 
     due: bool
@@ -95,7 +95,7 @@ class Span(NamedTuple):
         return len(page) >= self.most or sum(len(each.body) for each in page) >= self.max_bytes
 
 
-Read = Callable[[Span], Awaitable[list[Listed]]]
+Read = Callable[[ScanRequest], Awaitable[list[Listed]]]
 """Returns a page that fills the span, unless the source ends there."""
 Scan = AsyncGenerator[list[Listed]]
 """Yields pages, none of them empty. Close it if you stop early."""
@@ -105,37 +105,37 @@ def in_memory(delayed: Iterable[Listed]) -> Read:
     """Make a source of delayed messages that have been read already."""
     ordered = sorted(delayed, key=lambda each: each.position)
 
-    async def read(span: Span) -> list[Listed]:
+    async def read(span: ScanRequest) -> list[Listed]:
         at = bisect.bisect_left(ordered, (span.time, span.serial), key=lambda x: x.position[:2])
         return ordered[at : at + span.most]
 
     return read
 
 
-async def scan(sources: Mapping[str, Read], start: Position | None, *, due: bool) -> Scan:
+async def scan(sources: Mapping[str, Read], start: ScanPosition | None, *, due: bool) -> Scan:
     """Yield what comes after `start`. The sources share one page's worth of memory."""
     sign = -1 if due else 1
-    start = start or Position(END_OF_TIME if due else 0)
-    heap: list[tuple[tuple[float, ...], str, Listed, Span | None]] = []
+    start = start or ScanPosition(END_OF_TIME if due else 0)
+    heap: list[tuple[tuple[float, ...], str, Listed, ScanRequest | None]] = []
 
-    def rank(position: Position) -> tuple[float, ...]:
+    def rank(position: ScanPosition) -> tuple[float, ...]:
         return sign * position.time, sign * position.serial, sign * position.source
 
-    async def read(name: str, span: Span) -> None:
+    async def read(name: str, span: ScanRequest) -> None:
         """The last message of a full page carries the request for the next page."""
         page, number = await sources[name](span), zlib.crc32(name.encode())
         for each in page:
             time, serial, _ = each.position
-            each.position, rest = Position(time, serial, number), None
+            each.position, rest = ScanPosition(time, serial, number), None
             if each is page[-1] and span.is_filled_by(page):
                 # A source that the merge keeps coming back to earns longer pages.
                 most = min(2 * span.most, SCAN_PAGE)
-                rest = Span(due, time, serial + sign, most, span.max_bytes)
+                rest = ScanRequest(due, time, serial + sign, most, span.max_bytes)
             heapq.heappush(heap, (rank(each.position), name, each, rest))
 
     names, shares = list(sources), max(1, len(sources))
     most, max_bytes = math.ceil(SCAN_PAGE / shares), min(SCAN_BYTES, 8 * SCAN_BYTES // shares + 1)
-    first = Span(due, start.time, start.serial, most, max_bytes)
+    first = ScanRequest(due, start.time, start.serial, most, max_bytes)
     for at in range(0, len(names), _AT_ONCE):
         await asyncio.gather(*(read(name, first) for name in names[at : at + _AT_ONCE]))
 
@@ -155,7 +155,7 @@ async def scan(sources: Mapping[str, Read], start: Position | None, *, due: bool
         yield ready
 
 
-def _within_range(span: Span) -> Span:
+def _within_range(span: ScanRequest) -> ScanRequest:
     if span.serial >= 0:
         return span
     return span._replace(time=span.time - 1e-6, serial=MAX_SERIAL)
@@ -180,5 +180,5 @@ async def merged(first: Scan, second: Scan, *, due: bool) -> Scan:
                 yield page
 
 
-def _is_beyond(listed: Listed, end: Position, due: bool) -> bool:
+def _is_beyond(listed: Listed, end: ScanPosition, due: bool) -> bool:
     return listed.position < end if due else listed.position > end

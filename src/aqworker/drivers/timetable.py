@@ -15,7 +15,7 @@ CHANGE_MEMORY = units.DAY
 """For how many seconds a store remembers that it has applied a change."""
 
 
-class Position(NamedTuple):
+class SchedulePosition(NamedTuple):
     """How far a schedule has got."""
 
     next: int
@@ -26,7 +26,7 @@ class Position(NamedTuple):
     """The last tick that was sent, or 0."""
 
     @classmethod
-    def before(cls, tick: float, last: int) -> "Position":
+    def before(cls, tick: float, last: int) -> "SchedulePosition":
         """Return the position of a schedule that waits for a tick, given in Unix seconds."""
         return cls(round(tick * 1000), round(tick * 1000), last)
 
@@ -39,13 +39,13 @@ class Position(NamedTuple):
         return (max(self.next, self.last + 1) - 0.5) / 1000
 
 
-class Row(NamedTuple):
+class ScheduleRow(NamedTuple):
     name: str
     body: bytes
-    position: Position
+    position: SchedulePosition
 
 
-class Change(NamedTuple):
+class ScheduleChange(NamedTuple):
     """The saving of a schedule, or with no body its deletion."""
 
     name: str
@@ -60,7 +60,7 @@ class Change(NamedTuple):
 
 class Timetable(ABC):
     @abstractmethod
-    async def apply(self, changes: Sequence[Change]) -> list[bool]:
+    async def apply(self, changes: Sequence[ScheduleChange]) -> list[bool]:
         """Make up to PAGE changes, in order. Say of each whether it made a difference.
 
         A change is ignored if one with its id has been applied, or if the row has its body already.
@@ -80,14 +80,14 @@ class Timetable(ABC):
         """
 
     @abstractmethod
-    async def read(self, names: Sequence[str]) -> list[Row | None]:
+    async def read(self, names: Sequence[str]) -> list[ScheduleRow | None]:
         """Return the rows of the first of up to PAGE names. They end once they fill PAGE_BYTES."""
 
     @abstractmethod
-    async def advance(self, moves: Sequence[tuple[Row, Position]]) -> None:
+    async def advance(self, moves: Sequence[tuple[ScheduleRow, SchedulePosition]]) -> None:
         """Give up to PAGE rows new positions, each only if it still has its body and its `next`."""
 
-    async def pages(self, names: Sequence[str]) -> AsyncIterator[list[Row]]:
+    async def pages(self, names: Sequence[str]) -> AsyncIterator[list[ScheduleRow]]:
         """Yield the rows of any number of names. Each page is read when it is asked for."""
         start = 0
         while start < len(names):

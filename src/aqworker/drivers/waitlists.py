@@ -27,7 +27,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from aqworker.drivers.broker import Lane, LeaseHealth
-from aqworker.drivers.scans import Listed, Position, Read, Scan, Span, Standing, scan
+from aqworker.drivers.scans import Listed, MessageState, Read, Scan, ScanPosition, ScanRequest, scan
 from aqworker.drivers.subscriptions import Unsubscribe
 
 HORIZON = 0.05
@@ -66,7 +66,7 @@ class Waiter(Struct, frozen=True, gc=False):
     """Slugs by which `hurry_tagged` finds this turn. A job that can be merged has none."""
 
 
-class Terms(NamedTuple):
+class LimitTerms(NamedTuple):
     """A task's limit."""
 
     limit: str
@@ -76,12 +76,12 @@ class Terms(NamedTuple):
     """The least time between two starts, or 0."""
 
 
-class Request(NamedTuple):
+class TakeRequest(NamedTuple):
     """What a worker asks for."""
 
     queues: Sequence[str]
     track: str
-    terms: Mapping[str, Terms]
+    terms: Mapping[str, LimitTerms]
     """By task. Any other task passes no gate."""
     most: int
     """How many jobs. With 0, the worker only learns `next_due`."""
@@ -121,7 +121,7 @@ class Taken(Stored, frozen=True, gc=False):
     """
 
 
-class Reply(NamedTuple):
+class TakeReply(NamedTuple):
     taken: Sequence[Taken]
     next_due: float
     """The seconds until another request could get more, unless `watch` tells of a change first.
@@ -179,7 +179,7 @@ class Sampled(NamedTuple):
 
     time: float
     serial: int
-    standing: Standing
+    standing: MessageState
     task: str
     limit_key: str
     fair_key: str
@@ -212,7 +212,7 @@ class Waitlists(ABC):
         """
 
     @abstractmethod
-    async def take(self, request: Request) -> Reply:
+    async def take(self, request: TakeRequest) -> TakeReply:
         """Hold the next jobs whose gates have room. Raises BrokerUnavailable without a lease.
 
         A job has its place under a concurrency for as long as it is held, however the clock moves.
@@ -281,15 +281,15 @@ class Waitlists(ABC):
 
     async def read_sampled(self, queue: str, job: Sampled) -> Listed | None:
         """Return None if the job has gone or moved since."""
-        span = Span(job.standing is not Standing.DELAYED, job.time, job.serial, 1, 1)
+        span = ScanRequest(job.standing is not MessageState.DELAYED, job.time, job.serial, 1, 1)
         found = await self._read(queue, span)
         return next((each for each in found if each.position[:2] == job[:2]), None)
 
-    def scan_due(self, queues: Sequence[str], before: Position | None = None) -> Scan:
+    def scan_due(self, queues: Sequence[str], before: ScanPosition | None = None) -> Scan:
         """Yield the jobs that are due, held ones too, the last to become due first."""
         return scan(self._sources(queues), before, due=True)
 
-    def scan_delayed(self, queues: Sequence[str], after: Position | None = None) -> Scan:
+    def scan_delayed(self, queues: Sequence[str], after: ScanPosition | None = None) -> Scan:
         """Yield the jobs that are not due yet, the first to be due first."""
         return scan(self._sources(queues), after, due=False)
 
@@ -301,7 +301,7 @@ class Waitlists(ABC):
         """
 
     @abstractmethod
-    async def _read(self, queue: str, span: Span) -> list[Listed]:
+    async def _read(self, queue: str, span: ScanRequest) -> list[Listed]:
         """Return a page of a scan. A job that has stepped aside has no message, and is left out."""
 
     def _sources(self, queues: Sequence[str]) -> dict[str, Read]:

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from aqworker.client.journal_endings import UNFINISHED_JOURNAL_TTL
 from aqworker.config import names
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.journals import Journals, Line, PostTerms, Receipt
+from aqworker.drivers.journals import EncodedEntry, Journals, PostResult, PostTerms
 from aqworker.durable import reminders, waking
 from aqworker.durable.journal import Journal
 from aqworker.errors import AqworkerError
@@ -38,12 +38,12 @@ _LISTING = _ADDING._replace(ttl=2 * UNFINISHED_JOURNAL_TTL)
 _ENDED_TTL = 1.0
 
 
-async def send(backend: Backend, chain: Recipient, signal: ChainSignal) -> Receipt:
+async def send(backend: Backend, chain: Recipient, signal: ChainSignal) -> PostResult:
     """However this is cut short, a signal that is stored also reaches the steps that wait."""
     journals = backend.store.journals
     reminder = Reminder(v=REMINDER_VERSION, recipient=chain, signal=signal)
     left = await reminders.leave(journals, f"signal:{signal.id}", reminder, waking.LEASE)
-    if (receipt := await _post_signal(journals, chain, signal)) is not Receipt.STORED:
+    if (receipt := await _post_signal(journals, chain, signal)) is not PostResult.STORED:
         await journals.dismiss([left])
         return receipt
     with contextlib.suppress(AqworkerError):
@@ -54,7 +54,7 @@ async def send(backend: Backend, chain: Recipient, signal: ChainSignal) -> Recei
 
 async def deliver(backend: Backend, chain: Recipient, signal: ChainSignal) -> None:
     """Do whatever a `send` has not done, and may yet do."""
-    if await _post_signal(backend.store.journals, chain, signal) is Receipt.STORED:
+    if await _post_signal(backend.store.journals, chain, signal) is PostResult.STORED:
         await _follow_up(backend, chain, signal)
 
 
@@ -75,8 +75,8 @@ async def delete_journal(journals: Journals, key: str) -> None:
     await journals.end(key, "", _ENDED_TTL, keep_entries=False)
 
 
-async def _post_signal(journals: Journals, chain: Recipient, signal: ChainSignal) -> Receipt:
-    line = Line(signal.id, bytes(signal.entry))
+async def _post_signal(journals: Journals, chain: Recipient, signal: ChainSignal) -> PostResult:
+    line = EncodedEntry(signal.id, bytes(signal.entry))
     terms = PostTerms(signal.ttl, signal.max_entries, signal.max_bytes)
     return (await journals.post(_signals_key(chain.id), line, terms, waking.LEASE))[0]
 
@@ -85,7 +85,7 @@ async def _follow_up(backend: Backend, chain: Recipient, signal: ChainSignal) ->
     """Wake the steps that have waited for a signal, now that it is posted."""
     journals = backend.store.journals
     listeners = await _entries(journals, _listeners_key(chain.id, signal.name), 0)
-    line = Line(signal.id, _encoded(Kind.NUDGED, signal.name))
+    line = EncodedEntry(signal.id, _encoded(Kind.NUDGED, signal.name))
     keys = dict.fromkeys(each.job for each in listeners)
     await together([waking.post(backend, key, line, _ADDING) for key in keys])
     await reminders.clean_up_later(journals, chain, signalled=time.time())
@@ -122,8 +122,8 @@ class ChainSignals:
         won = await self._catch_up()
         while not won and (offer := self._oldest(wanted)):
             claim = _encoded(Kind.CLAIMED, offer.signal.name, self._journal.key, offer.position)
-            line = Line(str(offer.position), claim)
-            if await self._post(offer.chain, line, _ADDING) is not Receipt.STORED:
+            line = EncodedEntry(str(offer.position), claim)
+            if await self._post(offer.chain, line, _ADDING) is not PostResult.STORED:
                 # This step has outlived its chain, whose signals are gone.
                 del self._unclaimed[offer.signal.name][offer.chain, offer.position]
             won = await self._catch_up()
@@ -136,8 +136,8 @@ class ChainSignals:
     async def _listen(self, name: str) -> None:
         """A repeated post does not extend a journal's life, so ids change from year to year."""
         key, year = self._journal.key, time.time() // UNFINISHED_JOURNAL_TTL
-        named = Line(names.digest(name, year), _encoded(Kind.LISTENING, name))
-        listed = Line(names.digest(key, year), _encoded(Kind.LISTENING, name, key))
+        named = EncodedEntry(names.digest(name, year), _encoded(Kind.LISTENING, name))
+        listed = EncodedEntry(names.digest(key, year), _encoded(Kind.LISTENING, name, key))
         for chain in self._chains:
             await self._post(_names_key(chain), named, _LISTING)
             recipient = Recipient(chain, is_chain=True)
@@ -165,7 +165,7 @@ class ChainSignals:
         offers = (offer for name in wanted for offer in islice(self._unclaimed[name].values(), 1))
         return min(offers, key=lambda offer: offer.signal.at, default=None)
 
-    async def _post(self, key: str, line: Line, terms: PostTerms) -> Receipt:
+    async def _post(self, key: str, line: EncodedEntry, terms: PostTerms) -> PostResult:
         receipt, _ = await self._journal.request(lambda s: s.post(key, line, terms, waking.LEASE))
         return receipt
 

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Raw
 
-from aqworker.drivers.journals import Standing
+from aqworker.drivers.journals import Ownership
 from aqworker.durable.history import StepHistory
 from aqworker.durable.journal import Journal
 from aqworker.durable.scopes import Scope
@@ -242,7 +242,7 @@ class Emitter:
         while position < end:
             page = await journal.request(lambda store: store.items(journal.key, position))  # noqa: B023
             if not page:
-                journal.require(Standing.SUPERSEDED)  # another run has finished the job
+                journal.require(Ownership.SUPERSEDED)  # another run has finished the job
             for body in itertools.islice(page, end - position):
                 note(self._decode(decode_item, body), position)
                 position += 1

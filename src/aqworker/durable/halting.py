@@ -3,13 +3,13 @@
 import asyncio
 from typing import NamedTuple, NoReturn
 
-from aqworker.drivers.journals import Holder
+from aqworker.drivers.journals import JournalWriter
 from aqworker.errors import JournalError
 from aqworker.formats.records import Awaited
 
 
 class Suspending(NamedTuple):
-    holder: Holder
+    holder: JournalWriter
     seen: int
     waits: dict[str, Awaited]
     """By the name of each step."""

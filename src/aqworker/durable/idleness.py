@@ -18,7 +18,7 @@ class Turn(asyncio.Future[None]):
     """What a durable call awaits while only the journal can let it go on."""
 
 
-class Hold(Turn):
+class ReplayHold(Turn):
     """What a call awaits on a replay, until the task cancels it as it did before."""
 
     @classmethod
@@ -81,11 +81,11 @@ def _survey(root: Task | None, tasks: set[Task]) -> Activity:
     busy = {task for task in tasks - idle if id(paused_tasks.wanted_lock(task)) not in held}
     needed = _awaited_by(root, pauses)
     foreground = busy & needed
-    awaits_cancellation, first = bool(foreground) and Hold in map(type, needed), math.inf
+    awaits_cancellation, first = bool(foreground) and ReplayHold in map(type, needed), math.inf
     for task in idle:
         deadline = min([pauses[task].deadline, *map(paused_tasks.deadline_of, blocks[task])])
         kinds = set(map(type, _awaited_by(task, pauses))) if deadline < math.inf else set()
-        if Hold in kinds:
+        if ReplayHold in kinds:
             awaits_cancellation = True
         elif Turn in kinds:
             first = min(first, deadline)

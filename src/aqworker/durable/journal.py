@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from aqworker.client import Client
 from aqworker.client.journal_endings import UNFINISHED_JOURNAL_TTL
 from aqworker.context import RunHost
-from aqworker.drivers.journals import Head, Holder, Journals, Line, Standing
+from aqworker.drivers.journals import EncodedEntry, Head, Journals, JournalWriter, Ownership
 from aqworker.durable.halting import Displacement, Halt
 from aqworker.durable.history import History
 from aqworker.errors import PermanentRefusal
@@ -34,7 +34,9 @@ class Journal:
         self.message = message
         self.settings = client.settings
         self.key = key_of(message)
-        self.holder = Holder(job_name(message), message.turn, host.crashes, secrets.token_hex(8))
+        self.holder = JournalWriter(
+            job_name(message), message.turn, host.crashes, secrets.token_hex(8)
+        )
         self.history = History()
         self.on_open: Callable[[], None] | None = None
         self.on_entry: Callable[[JournalEntry], None] | None = None
@@ -46,7 +48,7 @@ class Journal:
         self._begun = self._completed = 0
         """The numbers of the latest exchange, and of the latest that has succeeded."""
         self._added = 0
-        self._unwritten: list[tuple[JournalEntry, Line]] = []
+        self._unwritten: list[tuple[JournalEntry, EncodedEntry]] = []
         self._unwritten_size = 0
 
     @property
@@ -66,15 +68,15 @@ class Journal:
         """Wait out an outage of the store, so that a step which has run is not lost to it."""
         return _outages.retry_until_available(lambda: operation(self.store), but=PermanentRefusal)
 
-    def require(self, standing: Standing) -> None:
+    def require(self, standing: Ownership) -> None:
         """Halt the run unless it still holds the journal."""
-        if standing is Standing.MISSING:
+        if standing is Ownership.MISSING:
             self.fail(
                 "the job's journal is no longer in the store, "
                 "so going on would repeat the steps that had finished"
             )
-        if standing is not Standing.HELD:
-            self._halt.unwind(Displacement(standing is Standing.SUPERSEDED))
+        if standing is not Ownership.HELD:
+            self._halt.unwind(Displacement(standing is Ownership.SUPERSEDED))
             self._halt.check()
 
     def add(self, kind: Kind, name: str, **fields: Any) -> None:
@@ -82,7 +84,7 @@ class Journal:
         self.add_entry(JournalEntry(v=VERSION, kind=kind, name=name, at=time.time(), **fields))
 
     def add_entry(self, entry: JournalEntry) -> None:
-        line = Line(f"{self.holder.run}-{self._added}", encode(entry))
+        line = EncodedEntry(f"{self.holder.run}-{self._added}", encode(entry))
         size = self.history.size + self._unwritten_size + len(line.body)
         if size > (limit := self.settings.journal_max_bytes) and entry.value and entry.name:
             self.fail(
@@ -143,7 +145,7 @@ class Journal:
             await self._read_up_to(head.entries)
 
     async def _write_batch(self) -> None:
-        batch: list[tuple[JournalEntry, Line]] = []
+        batch: list[tuple[JournalEntry, EncodedEntry]] = []
         size = 0
         for entry, line in itertools.islice(self._unwritten, MAX_ITEMS):
             if batch and size + len(line.body) > MAX_BYTES:
@@ -176,7 +178,7 @@ class Journal:
 
         while self.history.length + len(found) < length:
             if not (page := await self.request(next_page)):
-                self.require(Standing.SUPERSEDED)  # another run has finished the job
+                self.require(Ownership.SUPERSEDED)  # another run has finished the job
             try:
                 found += [(decode_entry(body), len(body)) for body in page]
             except Undecodable as error:

@@ -12,7 +12,7 @@ from aqworker.client.journal_endings import UNFINISHED_JOURNAL_TTL
 from aqworker.client.tracking import Tracker
 from aqworker.config import names
 from aqworker.config.settings import Settings
-from aqworker.drivers.journals import Line, PostTerms, Receipt
+from aqworker.drivers.journals import EncodedEntry, PostResult, PostTerms
 from aqworker.drivers.store import Store
 from aqworker.durable import chain_signals, reminders, waking
 from aqworker.errors import AqworkerError, ResultUnavailable, SignalRefused, read
@@ -42,7 +42,7 @@ async def send(job: Tracker, name: str, value: object, continuation: Continuatio
     if record.state.final:
         raise _refusal(name, f"job {record.id!r} has ended in {record.state}")
     entry = JournalEntry(v=VERSION, kind=Kind.SIGNAL, name=name, at=time.time(), value=raw)
-    backend, line = job.backend(), Line(new_id(), encode(entry))
+    backend, line = job.backend(), EncodedEntry(new_id(), encode(entry))
     time_left = await backend.store.time_left(record.id)
     ttl = max(UNFINISHED_JOURNAL_TTL, time_left)
     limits = (_ENTRIES_PER_STEP + 1) * settings.journal_max_steps, settings.journal_max_bytes
@@ -55,13 +55,13 @@ async def send(job: Tracker, name: str, value: object, continuation: Continuatio
         receipt = await chain_signals.send(backend, chain, signal)
     else:
         receipt = await waking.post(backend, key_of(record), line, terms)
-        if receipt is Receipt.STORED and not record.journal:  # the job may never open one
+        if receipt is PostResult.STORED and not record.journal:  # the job may never open one
             recipient = Recipient(record.id, record.token, recorded_until=until)
             with contextlib.suppress(AqworkerError):  # the journal then expires instead
                 await reminders.clean_up_later(backend.store.journals, recipient, entry.at)
-    if receipt is Receipt.ENDED:
+    if receipt is PostResult.ENDED:
         raise _refusal(name, f"job {record.id!r} has ended")
-    if receipt is Receipt.FULL:
+    if receipt is PostResult.FULL:
         raise _refusal(
             name,
             f"the journal of job {record.id!r} is full. It may have {terms.max_entries:,} entries "

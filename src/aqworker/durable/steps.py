@@ -16,7 +16,7 @@ from aqworker.context import CurrentJob, Runnable
 from aqworker.durable.emitting import Emitter
 from aqworker.durable.halting import Halt
 from aqworker.durable.history import StepHistory
-from aqworker.durable.idleness import Hold
+from aqworker.durable.idleness import ReplayHold
 from aqworker.durable.journal import Journal
 from aqworker.durable.ordering import FinishOrder
 from aqworker.durable.scopes import Scope, current_scope
@@ -106,7 +106,7 @@ class Steps:
             await self.order.turn(step.limited.position)
             limit.expire()
         if step.cancelled:
-            await Hold.at_most(step.cancelled.entry.lasted + CANCELLATION_GRACE)
+            await ReplayHold.at_most(step.cancelled.entry.lasted + CANCELLATION_GRACE)
             self.journal.add(Kind.RESTORED, name)
             await self.journal.flush()
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aqworker.client.dispatch import dispatch_each
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Lane, Outgoing
-from aqworker.drivers.journals import Line, PostTerms, Receipt, Woken
+from aqworker.drivers.journals import EncodedEntry, PostResult, PostTerms, Woken
 from aqworker.errors import AqworkerError
 from aqworker.formats.message import decode_or_none, encode
 
@@ -27,7 +27,7 @@ def unpack(queue: str, payload: bytes) -> Outgoing:
     return Outgoing(Lane(queue, track.decode()), body)
 
 
-async def post(backend: Backend, key: str, line: Line, terms: PostTerms) -> Receipt:
+async def post(backend: Backend, key: str, line: EncodedEntry, terms: PostTerms) -> PostResult:
     """Add an entry to a journal from outside, and wake its job."""
     receipt, woken = await backend.store.journals.post(key, line, terms, LEASE)
     if woken is not None:

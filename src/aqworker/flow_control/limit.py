@@ -3,7 +3,7 @@
 import math
 
 from aqworker.config import names, units
-from aqworker.drivers.waitlists import Terms
+from aqworker.drivers.waitlists import LimitTerms
 from aqworker.errors import ImproperlyConfigured, read
 
 
@@ -45,10 +45,10 @@ class Limit:
         return f"Limit(concurrency={self.concurrency}, rate={self.per_second}{name})"
 
 
-def terms_of(limit: Limit, task: str) -> Terms:
+def terms_of(limit: Limit, task: str) -> LimitTerms:
     """Return a task's limit as the store takes it. No slug has an @, so no names can clash."""
     gate = names.slug(task) if limit.name is None else f"@{names.slug(limit.name)}"
-    return Terms(gate, limit.concurrency, 1 / limit.per_second if limit.per_second else 0)
+    return LimitTerms(gate, limit.concurrency, 1 / limit.per_second if limit.per_second else 0)
 
 
 def check_apart(task: str, limit: Limit, other_task: str, other: Limit) -> None:

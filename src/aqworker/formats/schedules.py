@@ -33,7 +33,7 @@ class SavedGroup(Struct, tag="group", omit_defaults=True):
 SavedWork = SavedCall | SavedChain | SavedGroup
 
 
-class Terms(Versioned, omit_defaults=True):
+class ScheduleDefinition(Versioned, omit_defaults=True):
     """What to send, and when."""
 
     work: SavedWork
@@ -44,4 +44,4 @@ class Terms(Versioned, omit_defaults=True):
     """The zone of `cron`: its name, or its offset from UTC in seconds."""
 
 
-decode_terms = decoder(Terms, VERSION, "a saved schedule")
+decode_terms = decoder(ScheduleDefinition, VERSION, "a saved schedule")

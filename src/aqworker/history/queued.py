@@ -19,8 +19,8 @@ from aqworker.client.status_writer import read_record
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Lane
 from aqworker.drivers.history import Position, microseconds
-from aqworker.drivers.scans import Listed, Scan, Standing
-from aqworker.drivers.scans import Position as ScanPosition
+from aqworker.drivers.scans import Listed, MessageState, Scan
+from aqworker.drivers.scans import ScanPosition as ScanPosition
 from aqworker.formats import records, revocations
 from aqworker.formats.message import Message
 from aqworker.formats.records import Failure, JobState, Record, queued_state, record_of
@@ -51,7 +51,7 @@ class Queued(NamedTuple):
         if message.attempt > 1 and message.earlier:
             failure = Failure(message.earlier[-1].type, message.earlier[-1].message)
         record = record_of(message, queued_state(message), failure=failure, queue=queue)
-        if self.listed.standing is Standing.DELAYED:
+        if self.listed.standing is MessageState.DELAYED:
             record.due = self.listed.position.time
         return record
 
@@ -79,7 +79,7 @@ class Inspector(NamedTuple):
             return []
         keys = [revocations.covering(job.message) for job in jobs]
         revoked = await self.backend.store.revoked_among([key for each in keys for key in each])
-        held = [job.message.id for job in jobs if job.listed.standing is Standing.HELD]
+        held = [job.message.id for job in jobs if job.listed.standing is MessageState.HELD]
         running = await self.held_by_workers(held) if held else {}
         found = []
         for job, covering in zip(jobs, keys, strict=True):
@@ -206,8 +206,8 @@ class Windows(Source):
         standing, wants = job.listed.standing, self._criteria.wants
         return (
             wants(queued_state(job.message), JobState.REVOKED)
-            or (standing is Standing.HELD and wants(JobState.STARTED))
-            or (standing is Standing.DELAYED and self._criteria.delayed)
+            or (standing is MessageState.HELD and wants(JobState.STARTED))
+            or (standing is MessageState.DELAYED and self._criteria.delayed)
         )
 
     async def _pop(self) -> Row | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from aqworker.client.scans import message_of
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.scans import Position, merged
+from aqworker.drivers.scans import ScanPosition, merged
 from aqworker.drivers.store import Store
 from aqworker.errors import BrokerUnavailable
 from aqworker.formats import previews, revocations
@@ -38,7 +38,7 @@ class DelayedTask:
 @dataclass(slots=True)
 class DelayedPage:
     tasks: list[DelayedTask] = field(default_factory=list)
-    next: Position | None = None
+    next: ScanPosition | None = None
     """Where the next page starts, or None at the end."""
     looked_at: int = 0
     unreadable: int = 0
@@ -52,7 +52,7 @@ class DelayedFinder:
     """The tasks whose arguments may be shown and searched."""
 
     async def page(
-        self, lanes: Sequence[Lane], search: Search, after: Position | None, limit: int
+        self, lanes: Sequence[Lane], search: Search, after: ScanPosition | None, limit: int
     ) -> DelayedPage:
         """Return the tasks that are due first. If time runs out, there are fewer than `limit`."""
         try:
@@ -73,7 +73,7 @@ class DelayedFinder:
         self,
         lanes: Sequence[Lane],
         search: Search,
-        after: Position | None,
+        after: ScanPosition | None,
         limit: int,
         with_keyed: bool,
     ) -> DelayedPage:

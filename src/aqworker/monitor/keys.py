@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from aqworker.client.scans import message_of
-from aqworker.drivers.scans import Standing
+from aqworker.drivers.scans import MessageState
 from aqworker.drivers.waitlists import SAMPLE, Sampled, Waitlists
 from aqworker.formats.masking import HIDDEN, has_secrets
 
@@ -57,8 +57,8 @@ async def busiest_keys(waitlists: Waitlists, queue: str, unhidden: Container[str
     for job in sample:
         for key in _keys_of(job):
             tally = tallies.setdefault(key, _Tally())
-            tally.running += job.standing is Standing.HELD
-            tally.waiting += job.standing is not Standing.HELD
+            tally.running += job.standing is MessageState.HELD
+            tally.waiting += job.standing is not MessageState.HELD
             tally.examples[job.task] = job
 
     def waiting(tally: _Tally) -> int | None:
@@ -84,7 +84,7 @@ async def busiest_keys(waitlists: Waitlists, queue: str, unhidden: Container[str
     ]
     top = heapq.nlargest(_MOST_SHOWN, known, key=lambda x: (waiting(x[1]) or 0) + x[1].running)
     keys = [busy for each in top if (busy := await describe(*each))]
-    held = sum(job.standing is Standing.HELD for job in sample)
+    held = sum(job.standing is MessageState.HELD for job in sample)
     notes = list(_notes(total, one_in, len(known), held)) if tallies else []
     return BusyKeys(keys, one_in > 1, notes)
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from aqworker.client import Client
 from aqworker.drivers.broker import PAGE
-from aqworker.drivers.timetable import Position, Row
+from aqworker.drivers.timetable import SchedulePosition, ScheduleRow
 from aqworker.errors import AqworkerError, ImproperlyConfigured
 from aqworker.runtime.best_effort import BestEffort
 from aqworker.runtime.timing import Backoff
@@ -92,8 +92,8 @@ class Timekeeper:
         self._is_outbox_down = bool(problem)
 
     async def _serve(
-        self, row: Row, now: float, stale_at: float
-    ) -> tuple[Position, Exception | None]:
+        self, row: ScheduleRow, now: float, stale_at: float
+    ) -> tuple[SchedulePosition, Exception | None]:
         """Send a row's ticks. Return its new position, and what has stopped it, if anything."""
         owed, _, last = row.position
         try:
@@ -113,13 +113,13 @@ class Timekeeper:
                 if time.monotonic() > stale_at:
                     done = tick
                     break
-            return Position.before(schedule.next_tick(done), last), None
+            return SchedulePosition.before(schedule.next_tick(done), last), None
         except Exception as error:  # one schedule must not stop the others
             wait = min(max((now - owed / 1000) / 10, _SHORTEST_RETRY), _LONGEST_RETRY)
-            return Position(owed, round((self._now() + wait) * 1000), last), error
+            return SchedulePosition(owed, round((self._now() + wait) * 1000), last), error
 
 
-def _report(rows: list[Row], errors: list[Exception | None]) -> None:
+def _report(rows: list[ScheduleRow], errors: list[Exception | None]) -> None:
     """Log each cause once, and only at a tick's first try."""
     names_by_cause = defaultdict(list)
     for row, error in zip(rows, errors, strict=True):

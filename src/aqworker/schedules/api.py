@@ -11,7 +11,7 @@ from aqworker.chains import Chain
 from aqworker.client import Client
 from aqworker.client.options import read_transaction
 from aqworker.config import names, units
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, no_outbox, read
 from aqworker.formats.message import new_id
@@ -64,7 +64,7 @@ class Schedules(Mapping[str, Schedule]):
         # What cannot be sent is refused now, and not at 3 a.m.
         self._client.session().producer.prepare(schedule.plan(self._client, now))
         body, first = self._saved.codec.encode(schedule), schedule.next_tick(now)
-        change = Change(schedule.name, body, int(now * 1000), round(first * 1000))
+        change = ScheduleChange(schedule.name, body, int(now * 1000), round(first * 1000))
         if (within := read_transaction(transaction)) is None:
             await self._apply(change)
         else:
@@ -75,7 +75,7 @@ class Schedules(Mapping[str, Schedule]):
 
         With a `transaction`, it is deleted if and only if that commits, and the answer is None.
         """
-        change = Change(read("a schedule's name", names.name, name, ImproperlyConfigured))
+        change = ScheduleChange(read("a schedule's name", names.name, name, ImproperlyConfigured))
         self._client.require_store("a saved schedule")
         within = read_transaction(transaction)
         if within is None and await self._apply(change):
@@ -162,12 +162,12 @@ class Schedules(Mapping[str, Schedule]):
             raise ImproperlyConfigured(f"the schedule {schedule.name!r} has another app's tasks")
         return schedule
 
-    async def _apply(self, change: Change) -> bool:
+    async def _apply(self, change: ScheduleChange) -> bool:
         await self._saved.catch_up()  # or an earlier transaction's change would undo this one
         (has_changed,) = await self._saved.timetable.apply([change])
         return has_changed
 
-    async def _stage(self, change: Change, within: Transaction) -> None:
+    async def _stage(self, change: ScheduleChange, within: Transaction) -> None:
         if (outbox := self._client.session().backend.outbox) is None:
             raise no_outbox(self._client.settings.broker)
         async with within.turn() as transaction:

@@ -14,7 +14,7 @@ from aqworker.calls import Call, OpenCall, TaskRef, Work
 from aqworker.chains import Chain, Workflow
 from aqworker.client import Client
 from aqworker.client.options import NO_OPTIONS, CheckedOptions
-from aqworker.drivers.timetable import Row
+from aqworker.drivers.timetable import ScheduleRow
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats import message
 from aqworker.formats.codec import Arguments, too_large
@@ -25,7 +25,7 @@ from aqworker.formats.schedules import (
     SavedChain,
     SavedGroup,
     SavedWork,
-    Terms,
+    ScheduleDefinition,
     decode_terms,
 )
 from aqworker.groups import Group
@@ -43,7 +43,7 @@ class ScheduleCodec:
         self._find_task = find_task
 
     def encode(self, schedule: Schedule) -> bytes:
-        terms = Terms(
+        terms = ScheduleDefinition(
             VERSION, self._describe(schedule.work), schedule.grace, schedule.every or None
         )
         if schedule.cron is not None:
@@ -52,7 +52,7 @@ class ScheduleCodec:
             raise too_large(f"the schedule {schedule.name!r}", len(body), limit)
         return body
 
-    def decode(self, row: Row) -> SavedSchedule:
+    def decode(self, row: ScheduleRow) -> SavedSchedule:
         """Raises Undecodable, as for a format, an option or a time zone that this host lacks."""
         try:
             terms = decode_terms(row.body)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from aqworker.config import names
-from aqworker.drivers.timetable import Position
+from aqworker.drivers.timetable import SchedulePosition
 from aqworker.errors import InvalidArgument
 from aqworker.schedules import Schedule, Schedules
 
@@ -80,7 +80,7 @@ class UpcomingTicks:
                 if tick <= until:
                     taken.append((schedule, tick))
                     last, tick = round(tick * 1000), schedule.next_tick(tick)
-                moves.append((row, Position.before(tick, last)))
+                moves.append((row, SchedulePosition.before(tick, last)))
             await timetable.advance(moves)
         return taken
 

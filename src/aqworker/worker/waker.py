@@ -17,7 +17,7 @@ from aqworker.client.journal_endings import UNFINISHED_JOURNAL_TTL
 from aqworker.client.refusals import is_outage
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Outgoing
-from aqworker.drivers.journals import NO_QUEUE, Holder, Standing, Suspension, Woken
+from aqworker.drivers.journals import NO_QUEUE, JournalWriter, Ownership, Suspension, Woken
 from aqworker.durable import waking
 from aqworker.errors import AqworkerError, TooLargeForServer
 from aqworker.formats import revocations
@@ -50,8 +50,8 @@ class Waker:
         self._reported_at = -math.inf
 
     async def suspend(
-        self, message: Message, successor: Outgoing, holder: Holder, seen: int, until: float
-    ) -> Standing:
+        self, message: Message, successor: Outgoing, holder: JournalWriter, seen: int, until: float
+    ) -> Ownership:
         """Keep `successor`, which is the message's next turn, until the job is woken."""
         delay, tags = max(0, until - time.time()), revocations.covering(message)
         suspension = Suspension(successor.lane.queue, waking.pack(successor), delay, tags)

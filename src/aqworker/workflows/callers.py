@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aqworker.config import names
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.journals import Line, PostTerms, Receipt
+from aqworker.drivers.journals import EncodedEntry, PostResult, PostTerms
 from aqworker.durable import waking
 from aqworker.errors import InvalidArgument, TooLargeForServer
 from aqworker.formats.journal import VERSION, JournalEntry, Kind
@@ -75,11 +75,11 @@ class Callers:
     async def _post(self, flow: Flow, entry: JournalEntry, max_bytes: int) -> bool:
         """Return False if it does not fit. The number of runs bounds the number of entries."""
         assert flow.caller is not None
-        line = Line(names.digest(flow.id, entry.kind is Kind.SUCCEEDED), encode(entry))
+        line = EncodedEntry(names.digest(flow.id, entry.kind is Kind.SUCCEEDED), encode(entry))
         terms = PostTerms(None, _NO_LIMIT, max_bytes)
         with contextlib.suppress(TooLargeForServer):
             receipt = await waking.post(self._backend, flow.caller.journal, line, terms)
-            return receipt is not Receipt.FULL
+            return receipt is not PostResult.FULL
         return False
 
 

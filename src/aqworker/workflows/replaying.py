@@ -20,7 +20,7 @@ from aqworker.client.plans import Draft, Plan
 from aqworker.client.prepare import promised_record
 from aqworker.config import names
 from aqworker.drivers.broker import DeadPage
-from aqworker.drivers.journals import Holder
+from aqworker.drivers.journals import JournalWriter
 from aqworker.drivers.store import Entry, Store
 from aqworker.errors import EnqueueFailed, NotResumable
 from aqworker.formats import journal, lineage, message, revocations
@@ -129,7 +129,9 @@ class Replay:
             return not new.journal
         new.journal, owner = key, journal.job_name(old)
         if not head.job:  # it holds signals that the job never got as far as waiting for
-            await journals.open(key, Holder(owner, 0, 0, ""), UNFINISHED_JOURNAL_TTL, create=True)
+            await journals.open(
+                key, JournalWriter(owner, 0, 0, ""), UNFINISHED_JOURNAL_TTL, create=True
+            )
         return await journals.hand_over(key, owner, journal.job_name(new), UNFINISHED_JOURNAL_TTL)
 
     async def _can_go_on(self, step: Message, revoked: Set[str]) -> bool:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.journals import Holder, Line, PostTerms, Suspension
+from aqworker.drivers.journals import EncodedEntry, JournalWriter, PostTerms, Suspension
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.refusals import _bytes_in
 from aqworker.drivers.waitlists import Change
@@ -64,10 +64,10 @@ async def test_large_suspended_jobs_are_woken(make_backend):
     journals = make_backend().store.journals
 
     async def suspend(key, payload):
-        await journals.open(key, holder := Holder(key, 0, 0, "run"), 60, create=True)
+        await journals.open(key, holder := JournalWriter(key, 0, 0, "run"), 60, create=True)
         await journals.suspend(key, holder, 0, Suspension("jobs", payload, 0, ()), 60)
 
     await asyncio.gather(*(suspend(str(n), each) for n, each in enumerate(PAYLOADS)))
-    _, posted_to = await journals.post("1", Line("id", b""), PostTerms(60, 1, 1), 60)
+    _, posted_to = await journals.post("1", EncodedEntry("id", b""), PostTerms(60, 1, 1), 60)
     due, _ = await journals.take_due(60)
     assert sorted(each.payload for each in [posted_to, *due]) == sorted(PAYLOADS)

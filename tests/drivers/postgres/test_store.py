@@ -8,7 +8,7 @@ from collections import Counter
 import asyncpg
 import pytest
 
-from aqworker.drivers.journals import Holder, Line, PostTerms, Suspension
+from aqworker.drivers.journals import EncodedEntry, JournalWriter, PostTerms, Suspension
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.store import Entry, JoinTerms
 from aqworker.errors import PermanentRefusal
@@ -96,10 +96,13 @@ async def test_journals_that_are_changed_in_opposite_orders_do_not_deadlock(stor
     async def live(journals, key, holder):
         await journals.open(key, holder, 60, create=True)
         await journals.suspend(key, holder, 9, Suspension("q", b"", 60, ["all", key]), 60)
-        await journals.post(key, Line(holder.run, b""), PostTerms(60, 9, 9), 0)
+        await journals.post(key, EncodedEntry(holder.run, b""), PostTerms(60, 9, 9), 0)
 
     async def work(number, journals):
-        mine, holder = shuffled([str(n) for n in range(100)], number), Holder("job", number, 0, "r")
+        mine, holder = (
+            shuffled([str(n) for n in range(100)], number),
+            JournalWriter("job", number, 0, "r"),
+        )
         await asyncio.gather(*(live(journals, key, holder) for key in mine))
         await journals.wake(mine)
         await journals.dismiss((await journals.take_due(0))[0])

@@ -6,7 +6,7 @@ import asyncpg
 import pytest
 
 from aqworker import App, Limit, Settings, group
-from aqworker.drivers.journals import Holder, Line
+from aqworker.drivers.journals import EncodedEntry, JournalWriter
 from aqworker.drivers.postgres import sweeper as sweeping
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.store import Entry, JoinTerms
@@ -111,9 +111,9 @@ async def test_a_line_a_gate_and_a_sequence_go_only_once_they_are_idle(
 async def test_lines_and_items_go_with_their_journal_however_many_they_are(store, db, sweep):
     journals = store.journals
     for key, ttl in {"long": 0, "reused": 0, "forgotten": 60, "kept": 60}.items():
-        holder = Holder(key, 0, 0, "run")
+        holder = JournalWriter(key, 0, 0, "run")
         await journals.open(key, holder, 60, create=True)
-        await journals.append(key, holder, [Line("id", b"")])
+        await journals.append(key, holder, [EncodedEntry("id", b"")])
         await journals.emit(key, holder, 0, [b""] * (10_001 if key == "long" else 1))
         await journals.end(key, key, ttl, keep_entries=key != "forgotten")
     await journals.open("reused", holder, 60, create=True)

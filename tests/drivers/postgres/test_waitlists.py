@@ -11,7 +11,7 @@ import pytest
 from aqworker import BrokerUnavailable
 from aqworker.drivers.postgres import floor
 from aqworker.drivers.postgres.store import waitlists
-from aqworker.drivers.waitlists import HORIZON, PATIENCE, Change, Terms
+from aqworker.drivers.waitlists import HORIZON, PATIENCE, Change, LimitTerms
 from tests.drivers.test_waitlists_contract import (
     ELSEWHERE,
     ONE_AT_A_TIME,
@@ -40,7 +40,7 @@ async def test_the_schema_has_the_contracts_times(workers, postgres_server):
 
 @pytest.mark.usefixtures("no_deadlocks")
 async def test_racing_workers_keep_order_and_limits_and_strand_no_job(workers):
-    terms = dict.fromkeys(["task", "other"], Terms("limit", 2, 0))
+    terms = dict.fromkeys(["task", "other"], LimitTerms("limit", 2, 0))
     running, ended, places = Counter(), defaultdict(list), {}
 
     async def send(number, process):

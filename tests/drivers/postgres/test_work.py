@@ -10,11 +10,11 @@ import asyncpg
 import pytest
 
 from aqworker.drivers.broker import ACK, RELEASE, Lane
-from aqworker.drivers.journals import Holder, Line, PostTerms, Suspension
+from aqworker.drivers.journals import EncodedEntry, JournalWriter, PostTerms, Suspension
 from aqworker.drivers.postgres import floor
 from aqworker.drivers.postgres.broker import broker as broker_module
-from aqworker.drivers.scans import END_OF_TIME, Span
-from aqworker.drivers.waitlists import Change, Terms
+from aqworker.drivers.scans import END_OF_TIME, ScanRequest
+from aqworker.drivers.waitlists import Change, LimitTerms
 from tests.drivers.test_waitlists_contract import Process, waiter
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.postgres import PostgresServer
@@ -174,8 +174,8 @@ async def test_plans_made_for_an_empty_table_suit_a_full_one(broker, db, buffers
         await consumer.holds([first])
         await consumer.mark_started(first)
         await consumer.settle([(first, ACK), (second, RELEASE)])
-        await broker._read(LANE, Span(False, 0, 0, 1, 1))
-        await broker._read(LANE, Span(True, END_OF_TIME, 0, 1, 1))
+        await broker._read(LANE, ScanRequest(False, 0, 0, 1, 1))
+        await broker._read(LANE, ScanRequest(True, END_OF_TIME, 0, 1, 1))
         await broker.known_queues([])
         leave = broker.subscribe("news", Ear())
         await broker.catch_up()
@@ -217,15 +217,15 @@ async def test_a_journal_costs_the_same_however_long_it_is_and_however_many_jobs
     journals._postgres._room = asyncio.Semaphore(1)
 
     async def take_turn(key, turn=0, tags=("many",), lines=()):
-        await journals.open(key, holder := Holder(key, turn, 0, "run"), 60, create=True)
-        await journals.append(key, holder, [Line(f"{turn} {each}", b"") for each in lines])
+        await journals.open(key, holder := JournalWriter(key, turn, 0, "run"), 60, create=True)
+        await journals.append(key, holder, [EncodedEntry(f"{turn} {each}", b"") for each in lines])
         await journals.emit(key, holder, MANY, [b""] * len(lines))
         await journals.suspend(key, holder, MANY, Suspension("q", b"x" * 500, 60, tags), 60)
 
     async def live(turns):
         for turn in turns:
             await take_turn("long", turn, ["few"], ["step"])
-            await journals.post("long", Line(str(turn), b""), PostTerms(60, MANY, MANY), 60)
+            await journals.post("long", EncodedEntry(str(turn), b""), PostTerms(60, MANY, MANY), 60)
             await journals.wake(["few"])
             await journals.dismiss((await journals.take_due(60))[0])
             await journals.entries("long", (await journals.head("long")).entries - 1)
@@ -250,7 +250,7 @@ async def test_dead_rows_and_other_keys_cost_a_keyed_job_nothing(
 ):
     one, numbers = Process(make_backend()), map(str, itertools.count())
     one.backend.broker._postgres._room = asyncio.Semaphore(1)
-    terms = {"task": Terms("limit", 1000, 1e-9)}
+    terms = {"task": LimitTerms("limit", 1000, 1e-9)}
     rescans_every(3600)
     await one.lists.take_lease(lambda: None)
     await db.execute("VACUUM ANALYZE")

@@ -4,9 +4,16 @@ import pytest
 
 from aqworker import AqworkerError, Settings
 from aqworker.drivers.backend import Backend
-from aqworker.drivers.journals import Holder, Line, PostTerms, Receipt, Standing, Suspension
+from aqworker.drivers.journals import (
+    EncodedEntry,
+    JournalWriter,
+    Ownership,
+    PostResult,
+    PostTerms,
+    Suspension,
+)
 
-RUN = Holder("job", 0, 0, "run")
+RUN = JournalWriter("job", 0, 0, "run")
 SIGNAL = PostTerms(60, 99, 999)
 
 
@@ -26,16 +33,16 @@ async def test_a_full_redis_lets_a_durable_job_go_on_but_takes_no_signal(server,
     journals = store.journals
     server.call("CONFIG", "SET", "maxmemory", 1)
     with pytest.raises(AqworkerError, match="maxmemory"):
-        await journals.post("job", Line("signal", b""), SIGNAL, 60)
+        await journals.post("job", EncodedEntry("signal", b""), SIGNAL, 60)
     assert server.call("KEYS", "*") == []
 
     await journals.open("job", RUN, 60, create=True)
-    await journals.append("job", RUN, [Line("step", b"entry")])
+    await journals.append("job", RUN, [EncodedEntry("step", b"entry")])
     await journals.emit("job", RUN, 0, [b"item"])
-    posted = await journals.post("job", Line("child", b""), SIGNAL._replace(ttl=None), 60)
-    assert posted == (Receipt.STORED, None)
+    posted = await journals.post("job", EncodedEntry("child", b""), SIGNAL._replace(ttl=None), 60)
+    assert posted == (PostResult.STORED, None)
     suspension = Suspension("default", b"next", 60, ["tag"])
-    assert await journals.suspend("job", RUN, 2, suspension, 60) is Standing.HELD
+    assert await journals.suspend("job", RUN, 2, suspension, 60) is Ownership.HELD
     await store.prolong(60, [], ["fan-in"])
     await journals.wake(["tag"])
     await journals.dismiss((await journals.take_due(60))[0])
@@ -48,7 +55,7 @@ async def test_a_full_redis_lets_a_durable_job_go_on_but_takes_no_signal(server,
 
 async def test_a_long_journal_is_freed_in_the_background(server, store):
     await store.journals.open("job", RUN, 60, create=True)
-    await store.journals.append("job", RUN, [Line(str(n), bytes(100)) for n in range(200)])
+    await store.journals.append("job", RUN, [EncodedEntry(str(n), bytes(100)) for n in range(200)])
     await store.journals.end("job", "job", 60, keep_entries=False)
     memory = server.call("INFO", "memory")
     assert memory["lazyfree_pending_objects"] + memory["lazyfreed_objects"] == 1

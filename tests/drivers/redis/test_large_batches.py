@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from aqworker.drivers.broker import ACK, RELEASE, Bury, Lane, Outgoing, Replace
 from aqworker.drivers.store import Entry
-from aqworker.drivers.waitlists import Change, Request, Settlement, Terms, Waiter
+from aqworker.drivers.waitlists import Change, LimitTerms, Settlement, TakeRequest, Waiter
 from tests.support.drivers import LANE, Ear, bodies, consuming, numbered, publish, take
 from tests.support.redis_monitor import MOST_ARGUMENTS, watching
 from tests.support.waiting import until
@@ -101,9 +101,9 @@ async def test_keyed_jobs_are_put_hurried_taken_settled_and_purged(backend):
     waiters = [Waiter(each, 0, LANE, "task", b"", each, sequence=each, delay=60) for each in names]
     assert await lists.put(waiters) == names
     await lists.hurry(names)
-    terms = {"task": Terms("limit", 1, 60)}
+    terms = {"task": LimitTerms("limit", 1, 60)}
     for number in range(MANY):
-        reply = await lists.take(Request([LANE.queue], LANE.track, terms, MANY, 2**30, number))
+        reply = await lists.take(TakeRequest([LANE.queue], LANE.track, terms, MANY, 2**30, number))
         if not reply.taken:
             break
     holds = await lists.held()

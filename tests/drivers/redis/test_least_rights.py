@@ -20,12 +20,19 @@ from aqworker import (
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Lane
 from aqworker.drivers.history import Query
-from aqworker.drivers.journals import NO_QUEUE, Holder, Line, PostTerms, Suspension, Woken
+from aqworker.drivers.journals import (
+    NO_QUEUE,
+    EncodedEntry,
+    JournalWriter,
+    PostTerms,
+    Suspension,
+    Woken,
+)
 from aqworker.drivers.parked import ParkedJob
 from aqworker.drivers.redis.broker.layout import LUA
 from aqworker.drivers.redis.scripts import load_folder
 from aqworker.drivers.redis.store import waitlists
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from tests.support import processes
 from tests.support.redis_monitor import watching
 from tests.support.servers import RedisServer, SlottedRedis
@@ -115,14 +122,14 @@ async def use_rare_requests(app):
 
 
 async def use_journals(app):
-    journals, run = app.backend().store.journals, Holder("job", 0, 0, "run")
+    journals, run = app.backend().store.journals, JournalWriter("job", 0, 0, "run")
     await journals.open("key", run, 60, create=True)
-    await journals.append("key", run, [Line("a", b"entry")])
+    await journals.append("key", run, [EncodedEntry("a", b"entry")])
     await journals.emit("key", run, 0, [b"item"])
     await journals.suspend("key", run, 1, Suspension("default", b"", 60, ["tag"]), 60)
     assert await journals.entries("key", 0) + await journals.items("key", 0) == [b"entry", b"item"]
     await journals.wake(["tag"])
-    await journals.post("key", Line("b", b""), PostTerms(60, 9, 99), 60)
+    await journals.post("key", EncodedEntry("b", b""), PostTerms(60, 9, 99), 60)
     await journals.dismiss(await journals.suspended("default"))
     await journals.hand_over("key", "job", "next", 60)
     await journals.end("key", "next", 60, keep_entries=False)
@@ -192,7 +199,9 @@ async def use_schedules(app):
     async with app.worker(), app.scheduler():
         await until(lambda: min(ticks.count("declared"), ticks.count("saved")) > 1)
     assert [each.name for each in await app.schedules.list()] == ["saved"]
-    assert await app.backend().store.timetable.apply([Change("saved", id="staged")]) == [True]
+    assert await app.backend().store.timetable.apply([ScheduleChange("saved", id="staged")]) == [
+        True
+    ]
 
 
 async def lose_a_worker(app, url, folder):

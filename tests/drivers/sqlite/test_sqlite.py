@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from aqworker import App, EnqueueFailed, ImproperlyConfigured
-from aqworker.drivers.journals import Holder, Line
+from aqworker.drivers.journals import EncodedEntry, JournalWriter
 from tests.support.processes import ROOT
 
 
@@ -97,8 +97,8 @@ async def test_an_expired_journal_is_deleted_with_its_lines_a_part_at_a_time(tmp
     async with App(broker=f"sqlite:///{path}") as app:
         journals = app.backend().store.journals
         for key, length in [("old", 2500), ("live", 1)]:
-            await journals.open(key, holder := Holder(key, 0, 0, "run"), 60, create=True)
-            await journals.append(key, holder, [Line(str(n), b"") for n in range(length)])
+            await journals.open(key, holder := JournalWriter(key, 0, 0, "run"), 60, create=True)
+            await journals.append(key, holder, [EncodedEntry(str(n), b"") for n in range(length)])
     execute(path, "UPDATE journals SET expires = 1 WHERE key = 'old'")
     async with App(broker=f"sqlite:///{path}") as app:
         for left in (501, 1):

@@ -10,9 +10,9 @@ import pytest
 
 from aqworker.config.urls import parse_url
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.scans import Span
+from aqworker.drivers.scans import ScanRequest
 from aqworker.drivers.sqlite.connection.merge import merge
-from aqworker.drivers.waitlists import Change, Terms
+from aqworker.drivers.waitlists import Change, LimitTerms
 from tests.drivers.test_waitlists_contract import (
     ONE_AT_A_TIME,
     QUEUE,
@@ -59,7 +59,7 @@ async def test_a_released_file_takes_keyed_jobs_from_processes_that_open_it_toge
 
 async def test_no_operation_takes_more_steps_beside_more_jobs_and_keys(start):
     one = await start()
-    sqlite, terms = one.backend.store._sqlite, {"task": Terms("limit", 9, 1e-6)}
+    sqlite, terms = one.backend.store._sqlite, {"task": LimitTerms("limit", 9, 1e-6)}
 
     def backlog(numbers):
         for n in map(str, numbers):
@@ -81,7 +81,9 @@ async def test_no_operation_takes_more_steps_beside_more_jobs_and_keys(start):
         await one.settle(Change.END, *await one.jobs(1, terms))
         await one.settle(Change.END, *await one.jobs(1, terms, track="pool"))
         await asyncio.gather(one.count(), one.lists.queues(), one.lists.held())
-        await asyncio.gather(one.lists._read(QUEUE, Span(False, 0, 0, 2, 999)), one.purge("small"))
+        await asyncio.gather(
+            one.lists._read(QUEUE, ScanRequest(False, 0, 0, 2, 999)), one.purge("small")
+        )
         await sqlite.read(lambda db: db.set_progress_handler(None, 1))
         return len(counted)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from aqworker import Limit, Retry
 from aqworker.client import lanes
 from aqworker.drivers.broker import ACK, RELEASE, Ack, Bury, Delivery, Lane, Outgoing, Replace
-from aqworker.drivers.journals import Standing
+from aqworker.drivers.journals import Ownership
 from aqworker.errors import TooLargeForServer, UnusableQueue
 from aqworker.formats.letters import DeathReason, decode_letter
 from aqworker.formats.message import Keys, Undecodable, decode, encode
@@ -334,7 +334,7 @@ def test_being_told_to_slow_down_holds_back_the_limit_that_tasks_share():
 
 
 def test_a_job_that_steps_aside_does_not_end_in_any_worker_but_its_holder():
-    assert not followed_up(after_run(SUSPENDED, sent=DURABLE), Standing.HELD).is_conclusive()
+    assert not followed_up(after_run(SUSPENDED, sent=DURABLE), Ownership.HELD).is_conclusive()
 
 
 def test_a_suspension_continues_the_attempt_with_a_clean_slate():
@@ -353,7 +353,7 @@ def test_a_suspension_continues_the_attempt_with_a_clean_slate():
 
 def test_a_job_that_could_not_be_suspended_goes_on_at_once_unless_it_has_already():
     verdict = after_run(SUSPENDED, sent=DURABLE_STEP)
-    assert {each.name: told(followed_up(verdict, each)) for each in Standing} == {
+    assert {each.name: told(followed_up(verdict, each)) for each in Ownership} == {
         "HELD": "step-aside",
         "SUPERSEDED": "ReadRecord ack",
         **dict.fromkeys(["BEHIND", "CONTESTED", "MISSING"], "send:inline"),

@@ -14,7 +14,7 @@ from aqworker.config.credentials import LOGIN_INTERVAL
 from aqworker.drivers.broker import LeaseHealth
 from aqworker.drivers.liveness.login import Access
 from aqworker.drivers.liveness.parent import kill_if_stopped, open_service
-from aqworker.drivers.liveness.renewal import L, Orders, Renewer, Report, is_idle
+from aqworker.drivers.liveness.renewal import L, Orders, RenewalReport, Renewer, is_idle
 from aqworker.errors import AqworkerError
 from aqworker.runtime.timing import spawn, stop
 
@@ -41,7 +41,7 @@ class RenewedLeases(ABC, Generic[L]):
 
     _service: str
     """The `module:function` that renews them in the liveness process."""
-    _report_type: type[Report[L]]
+    _report_type: type[RenewalReport[L]]
 
     def __init__(self, own: Renewer[L], access: Access) -> None:
         self.terms = own.terms
@@ -51,7 +51,7 @@ class RenewedLeases(ABC, Generic[L]):
         self._asked_at = 0.0
         self.lease_health = LeaseHealth()
         self._held: dict[L, Dependent | None] = {}
-        self._latest: Report[L] = Report(0)
+        self._latest: RenewalReport[L] = RenewalReport(0)
         self._silence = 0.0
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
@@ -65,7 +65,7 @@ class RenewedLeases(ABC, Generic[L]):
         if is_first := dependent is not None and self._listening is None:
             now = time.monotonic()
             self._latest, self._silence = (
-                Report(now, pulsed_at=now, renewed_at=now, connected=False),
+                RenewalReport(now, pulsed_at=now, renewed_at=now, connected=False),
                 0,
             )
         self._tell()
@@ -126,7 +126,7 @@ class RenewedLeases(ABC, Generic[L]):
         finally:
             self._writer = None
 
-    def _on_report(self, report: Report[L]) -> None:
+    def _on_report(self, report: RenewalReport[L]) -> None:
         report.pulsed_at = max(report.pulsed_at, self._latest.pulsed_at)  # it may be a new process
         report.renewed_at = max(report.renewed_at, self._latest.renewed_at)
         self._latest, self._silence = report, 0

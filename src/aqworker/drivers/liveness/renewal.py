@@ -3,7 +3,8 @@
 A lease ends in one of three ways:
 
 - The worker dies, and its liveness process gives the lease up at once.
-- Both die. The server sees their connection close, and their pulse stays away for `Terms.grace`.
+- Both die. The server sees their connection close, and their pulse stays away for
+  `RenewalSettings.grace`.
 - The host falls silent, and the lease runs out.
 """
 
@@ -43,7 +44,7 @@ class Lease(Hashable, Protocol):
 L = TypeVar("L", bound=Lease)
 
 
-class Terms(Struct, frozen=True):
+class RenewalSettings(Struct, frozen=True):
     url: Url
     namespace: str
     process: str
@@ -96,7 +97,7 @@ class Orders(Struct, Generic[L]):
     access: Access
 
 
-class Report(Struct, Generic[L]):
+class RenewalReport(Struct, Generic[L]):
     """Times are by the monotonic clock, which all processes of a host share."""
 
     at: float
@@ -115,10 +116,10 @@ class Report(Struct, Generic[L]):
 class Renewer(ABC, Generic[L]):
     """A driver's way to keep leases on its server."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: RenewalSettings) -> None:
         self.terms = terms
         self.leases: Collection[L] = ()
-        self.report: Report[L] = Report(0)
+        self.report: RenewalReport[L] = RenewalReport(0)
 
     @abstractmethod
     async def tick(self) -> None:
@@ -147,10 +148,10 @@ async def renew_for_worker(
     writer: asyncio.StreamWriter,
     request: bytes,
     kind: type[Orders[L]],
-    connect: Callable[[Terms, Access], Renewer[L]],
+    connect: Callable[[RenewalSettings, Access], Renewer[L]],
 ) -> None:
     """Each line from the worker has `Orders`, and is answered with a report."""
-    terms = json.decode(request, type=Terms)
+    terms = json.decode(request, type=RenewalSettings)
     orders = json.decode(await reader.readuntil(), type=kind)
     access = orders.access
     renewer = connect(terms, access)
@@ -192,7 +193,9 @@ class _RelayedCredentials(Credentials):
         return self._access.login
 
 
-async def _ask_for_busy_worker(access: Access, terms: Terms, report: Report[L]) -> None:
+async def _ask_for_busy_worker(
+    access: Access, terms: RenewalSettings, report: RenewalReport[L]
+) -> None:
     """A worker whose task keeps the GIL cannot ask its provider."""
     while terms.provider_origin:
         await asyncio.sleep(terms.tick)

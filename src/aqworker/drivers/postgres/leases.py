@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from aqworker.drivers.liveness.leases import Dependent, RenewedLeases
 from aqworker.drivers.liveness.login import Access
-from aqworker.drivers.liveness.renewal import PERMIT_LEASES, Report, Terms
+from aqworker.drivers.liveness.renewal import PERMIT_LEASES, RenewalReport, RenewalSettings
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.renewal import LeaseSpec, PostgresRenewer, serve
 from aqworker.errors import AqworkerError
@@ -29,11 +29,11 @@ class PostgresLeases(RenewedLeases[LeaseSpec]):
     """A lease that has lapsed is taken again, but only after its `on_lost` has been called."""
 
     _service = f"{serve.__module__}:serve"
-    _report_type = Report[LeaseSpec]
+    _report_type = RenewalReport[LeaseSpec]
     _own: PostgresRenewer
 
     def __init__(self, connection: PostgresConnection, duration: float) -> None:
-        terms = Terms.new(connection.url, connection.namespace, duration)
+        terms = RenewalSettings.new(connection.url, connection.namespace, duration)
         super().__init__(PostgresRenewer(terms, connection), Access())
         self._postgres = connection
         self._key = (terms.namespace, terms.process)
@@ -91,7 +91,7 @@ class PostgresLeases(RenewedLeases[LeaseSpec]):
         statement = "SELECT aqworker.end_leases($1, $2, $3, false)"
         await self._postgres.fetch(statement, *self._key, [row.owner])
 
-    def _on_report(self, report: Report[LeaseSpec]) -> None:
+    def _on_report(self, report: RenewalReport[LeaseSpec]) -> None:
         if report.is_crowded_out:
             self._postgres.make_room()
         super()._on_report(report)

@@ -17,8 +17,8 @@ from aqworker.drivers.liveness.login import Access
 from aqworker.drivers.liveness.renewal import (
     PERMIT_LEASES,
     Orders,
+    RenewalSettings,
     Renewer,
-    Terms,
     is_idle,
     renew_for_worker,
 )
@@ -48,7 +48,7 @@ class LeaseSpec(Struct, frozen=True):
 class PostgresRenewer(Renewer[LeaseSpec]):
     """With a `session` of its own, it also lets the server see when this process ends."""
 
-    def __init__(self, terms: Terms, spare: Pool, session: Pool | None = None) -> None:
+    def __init__(self, terms: RenewalSettings, spare: Pool, session: Pool | None = None) -> None:
         super().__init__(terms)
         self.report.connected = False
         self._spare = spare
@@ -150,7 +150,7 @@ class PostgresRenewer(Renewer[LeaseSpec]):
 
 
 async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, request: bytes) -> None:
-    def make_renewer(terms: Terms, access: Access) -> PostgresRenewer:
+    def make_renewer(terms: RenewalSettings, access: Access) -> PostgresRenewer:
         dialer = Dialer(terms.url_with(access), timeout=PERMIT_LEASES * terms.lease)
         return PostgresRenewer(terms, spare=Pool(dialer), session=Pool(dialer))
 

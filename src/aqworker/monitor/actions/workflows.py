@@ -15,7 +15,7 @@ from aqworker.errors import InvalidArgument, NotTerminated, SignalRefused
 from aqworker.formats import lineage
 from aqworker.formats.outline import CallShape, GroupShape, Shape, numbered_id
 from aqworker.monitor.actions.refusals import NotObeyed
-from aqworker.monitor.workflows.boxes import Box, Picture, State
+from aqworker.monitor.workflows.boxes import Box, BoxState, Picture
 from aqworker.monitor.workflows.pictures import Pictures
 from aqworker.monitor.workflows.reading import Reading
 from aqworker.workflows import resuming
@@ -124,7 +124,7 @@ async def _members(
     if outline is None or not isinstance(outline.shape, GroupShape):
         raise NotObeyed("the group is still in the outbox. Try again once a worker has relayed it")
     tally = pictures.tallies.of(picture.workflow_id, outline.shape)
-    indexes = [*tally.having(*(state for state in State if state is not State.SUCCEEDED))]
+    indexes = [*tally.having(*(state for state in BoxState if state is not BoxState.SUCCEEDED))]
     return (job for at in indexes for job in _jobs_of(outline.seed, *tally.member(at)))
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from aqworker.formats.records import Awaited, Progress
 
 
-class State(StrEnum):
+class BoxState(StrEnum):
     """How a part of a picture stands. A large group lists its members in this order."""
 
     FAILED = "failed"
@@ -29,8 +29,10 @@ class State(StrEnum):
     """A member of a large group that there has been no time to read yet."""
 
 
-STOPPED = frozenset({State.FAILED, State.REVOKED, State.NEVER_RAN})
-UNDER_WAY = frozenset({State.RUNNING, State.RETRYING, State.WAITING, State.QUEUED, State.DELAYED})
+STOPPED = frozenset({BoxState.FAILED, BoxState.REVOKED, BoxState.NEVER_RAN})
+UNDER_WAY = frozenset(
+    {BoxState.RUNNING, BoxState.RETRYING, BoxState.WAITING, BoxState.QUEUED, BoxState.DELAYED}
+)
 
 
 class Window(Struct):
@@ -46,7 +48,7 @@ class Window(Struct):
 class Box(Struct, omit_defaults=True):
     kind: Literal["call", "chain", "group", "step", "sleep", "signal", "run"]
     name: str
-    state: State
+    state: BoxState
     id: str | None = None
     """The id of its job, if that has a record or is in a queue."""
     earlier: list[str] = []
@@ -72,7 +74,7 @@ class Box(Struct, omit_defaults=True):
     """Whether it had succeeded before the latest resumption, which did not run it again."""
     catches: bool = False
     """Whether it is a group with `return_exceptions`."""
-    counts: dict[State, int] = {}
+    counts: dict[BoxState, int] = {}
     parts: "list[Box]" = []
     window: Window | None = None
     on_error: "Box | None" = None
@@ -97,7 +99,7 @@ class Signal(Struct, omit_defaults=True):
 class JournalView(Struct, omit_defaults=True):
     steps: list[Box] = []
     window: Window | None = None
-    counts: dict[State, int] = {}
+    counts: dict[BoxState, int] = {}
     signals: list[Signal] = []
     signal_count: int = 0
 

@@ -10,13 +10,13 @@ import time
 from typing import NamedTuple
 
 from aqworker.formats.outline import CallShape
-from aqworker.monitor.workflows.boxes import STOPPED, Box, State
+from aqworker.monitor.workflows.boxes import STOPPED, Box, BoxState
 
 
 class Gate(NamedTuple):
     """What the surroundings of a part say about it."""
 
-    state: State
+    state: BoxState
     """The state of a job that has no record."""
     since: float | None = None
     """When the part was sent."""
@@ -24,43 +24,46 @@ class Gate(NamedTuple):
 
     @property
     def is_shut(self) -> bool:
-        return self.state in (State.NEVER_RAN, State.NOT_REACHED)
+        return self.state in (BoxState.NEVER_RAN, BoxState.NOT_REACHED)
 
 
-PASSED = Gate(State.SUCCEEDED)
+PASSED = Gate(BoxState.SUCCEEDED)
 
 
 def inferred(call: CallShape, gate: Gate) -> Box:
     """Return the box of a call that has no record."""
     box = Box("call", call.task, gate.state, queue=call.queue)
-    if gate.state not in (State.QUEUED, State.UNKNOWN):
+    if gate.state not in (BoxState.QUEUED, BoxState.UNKNOWN):
         return box
     if not call.is_tracked:
-        box.state, box.note = State.UNKNOWN, "Its task keeps no result, so it has no record."
+        box.state, box.note = BoxState.UNKNOWN, "Its task keeps no result, so it has no record."
     elif call.is_unique or call.id:
-        box.state, box.note = State.UNKNOWN, "It has no record. Another job may have its id or key."
-    elif gate.state is State.UNKNOWN:
+        box.state, box.note = (
+            BoxState.UNKNOWN,
+            "It has no record. Another job may have its id or key.",
+        )
+    elif gate.state is BoxState.UNKNOWN:
         box.note = "Its record has expired, or it has not started."
     elif call.is_delayed:
         due = gate.since + call.countdown if call.countdown and gate.since else call.eta
         if due is None:
             box.note = "It was sent with a delay, which may not be over."
         elif due > time.time():
-            box.state, box.until = State.DELAYED, due
+            box.state, box.until = BoxState.DELAYED, due
     return box
 
 
 def gate_after(before: Box, chain: Gate, is_old: bool, is_stopped: bool) -> Gate:
     """Return the gate of the part that follows another."""
-    if before.state is State.SUCCEEDED:
+    if before.state is BoxState.SUCCEEDED:
         # Records expire in the order of their jobs' ends.
-        state = State.UNKNOWN if is_old and before.ended_at is None else State.QUEUED
-    elif before.state is State.UNKNOWN:
-        state = State.UNKNOWN
-    elif before.state is State.UNCOUNTED:
-        state = State.UNKNOWN if is_old or is_stopped else State.NOT_REACHED
+        state = BoxState.UNKNOWN if is_old and before.ended_at is None else BoxState.QUEUED
+    elif before.state is BoxState.UNKNOWN:
+        state = BoxState.UNKNOWN
+    elif before.state is BoxState.UNCOUNTED:
+        state = BoxState.UNKNOWN if is_old or is_stopped else BoxState.NOT_REACHED
     elif before.state in STOPPED or is_stopped or chain.is_revoked:
-        state = State.NEVER_RAN
+        state = BoxState.NEVER_RAN
     else:
-        state = State.NOT_REACHED
+        state = BoxState.NOT_REACHED
     return Gate(state, before.ended_at, chain.is_revoked)

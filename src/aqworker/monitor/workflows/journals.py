@@ -13,7 +13,7 @@ from aqworker.formats import previews, step_errors
 from aqworker.formats.journal import JournalEntry, Kind, decode_entry
 from aqworker.formats.masking import HIDDEN
 from aqworker.formats.records import Failure, Record, clip
-from aqworker.monitor.workflows.boxes import Box, JournalView, Signal, State
+from aqworker.monitor.workflows.boxes import Box, BoxState, JournalView, Signal
 from aqworker.monitor.workflows.reading import Reading
 
 _KEPT = 4
@@ -22,9 +22,9 @@ _VALUE_KEPT, _VALUE_SHOWN = 512, 200
 
 _STARTS = {Kind.SENT: "run", Kind.SLEEPING: "sleep", Kind.LISTENING: "signal"}
 _OUTCOMES = {
-    Kind.SUCCEEDED: State.SUCCEEDED,
-    Kind.FAILED: State.FAILED,
-    Kind.REVOKED: State.REVOKED,
+    Kind.SUCCEEDED: BoxState.SUCCEEDED,
+    Kind.FAILED: BoxState.FAILED,
+    Kind.REVOKED: BoxState.REVOKED,
 }
 
 
@@ -85,7 +85,9 @@ class _View:
     def page(self, reading: Reading) -> JournalView:
         steps = [*self._history.steps.items()]
         states = [self._state(name, step) for name, step in steps]
-        open_or_failed = (at for at, s in enumerate(states) if s in (State.FAILED, State.WAITING))
+        open_or_failed = (
+            at for at, s in enumerate(states) if s in (BoxState.FAILED, BoxState.WAITING)
+        )
         wanted = max(open_or_failed, default=max(0, len(steps) - 1))
         window, chosen = reading.window("journal", len(steps), _STEPS_SHOWN, wanted)
         boxes = [replace(self._box(*steps[at], states[at]), position=at) for at in chosen]
@@ -93,7 +95,7 @@ class _View:
         return JournalView(
             boxes,
             window,
-            {state: counts[state] for state in State if state in counts},
+            {state: counts[state] for state in BoxState if state in counts},
             [Signal(self._name(s.name), s.at, self._value(s)) for s in signals[:_SIGNALS_SHOWN]],
             len(signals),
         )
@@ -102,22 +104,22 @@ class _View:
         for name in dict.fromkeys(signal.name for signal in self._history.signals.values()):
             yield from (placed.entry for placed in self._history.untaken(name))
 
-    def _state(self, name: str, step: StepHistory) -> State:
+    def _state(self, name: str, step: StepHistory) -> BoxState:
         if step.end is not None:
             if (kind := step.end.entry.kind) in _OUTCOMES:
                 return _OUTCOMES[kind]
             timed_out = kind is Kind.ELAPSED and self._starts[name].kind is Kind.LISTENING
-            return State.FAILED if timed_out or kind is Kind.RAISED else State.SUCCEEDED
+            return BoxState.FAILED if timed_out or kind is Kind.RAISED else BoxState.SUCCEEDED
         if step.cancelled is not None:
-            return State.REVOKED
+            return BoxState.REVOKED
         if step.start is not None:
             is_left = self._job.state.final and not step.is_run
-            return State.UNKNOWN if is_left else State.WAITING
+            return BoxState.UNKNOWN if is_left else BoxState.WAITING
         if not step.was_voided:
-            return State.UNKNOWN
-        return State.FAILED if self._job.state.final else State.RETRYING
+            return BoxState.UNKNOWN
+        return BoxState.FAILED if self._job.state.final else BoxState.RETRYING
 
-    def _box(self, name: str, step: StepHistory, state: State) -> Box:
+    def _box(self, name: str, step: StepHistory, state: BoxState) -> Box:
         box = Box("step", self._name(name), state)
         start, end = self._starts.get(name), step.end and step.end.entry
         if start is not None:
@@ -131,11 +133,11 @@ class _View:
             self._add_end(box, end)
         elif step.cancelled is not None:
             box.note = "The task cancelled it, and went on."
-        elif state is State.UNKNOWN and start:
+        elif state is BoxState.UNKNOWN and start:
             box.note = "It had not ended when the job did."
-        elif state is State.FAILED:
+        elif state is BoxState.FAILED:
             box.error = str(self._job.failure) if self._job.failure else None
-        elif state is State.RETRYING:
+        elif state is BoxState.RETRYING:
             box.note = "It did not finish in an earlier attempt, and is to be made again."
         return box
 
@@ -145,7 +147,7 @@ class _View:
             box.started_at, box.value = end.at - end.lasted if end.at else None, self._value(end)
         elif end.kind is Kind.RECEIVED:
             box.until, box.value = None, self._value(self._history.signals[end.position])
-        elif end.kind is Kind.ELAPSED and box.state is State.FAILED:
+        elif end.kind is Kind.ELAPSED and box.state is BoxState.FAILED:
             box.error = "No signal came in time."
         elif end.failure is not None:
             # The error of a run may quote a secret of the work's own. Its job has the safe form.

@@ -15,7 +15,7 @@ from aqworker.formats.message import Undecodable
 from aqworker.formats.outline import Outline, decode_outline
 from aqworker.formats.records import REVOKED, Record
 from aqworker.history import Jobs
-from aqworker.monitor.workflows.boxes import UNDER_WAY, Box, Picture, State
+from aqworker.monitor.workflows.boxes import UNDER_WAY, Box, BoxState, Picture
 from aqworker.monitor.workflows.children import enqueued_by
 from aqworker.monitor.workflows.journals import Journals
 from aqworker.monitor.workflows.reading import Found, IsLost, Reading, box_of, box_of_job
@@ -122,7 +122,7 @@ class Pictures:
         if lineage.generation(job.id):
             _mark_kept(picture.journal.steps, job.sent or 0)
         runs = [step for step in picture.journal.steps if step.workflow]
-        runs.sort(key=lambda run: run.state is State.SUCCEEDED)
+        runs.sort(key=lambda run: run.state is BoxState.SUCCEEDED)
         for rank, run in enumerate(runs):
             await self._add_work(reading, run, is_opened=rank < _RUNS_OPENED)
 
@@ -150,7 +150,7 @@ class Pictures:
 def _mark_kept(boxes: Iterable[Box], resumed_at: float) -> None:
     for box in boxes:
         is_before = box.ended_at is not None and box.ended_at < resumed_at
-        box.is_kept = box.state is State.SUCCEEDED and is_before
+        box.is_kept = box.state is BoxState.SUCCEEDED and is_before
 
 
 async def _find(reading: Reading, id: str) -> Found:
@@ -194,18 +194,18 @@ async def _add_actions(reading: Reading, picture: Picture, record: Record | None
     if (whole := picture.whole) is None:
         return
     states = {whole.state, *whole.counts}
-    is_stopped_chain = whole.state is State.NEVER_RAN and record and resuming.has_failed(record)
-    if State.FAILED in states or is_stopped_chain:
+    is_stopped_chain = whole.state is BoxState.NEVER_RAN and record and resuming.has_failed(record)
+    if BoxState.FAILED in states or is_stopped_chain:
         picture.not_resumable = await _why_not_resumable(reading, picture, record)
         if picture.not_resumable is None:
             picture.actions.append("resume")
     # The members and children of a failed job go on.
     leaves_work = picture.actions and (picture.workflow or whole.is_durable)
-    if leaves_work or not states.isdisjoint({*UNDER_WAY, State.UNKNOWN, State.UNCOUNTED}):
+    if leaves_work or not states.isdisjoint({*UNDER_WAY, BoxState.UNKNOWN, BoxState.UNCOUNTED}):
         picture.actions.append("revoke")
     shown = [whole, *(picture.journal.steps if picture.journal else ())]
     boxes = (box for each in shown for box in each.walk())
-    if any(State.RUNNING in (box.state, *box.counts) for box in boxes):
+    if any(BoxState.RUNNING in (box.state, *box.counts) for box in boxes):
         picture.actions.append("terminate")
 
 

@@ -13,7 +13,7 @@ from aqworker.formats.masking import HIDDEN
 from aqworker.formats.records import FINAL_STATES, NO_RESULT, UNKNOWN_ARGS, JobState, Record
 from aqworker.formats.redaction import redacted
 from aqworker.history import Jobs
-from aqworker.monitor.workflows.boxes import Box, State, Window
+from aqworker.monitor.workflows.boxes import Box, BoxState, Window
 from aqworker.runtime.timing import together
 from aqworker.workflows import resuming
 
@@ -28,13 +28,13 @@ _FIRST_BATCH, _MAX_BATCH = 8, 250
 _BATCH_BYTES = 4 * 2**20
 
 _STATES = {
-    JobState.PENDING: State.QUEUED,
-    JobState.STARTED: State.RUNNING,
-    JobState.RETRY: State.RETRYING,
-    JobState.WAITING: State.WAITING,
-    JobState.SUCCESS: State.SUCCEEDED,
-    JobState.FAILURE: State.FAILED,
-    JobState.REVOKED: State.REVOKED,
+    JobState.PENDING: BoxState.QUEUED,
+    JobState.STARTED: BoxState.RUNNING,
+    JobState.RETRY: BoxState.RETRYING,
+    JobState.WAITING: BoxState.WAITING,
+    JobState.SUCCESS: BoxState.SUCCEEDED,
+    JobState.FAILURE: BoxState.FAILED,
+    JobState.REVOKED: BoxState.REVOKED,
 }
 
 
@@ -160,14 +160,14 @@ def box_of(found: Found) -> Box:
         has_begun=True,
     )
     if found.is_lost:
-        box.state, box.note = State.RETRYING, "Its worker was lost while it ran."
+        box.state, box.note = BoxState.RETRYING, "Its worker was lost while it ran."
     elif record.state is JobState.STARTED and (progress := record.progress):
         box.progress = replace(progress, message="") if record.hidden else progress
-    if box.state in (State.QUEUED, State.RETRYING) and (record.due or 0) > time.time():
+    if box.state in (BoxState.QUEUED, BoxState.RETRYING) and (record.due or 0) > time.time():
         box.until = record.due
-        box.state = State.DELAYED if box.state is State.QUEUED else box.state
+        box.state = BoxState.DELAYED if box.state is BoxState.QUEUED else box.state
     if resuming.has_failed(record):
-        box.state = State.FAILED
+        box.state = BoxState.FAILED
     elif record.failure == records.REVOKED:
         box.error = None
     return box
@@ -178,7 +178,7 @@ def box_of_job(job: Found) -> Box:
     box = box_of(job)
     assert job.record is not None
     if status_of(job.record).never_ran:
-        box.state, box.note = State.NEVER_RAN, "An earlier step of its chain did not succeed."
+        box.state, box.note = BoxState.NEVER_RAN, "An earlier step of its chain did not succeed."
         box.error, box.ended_at = None, None
     return box
 

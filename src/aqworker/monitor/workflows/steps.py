@@ -10,7 +10,7 @@ from msgspec import Raw
 from aqworker.config import names
 from aqworker.formats.outline import CallShape, ChainShape, GroupShape, Outline, Shape, numbered_id
 from aqworker.formats.records import ENQUEUED_STEP, GROUP, JobState, Record
-from aqworker.monitor.workflows.boxes import UNDER_WAY, Box, State
+from aqworker.monitor.workflows.boxes import UNDER_WAY, Box, BoxState
 from aqworker.monitor.workflows.gates import PASSED, Gate, gate_after, inferred
 from aqworker.monitor.workflows.reading import Found, Reading, box_of
 from aqworker.monitor.workflows.tallies import LARGE, Tallies, Tally
@@ -45,13 +45,13 @@ class Steps:
         kept_for = min(outline.result_expires, reading.settings.result_expires)
         self._is_old = time.time() - outline.sent > kept_for
         self._seeks_letters = self._is_old
-        self._counted: dict[tuple[str, State], Tally] = {}
+        self._counted: dict[tuple[str, BoxState], Tally] = {}
         self.resumed_at = 0.0
         """When the last step that was resumed was sent again."""
 
     async def read(self, is_revoked: bool) -> Box:
         self._seeks_letters |= await self._generations.read(self._id) is not None
-        state = State.UNKNOWN if self._is_old else State.QUEUED
+        state = BoxState.UNKNOWN if self._is_old else BoxState.QUEUED
         gate = Gate(state, self._outline.sent, is_revoked)
         return await self._part(self._outline.shape, Place(), gate, shown=True)
 
@@ -85,13 +85,15 @@ class Steps:
             box.name, box.queue = call.task, box.queue or call.queue
             if found.earlier and found.record:
                 self.resumed_at = max(self.resumed_at, found.record.sent or 0)
-            if gate.state is State.SUCCEEDED and box.state in UNDER_WAY:  # it has only just ended
-                box.state = State.SUCCEEDED
-        if gate.is_revoked and box.state in (State.QUEUED, State.DELAYED):
-            box.state, box.until = State.NEVER_RAN, None
-        elif gate.is_revoked and box.state in (State.RETRYING, State.WAITING):
-            box.state, box.until, box.waiting_for = State.REVOKED, None, ()
-        elif found is None and box.state in (State.QUEUED, State.DELAYED):
+            if (
+                gate.state is BoxState.SUCCEEDED and box.state in UNDER_WAY
+            ):  # it has only just ended
+                box.state = BoxState.SUCCEEDED
+        if gate.is_revoked and box.state in (BoxState.QUEUED, BoxState.DELAYED):
+            box.state, box.until = BoxState.NEVER_RAN, None
+        elif gate.is_revoked and box.state in (BoxState.RETRYING, BoxState.WAITING):
+            box.state, box.until, box.waiting_for = BoxState.REVOKED, None, ()
+        elif found is None and box.state in (BoxState.QUEUED, BoxState.DELAYED):
             box.id = self.id_of(call, place)
         return box
 
@@ -117,7 +119,7 @@ class Steps:
         job = None if gate.is_shut else await self._reading.find(id, self._seeks_letters)
         record = job.record if job else None
         gates, parts = await self._along(chain.parts, place, gate, record)
-        at = next((at for at, p in enumerate(parts) if p.state is not State.SUCCEEDED), -1)
+        at = next((at for at, p in enumerate(parts) if p.state is not BoxState.SUCCEEDED), -1)
         box.state, box.has_begun = parts[at].state, any(part.has_begun for part in parts)
         box.name, box.ended_at = parts[-1].name or GROUP, parts[-1].ended_at
         if job and chain.number is not None:
@@ -151,15 +153,17 @@ class Steps:
             else:
                 now = gate_after(parts[-1], gate, self._is_old, is_stopped) if parts else gate
             box = await self._part(shape, place, now)
-            if box.has_begun and parts and parts[-1].state is not State.SUCCEEDED:
+            if box.has_begun and parts and parts[-1].state is not BoxState.SUCCEEDED:
                 gates = [PASSED] * at
                 parts = [await self._part(each, place, PASSED) for each in shapes[:at]]
-            elif not box.has_begun and box.state is not State.UNCOUNTED and now != PASSED:
+            elif not box.has_begun and box.state is not BoxState.UNCOUNTED and now != PASSED:
                 # The chain's record knows better whether this was sent.
                 has_job = job is not None and at == len(shapes) - 1 and type(shape) is CallShape
-                never_runs = is_stopped and (has_job or (parts and now.state is State.QUEUED))
-                if never_runs or (has_job and now.state is State.UNKNOWN):
-                    now = now._replace(state=State.NEVER_RAN if never_runs else State.NOT_REACHED)
+                never_runs = is_stopped and (has_job or (parts and now.state is BoxState.QUEUED))
+                if never_runs or (has_job and now.state is BoxState.UNKNOWN):
+                    now = now._replace(
+                        state=BoxState.NEVER_RAN if never_runs else BoxState.NOT_REACHED
+                    )
                     box = await self._part(shape, place, now)
             gates.append(now)
             parts.append(box)
@@ -174,17 +178,17 @@ class Steps:
         return max((at for (at, _), job in zip(calls, found, strict=True) if job), default=0)
 
     async def _group(self, group: GroupShape, place: Place, gate: Gate, shown: bool) -> Box:
-        id, has_passed = self.id_of(group, place), gate.state is State.SUCCEEDED
+        id, has_passed = self.id_of(group, place), gate.state is BoxState.SUCCEEDED
         if has_passed and group.catches:  # which says nothing of any one member
-            gate = Gate(State.UNKNOWN)
-        is_uniform = gate.is_shut or gate.state is State.SUCCEEDED
+            gate = Gate(BoxState.UNKNOWN)
+        is_uniform = gate.is_shut or gate.state is BoxState.SUCCEEDED
         if (tally := self._counted.get((id, gate.state))) is None:
             tally = self._counted[id, gate.state] = self._tallies.of(id, group)
             if not is_uniform:
                 await self._count(id, group, tally, place, gate)
         counts = {gate.state: tally.size} if is_uniform and tally.size else tally.counts()
-        if has_passed or (not counts and gate.state is State.QUEUED):
-            state = State.SUCCEEDED
+        if has_passed or (not counts and gate.state is BoxState.QUEUED):
+            state = BoxState.SUCCEEDED
         else:
             state = _state_of_group(counts, group.catches) if counts else gate.state
         box = Box("group", "", state, has_begun=tally.has_begun, catches=group.catches)
@@ -193,9 +197,9 @@ class Steps:
             size = _INNER_MEMBERS_SHOWN if place.is_in_group else _MEMBERS_SHOWN
             box.window, chosen = self._reading.window(f"g{id[:8]}", tally.size, size)
             in_order = is_uniform or tally.size <= size
-            order = range(tally.size) if in_order else tally.having(*State)
+            order = range(tally.size) if in_order else tally.having(*BoxState)
             for index in [*itertools.islice(order, chosen.start, chosen.stop)]:
-                known = PASSED if tally[index] is State.SUCCEEDED else gate
+                known = PASSED if tally[index] is BoxState.SUCCEEDED else gate
                 box.parts.append(await self._member(tally, index, place, known, shown))
         return box
 
@@ -205,7 +209,7 @@ class Steps:
         shape, number = tally.member(index)
         box = await self._part(shape, Place(group.base + number, is_in_group=True), gate, shown)
         if isinstance(shape, GroupShape) and not shape.runs and not gate.is_shut:
-            box.state = State.SUCCEEDED
+            box.state = BoxState.SUCCEEDED
         box.position = index
         return box
 
@@ -224,33 +228,33 @@ class Steps:
                 tally[box.position] = box.state
                 tally.has_begun |= box.has_begun
         counts = tally.counts()
-        if State.UNCOUNTED in counts:
-            reading.is_partial, tally.cursor = True, next(tally.having(State.UNCOUNTED))
-        if State.UNKNOWN in counts and tally.size <= _MAX_JOINED:
+        if BoxState.UNCOUNTED in counts:
+            reading.is_partial, tally.cursor = True, next(tally.having(BoxState.UNCOUNTED))
+        if BoxState.UNKNOWN in counts and tally.size <= _MAX_JOINED:
             # A fan-in keeps its members' results for longer than their records last.
             for member, result in (await reading.store.joined(id)).items():
                 if not group.catches or (result and not failing.is_failure(Raw(result))):
-                    tally[int(member)], tally.has_begun = State.SUCCEEDED, True
+                    tally[int(member)], tally.has_begun = BoxState.SUCCEEDED, True
 
     async def _error_task(self, call: CallShape, flow: str, place: Place, guarded: Box) -> Box:
         """Each failure of a workflow sends its error task with another id. This is the latest."""
         reading, first = self._reading, self.id_of(call, place)
         if (now := await self._generations.read(flow)) is None:
-            return inferred(call, Gate(State.NOT_NEEDED))
+            return inferred(call, Gate(BoxState.NOT_NEEDED))
         latest = now.number if now.has_failed else now.number - 1
         for number in range(latest, -1, -1)[: 1 if now.has_failed else _ERROR_TASKS_SOUGHT]:
             found = await reading.find(names.digest(first, number) if number else first)
             if found.record:
                 return box_of(found)
         # A chain that ends another shares its id, and so the failures from before it began.
-        if not now.has_failed or guarded.state is State.NEVER_RAN:
-            return inferred(call, Gate(State.NOT_NEEDED))
-        return inferred(call, Gate(State.UNKNOWN if self._is_old else State.QUEUED))
+        if not now.has_failed or guarded.state is BoxState.NEVER_RAN:
+            return inferred(call, Gate(BoxState.NOT_NEEDED))
+        return inferred(call, Gate(BoxState.UNKNOWN if self._is_old else BoxState.QUEUED))
 
 
-def _state_of_group(counts: dict[State, int], catches: bool) -> State:
-    ended = {State.SUCCEEDED, *((State.FAILED, State.REVOKED) if catches else ())}
-    return next((state for state in counts if state not in ended), State.SUCCEEDED)
+def _state_of_group(counts: dict[BoxState, int], catches: bool) -> BoxState:
+    ended = {BoxState.SUCCEEDED, *((BoxState.FAILED, BoxState.REVOKED) if catches else ())}
+    return next((state for state in counts if state not in ended), BoxState.SUCCEEDED)
 
 
 def _add_job(chain: Box, job: Found) -> None:
@@ -261,7 +265,9 @@ def _add_job(chain: Box, job: Found) -> None:
     chain.id = job.id
     if job.record.state.final:
         own = box_of(job)
-        chain.error = own.error if chain.state not in (State.FAILED, State.UNCOUNTED) else None
+        chain.error = (
+            own.error if chain.state not in (BoxState.FAILED, BoxState.UNCOUNTED) else None
+        )
         chain.state, chain.ended_at = own.state, own.ended_at
 
 

@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from aqworker.formats.outline import GroupShape, Shape
-from aqworker.monitor.workflows.boxes import State
+from aqworker.monitor.workflows.boxes import BoxState
 
 LARGE = 500
 """A group with more jobs than this is not read in one go."""
 
 _MAX_WEIGHT = 16 * 2**20
-_STATES = list(State)
+_STATES = list(BoxState)
 _CODES = {state: code for code, state in enumerate(_STATES)}
 
 
@@ -30,12 +30,12 @@ class Tally:
         self.has_begun = False
         self.cursor = 0
         """The member at which the next pass begins."""
-        self._states = bytearray([_CODES[State.UNCOUNTED]]) * self.size
+        self._states = bytearray([_CODES[BoxState.UNCOUNTED]]) * self.size
 
-    def __getitem__(self, index: int) -> State:
+    def __getitem__(self, index: int) -> BoxState:
         return _STATES[self._states[index]]
 
-    def __setitem__(self, index: int, state: State) -> None:
+    def __setitem__(self, index: int, state: BoxState) -> None:
         self._states[index] = _CODES[state]
 
     def member(self, index: int) -> tuple[Shape, int]:
@@ -45,10 +45,10 @@ class Tally:
         offset = self._numbers[run] + (index - self._starts[run]) * member.width
         return member.shape, self._group.first + offset
 
-    def counts(self) -> dict[State, int]:
+    def counts(self) -> dict[BoxState, int]:
         return {state: n for state, code in _CODES.items() if (n := self._states.count(code))}
 
-    def having(self, *states: State) -> Iterator[int]:
+    def having(self, *states: BoxState) -> Iterator[int]:
         """Yield the members in the first of these states, then those in the next, and so on."""
         for state in states:
             index = -1
@@ -58,7 +58,7 @@ class Tally:
     def unsettled(self) -> Iterator[int]:
         """Yield each member once, from the cursor on. Only a success is for ever."""
         for index in itertools.chain(range(self.cursor, self.size), range(self.cursor)):
-            if self[index] is not State.SUCCEEDED:
+            if self[index] is not BoxState.SUCCEEDED:
                 yield index
 
 

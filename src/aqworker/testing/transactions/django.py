@@ -12,16 +12,16 @@ from django.db.transaction import Atomic
 
 from aqworker.client.transactions.django import DjangoAdapter
 from aqworker.runtime import green
-from aqworker.testing.transactions.journal import Journal, Step
+from aqworker.testing.transactions.journal import TransactionLog, TransactionStep
 from aqworker.testing.transactions.marks import Fate, Mark
 
 _METHODS = {
-    "savepoint": Step.SAVEPOINT,
-    "savepoint_commit": Step.RELEASE,
-    "savepoint_rollback": Step.ROLLBACK_TO,
-    "_commit": Step.COMMIT,
-    "_rollback": Step.ROLLBACK,
-    "_close": Step.ROLLBACK,
+    "savepoint": TransactionStep.SAVEPOINT,
+    "savepoint_commit": TransactionStep.RELEASE,
+    "savepoint_rollback": TransactionStep.ROLLBACK_TO,
+    "_commit": TransactionStep.COMMIT,
+    "_rollback": TransactionStep.ROLLBACK,
+    "_close": TransactionStep.ROLLBACK,
 }
 
 
@@ -35,7 +35,7 @@ def _mark(connection: Any, undo: contextlib.ExitStack) -> Mark:
     around = _blocks_of_the_test(connection)
     if len(connection.atomic_blocks) == around and (around or connection.get_autocommit()):
         return Mark(connection, lambda: Fate.COMMITTED)
-    journal = Journal.of(connection, _METHODS, undo)
+    journal = TransactionLog.of(connection, _METHODS, undo)
     if not around:
         return journal.mark(outermost=object())
     # The test's first block is the transaction, and every other block has an entry here.

@@ -11,7 +11,7 @@ from aqworker.testing.transactions.marks import Fate, Mark
 _ATTRIBUTE = "_aqworker_journal"
 
 
-class Step(Enum):
+class TransactionStep(Enum):
     SAVEPOINT = auto()
     RELEASE = auto()
     ROLLBACK_TO = auto()
@@ -19,7 +19,7 @@ class Step(Enum):
     ROLLBACK = auto()
 
 
-class Journal:
+class TransactionLog:
     """The steps that one of an ORM's connections has completed.
 
     It wraps the connection's methods, since the ORMs' hooks tell too little. SQLAlchemy's event
@@ -28,14 +28,16 @@ class Journal:
     """
 
     def __init__(self, connection: Any) -> None:
-        self.steps: list[tuple[Step, object]] = []
+        self.steps: list[tuple[TransactionStep, object]] = []
         """Each with its savepoint's name, if it has one."""
         self._connection = connection
 
     @classmethod
-    def of(cls, connection: Any, methods: dict[str, Step], undo: contextlib.ExitStack) -> "Journal":
+    def of(
+        cls, connection: Any, methods: dict[str, TransactionStep], undo: contextlib.ExitStack
+    ) -> "TransactionLog":
         """Return the connection's journal, which lasts until `undo` closes."""
-        journal: Journal | None = getattr(connection, _ATTRIBUTE, None)
+        journal: TransactionLog | None = getattr(connection, _ATTRIBUTE, None)
         if journal is None:
             journal = cls(connection)
             undo.enter_context(mock.patch.object(connection, _ATTRIBUTE, journal, create=True))
@@ -53,14 +55,20 @@ class Journal:
         start = len(self.steps)
         return Mark(self._connection, lambda: _fate(self.steps[start:], outermost))
 
-    def _recording(self, step: Step, method: Callable[..., object]) -> Callable[..., object]:
+    def _recording(
+        self, step: TransactionStep, method: Callable[..., object]
+    ) -> Callable[..., object]:
         def record(*args: object, **kwargs: object) -> object:
-            done = Step.ROLLBACK if step is Step.COMMIT and self._has_failed() else step
+            done = (
+                TransactionStep.ROLLBACK
+                if step is TransactionStep.COMMIT and self._has_failed()
+                else step
+            )
             try:
                 result = method(*args, **kwargs)
             except Exception:
-                if step is Step.COMMIT:
-                    self.steps.append((Step.ROLLBACK, None))
+                if step is TransactionStep.COMMIT:
+                    self.steps.append((TransactionStep.ROLLBACK, None))
                 raise
             self.steps.append((done, result or next(iter((*args, *kwargs.values())), None)))
             return result
@@ -77,18 +85,18 @@ class Journal:
         return False
 
 
-def _fate(steps: list[tuple[Step, object]], outermost: object) -> Fate:
+def _fate(steps: list[tuple[TransactionStep, object]], outermost: object) -> Fate:
     fate, later_savepoints = Fate.OPEN, set()
     for step, name in steps:
         match step:
-            case Step.SAVEPOINT:
+            case TransactionStep.SAVEPOINT:
                 later_savepoints.add(name)
-            case Step.RELEASE if name == outermost:
+            case TransactionStep.RELEASE if name == outermost:
                 fate = Fate.COMMITTED
-            case Step.ROLLBACK_TO if name not in later_savepoints:
+            case TransactionStep.ROLLBACK_TO if name not in later_savepoints:
                 return Fate.ROLLED_BACK
-            case Step.ROLLBACK:
+            case TransactionStep.ROLLBACK:
                 return Fate.ROLLED_BACK
-            case Step.COMMIT:
+            case TransactionStep.COMMIT:
                 return Fate.COMMITTED
     return fate

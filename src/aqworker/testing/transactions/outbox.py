@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from aqworker.drivers.broker import PAGE, Outgoing
 from aqworker.drivers.outbox import Backlog, Insert, Name, Outbox, OutboxRow, Reserved, Staged
 from aqworker.drivers.store import Entry, Space
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from aqworker.drivers.transaction import Transaction
 from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.testing.transactions import server
@@ -62,7 +62,7 @@ class HarnessOutbox(Outbox):
         self._receipts = itertools.count()
         self._all: list[_Row] = []
         self._waiting: dict[int, _Row] = {}
-        self._changes: dict[Change, _Send] = {}
+        self._changes: dict[ScheduleChange, _Send] = {}
 
     def committed(self) -> list[tuple[int, Outgoing]]:
         """Return every job that has committed, relayed or not, with the position of its send."""
@@ -142,16 +142,16 @@ class HarnessOutbox(Outbox):
         now = time.time()
         return {queue: Backlog(len(times), now - min(times)) for queue, times in written.items()}
 
-    async def insert_change(self, transaction: Transaction, change: Change) -> None:
+    async def insert_change(self, transaction: Transaction, change: ScheduleChange) -> None:
         mark = await self._mark(transaction)
         self._changes[change] = _Send(mark, (), self._position(), time.time())
 
-    async def changes(self) -> list[Change]:
+    async def changes(self) -> list[ScheduleChange]:
         staged = self._changes.copy()
         _learn_fates(staged.values())
         return [change for change, send in staged.items() if send.fate is Fate.COMMITTED][:PAGE]
 
-    async def remove_changes(self, changes: Sequence[Change]) -> None:
+    async def remove_changes(self, changes: Sequence[ScheduleChange]) -> None:
         for change in changes:
             self._changes.pop(change, None)
 

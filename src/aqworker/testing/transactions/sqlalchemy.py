@@ -10,16 +10,16 @@ from aqworker.client.transactions.sqlalchemy import (
     SqlalchemyAdapter,
     connection_of,
 )
-from aqworker.testing.transactions.journal import Journal, Step
+from aqworker.testing.transactions.journal import TransactionLog, TransactionStep
 from aqworker.testing.transactions.marks import Fate, Mark
 
 _METHODS = {
-    "_savepoint_impl": Step.SAVEPOINT,
-    "_rollback_to_savepoint_impl": Step.ROLLBACK_TO,
-    "_commit_impl": Step.COMMIT,
-    "_commit_twophase_impl": Step.COMMIT,
-    "_rollback_impl": Step.ROLLBACK,
-    "_rollback_twophase_impl": Step.ROLLBACK,
+    "_savepoint_impl": TransactionStep.SAVEPOINT,
+    "_rollback_to_savepoint_impl": TransactionStep.ROLLBACK_TO,
+    "_commit_impl": TransactionStep.COMMIT,
+    "_commit_twophase_impl": TransactionStep.COMMIT,
+    "_rollback_impl": TransactionStep.ROLLBACK,
+    "_rollback_twophase_impl": TransactionStep.ROLLBACK,
 }
 
 
@@ -34,14 +34,14 @@ def _mark(target: Connection | Session, undo: contextlib.ExitStack) -> Mark:
     connection.execute(select(literal_column("1"))).close()  # begins, or fails, as a send would
     if connection._is_autocommit_isolation():
         return Mark(connection, lambda: Fate.COMMITTED)
-    journal = Journal.of(connection, _METHODS, undo)
+    journal = TransactionLog.of(connection, _METHODS, undo)
     if not isinstance(target, Session):
         return journal.mark(outermost=None)
 
     # A session that has joined a test's transaction commits nothing, or only a savepoint.
     def after_commit(session: Session) -> None:
         if not session.in_nested_transaction():
-            journal.steps.append((Step.RELEASE, session))
+            journal.steps.append((TransactionStep.RELEASE, session))
 
     event.listen(target, "after_commit", after_commit)
     undo.callback(event.remove, target, "after_commit", after_commit)

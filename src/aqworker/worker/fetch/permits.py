@@ -21,7 +21,7 @@ from aqworker.drivers.broker import (
     Release,
     Replace,
 )
-from aqworker.drivers.waitlists import Change, Hold, Request, Settlement, Terms, Waiter
+from aqworker.drivers.waitlists import Change, Hold, LimitTerms, Settlement, TakeRequest, Waiter
 from aqworker.errors import raise_first
 from aqworker.flow_control.waiters import body_of, sequence_of, waiter_of
 from aqworker.formats.journal import job_name
@@ -72,12 +72,19 @@ class Permits(Custodian):
         await self._waitlists.take_lease(lose)
 
     async def take(
-        self, queues: Sequence[str], track: str, terms: Mapping[str, Terms], most: int, size: int
+        self,
+        queues: Sequence[str],
+        track: str,
+        terms: Mapping[str, LimitTerms],
+        most: int,
+        size: int,
     ) -> Fetched:
         number, losses = next(self._numbers), self._losses
         self._open_requests.add(number)
         try:
-            reply = await self._waitlists.take(Request(queues, track, terms, most, size, number))
+            reply = await self._waitlists.take(
+                TakeRequest(queues, track, terms, most, size, number)
+            )
         except BaseException:
             self._may_have_strays.set()
             raise

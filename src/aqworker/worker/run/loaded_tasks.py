@@ -8,7 +8,7 @@ from aqworker.app import App
 from aqworker.client import lanes
 from aqworker.config import callables, names, origins
 from aqworker.config.settings import Settings
-from aqworker.drivers.waitlists import Terms
+from aqworker.drivers.waitlists import LimitTerms
 from aqworker.errors import ImproperlyConfigured, InvalidArgument
 from aqworker.flow_control.limit import terms_of
 from aqworker.resources import Resource
@@ -50,7 +50,7 @@ class LoadedTasks(dict[str, LoadedTask]):
         """The name that each alias stands for."""
         self.tracks: set[str] = set()
         """The tracks that have a task."""
-        self.terms: dict[str, dict[str, Terms]] = {}
+        self.terms: dict[str, dict[str, LimitTerms]] = {}
         """For each track, the limits of the tasks that run from it, by name and by alias."""
         self.queues: set[str] = set()
         """Every queue that the worker has consumed, which decides the resources that it opens."""
@@ -108,7 +108,7 @@ class LoadedTasks(dict[str, LoadedTask]):
         wanted = [each for each in self.app.resources.values() if each.is_for(self.queues)]
         return [each for each in wanted if each.in_worker or pool_too]
 
-    def _terms_on(self, track: str) -> dict[str, Terms]:
+    def _terms_on(self, track: str) -> dict[str, LimitTerms]:
         """A job that has come on the wrong track is only sent on, so it needs no permit."""
         specs = {name: self[own].spec for name, own in self.aliases.items() if own in self}
         specs |= {name: each.spec for name, each in self.items()}

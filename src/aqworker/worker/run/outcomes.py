@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from aqworker.drivers.journals import Holder
+from aqworker.drivers.journals import JournalWriter
 from aqworker.formats.records import NO_RESULT, Awaited, Failure
 
 
@@ -78,7 +78,7 @@ class Interrupted(Struct, tag=True, frozen=True):
 class Suspended(Struct, tag=True, frozen=True):
     """The task can only wait, and has been unwound. Its job is to wait in the store."""
 
-    holder: Holder
+    holder: JournalWriter
     seen: int
     """How many of the journal's entries the task knew."""
     until: float | None

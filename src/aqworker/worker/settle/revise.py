@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from aqworker.client.refusals import failure_of
 from aqworker.client.status_writer import StatusUpdate
 from aqworker.drivers.broker import ACK, Ack, Bury, Delivery, Outgoing, Replace
-from aqworker.drivers.journals import Standing
+from aqworker.drivers.journals import Ownership
 from aqworker.errors import PermanentRefusal, TooLargeForServer
 from aqworker.formats.letters import DeathReason, shrink_letter
 from aqworker.formats.message import decode, encode
@@ -27,11 +27,11 @@ def after_follow_up(delivery: Delivery, verdict: Verdict, found: verdicts.Found)
     match found:
         case Failure():  # the reason that a step's workflow cannot go on
             return Verdict(verdict.action, (), verdicts.FailWorkflows(follow_up.message, found))
-        case Standing.HELD:
+        case Ownership.HELD:
             return _GOES_ON
-        case Standing.SUPERSEDED:
+        case Ownership.SUPERSEDED:
             return fates.stale(follow_up.message)
-        case Standing():  # it was not suspended, and its next turn finds out why
+        case Ownership():  # it was not suspended, and its next turn finds out why
             return Verdict(Replace(verdict.successors()))
         case Record() if found.state.final:
             return fates.already_ended(Facts(delivery, follow_up.message), found)

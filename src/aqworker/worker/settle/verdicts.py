@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from aqworker.client.status_writer import StatusUpdate
 from aqworker.drivers.broker import Ack, Action, Bury, Outgoing, Replace
-from aqworker.drivers.journals import Holder, Standing
+from aqworker.drivers.journals import JournalWriter, Ownership
 from aqworker.formats.letters import DeathReason
 from aqworker.formats.message import Message
 from aqworker.formats.records import NO_RESULT, Awaited, Failure, Record
@@ -48,7 +48,7 @@ class Suspend(Struct, frozen=True, gc=False):
 
     message: Message
     successor: Outgoing
-    holder: Holder
+    holder: JournalWriter
     seen: int
     until: float
 
@@ -85,7 +85,7 @@ FollowUp = (
     | EndPurged
 )
 """Work in the store that must be done before the broker's action. Each is safe to repeat."""
-Found = Sequence[Outgoing] | Failure | Standing | Record
+Found = Sequence[Outgoing] | Failure | Ownership | Record
 """What a follow-up has found out."""
 
 _KEEP_SUCCESSOR = (Divert, Suspend)

@@ -15,7 +15,7 @@ from aqworker.drivers.amqp.publishing.confirms import ConfirmingPublisher
 from aqworker.drivers.amqp.publishing.publisher import DUE_HEADER, LANE_HEADER, delayed_copy
 from aqworker.drivers.amqp.topology import Destination, Namespace, Publication, names
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.scans import Listed, Position, Standing
+from aqworker.drivers.scans import Listed, MessageState, ScanPosition
 from aqworker.errors import BrokerUnavailable, ServerRefused
 
 _HEAD = 1000
@@ -57,7 +57,10 @@ class DelayedMessages:
         serials: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
         return [
             Listed(
-                Position(due / 1000, next(serials[due])), wanted[lane].queue, body, Standing.DELAYED
+                ScanPosition(due / 1000, next(serials[due])),
+                wanted[lane].queue,
+                body,
+                MessageState.DELAYED,
             )
             for (lane, body), due in first_due.items()
         ]

@@ -29,7 +29,7 @@ from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.drivers.postgres.connection.writes import Writes
 from aqworker.drivers.postgres.leases import LeaseRow, PostgresLeases
 from aqworker.drivers.postgres.names import escaped, unescaped
-from aqworker.drivers.scans import Listed, Position, Read, Span, Standing
+from aqworker.drivers.scans import Listed, MessageState, Read, ScanPosition, ScanRequest
 from aqworker.errors import AqworkerError
 
 COUNT_PAGE = 100_000
@@ -154,7 +154,7 @@ class PostgresBroker(Broker):
         occupied = [lanes[number - 1] for (number,) in found]
         return {" ".join(lane): functools.partial(self._read, lane) for lane in occupied}
 
-    async def _read(self, lane: Lane, span: Span) -> list[Listed]:
+    async def _read(self, lane: Lane, span: ScanRequest) -> list[Listed]:
         function = "scan_due" if span.due else "scan_delayed"
         found = await self._postgres.fetch(
             f"SELECT * FROM aqworker.{function}($1, $2, $3, $4, $5, $6, $7)",
@@ -162,7 +162,7 @@ class PostgresBroker(Broker):
             *(span.time, span.serial_64, span.most, span.max_bytes),
         )
         return [
-            Listed(Position(due, id), lane.queue, body, Standing(standing))
+            Listed(ScanPosition(due, id), lane.queue, body, MessageState(standing))
             for due, id, body, standing in found
         ]
 

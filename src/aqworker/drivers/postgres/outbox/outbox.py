@@ -16,7 +16,7 @@ from aqworker.drivers.postgres.names import escaped, unescaped
 from aqworker.drivers.postgres.outbox import requests
 from aqworker.drivers.postgres.outbox.probe import Probe
 from aqworker.drivers.store import Entry, Space
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from aqworker.drivers.transaction import Transaction
 from aqworker.errors import EnqueueFailed
 from aqworker.runtime.batching import Batcher
@@ -103,16 +103,16 @@ class PostgresOutbox(Outbox):
         found = await self._postgres.fetch(query, self._ns)
         return {unescaped(queue): Backlog(depth, age) for queue, depth, age in found}
 
-    async def insert_change(self, transaction: Transaction, change: Change) -> None:
+    async def insert_change(self, transaction: Transaction, change: ScheduleChange) -> None:
         request = requests.for_change(self._ns, change)
         await self._stage(transaction, "stage_schedule_change", request)
 
-    async def changes(self) -> list[Change]:
+    async def changes(self) -> list[ScheduleChange]:
         query = "SELECT * FROM aqworker.staged_schedule_changes($1, $2, $3)"
         found = await self._postgres.fetch(query, self._ns, PAGE, PAGE_BYTES)
-        return [Change(name.decode(), *rest) for name, *rest in found]
+        return [ScheduleChange(name.decode(), *rest) for name, *rest in found]
 
-    async def remove_changes(self, changes: Sequence[Change]) -> None:
+    async def remove_changes(self, changes: Sequence[ScheduleChange]) -> None:
         statement = "SELECT aqworker.remove_schedule_changes($1, $2)"
         await self._postgres.fetch(statement, self._ns, [change.id for change in changes])
 

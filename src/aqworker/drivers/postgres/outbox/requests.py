@@ -10,7 +10,7 @@ from aqworker.drivers.outbox import Insert, Name, Staged
 from aqworker.drivers.postgres.names import escaped
 from aqworker.drivers.postgres.schema import script
 from aqworker.drivers.store import Entry, Space, of_arguments
-from aqworker.drivers.timetable import Change
+from aqworker.drivers.timetable import ScheduleChange
 from aqworker.errors import PayloadTooLarge
 from aqworker.formats.message import new_id
 
@@ -51,7 +51,7 @@ def for_enqueue(namespace: str, insert: Insert) -> str:
     return request
 
 
-def for_change(namespace: str, change: Change) -> str:
+def for_change(namespace: str, change: ScheduleChange) -> str:
     fields = change._asdict() | {"name": change.name.encode()}
     return _json(ns=namespace, version=script.VERSION, **fields)
 

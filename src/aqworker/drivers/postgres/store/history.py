@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from aqworker.drivers import history
-from aqworker.drivers.history import History, Index, Listing, Mark, Position, Span, Stretch
+from aqworker.drivers.history import History, Index, IndexQuery, Listing, Mark, Position, Stretch
 from aqworker.drivers.postgres.connection.writes import Columns
 from aqworker.drivers.postgres.store.calls import Calls
 
@@ -48,7 +48,7 @@ class PostgresHistory(History):
         found = await self._calls.call_for("retire_arguments", rows, ttl, history.ARGUMENTS_BUDGET)
         return [name.decode() for (name,) in found]
 
-    async def _walk(self, span: Span) -> Stretch:
+    async def _walk(self, span: IndexQuery) -> Stretch:
         wanted = [*span.words, *span.labels] if span.index is Index.FAILED else span.labels
         patterns = [b"%%%b%%" % re.sub(rb"[\\%_]", rb"\\\g<0>", each) for each in wanted]
         bounds = span.before.at, span.before.id.encode(), span.since

@@ -9,13 +9,13 @@ from typing import Any
 
 from aqworker.drivers.journals import (
     NO_QUEUE,
+    EncodedEntry,
     Head,
-    Holder,
     Journals,
-    Line,
+    JournalWriter,
+    Ownership,
+    PostResult,
     PostTerms,
-    Receipt,
-    Standing,
     Suspension,
     Woken,
 )
@@ -36,45 +36,49 @@ class PostgresJournals(Journals):
         self._due = Floor(datetime.fromtimestamp(0, UTC))
 
     async def open(
-        self, key: str, holder: Holder, ttl: float, create: bool
-    ) -> tuple[Standing, Head | None]:
+        self, key: str, holder: JournalWriter, ttl: float, create: bool
+    ) -> tuple[Ownership, Head | None]:
         row = (*_columns(key, holder), ttl, create)
         standing, entries, items, item_bytes = await self._calls.ask("open_journals", *row)
-        if standing != Standing.HELD:
-            return Standing(standing), None
-        return Standing.HELD, Head(holder.job, entries, items, item_bytes, ended=False)
+        if standing != Ownership.HELD:
+            return Ownership(standing), None
+        return Ownership.HELD, Head(holder.job, entries, items, item_bytes, ended=False)
 
-    async def append(self, key: str, holder: Holder, lines: Sequence[Line]) -> tuple[Standing, int]:
+    async def append(
+        self, key: str, holder: JournalWriter, lines: Sequence[EncodedEntry]
+    ) -> tuple[Ownership, int]:
         packed = _packed(part for line in lines for part in (line.id.encode(), line.body))
         row = (*_columns(key, holder), packed)
         standing, entries = await self._calls.ask("append_lines", *row, size=len(packed))
-        return Standing(standing), entries
+        return Ownership(standing), entries
 
-    async def emit(self, key: str, holder: Holder, start: int, items: Sequence[bytes]) -> Standing:
+    async def emit(
+        self, key: str, holder: JournalWriter, start: int, items: Sequence[bytes]
+    ) -> Ownership:
         row = (*_columns(key, holder), start, packed := _packed(items))
         (standing,) = await self._calls.ask("emit_items", *row, size=len(packed))
         self._postgres.ring(_topic(key))
-        return Standing(standing)
+        return Ownership(standing)
 
     async def suspend(
-        self, key: str, holder: Holder, seen: int, suspension: Suspension, ttl: float
-    ) -> Standing:
+        self, key: str, holder: JournalWriter, seen: int, suspension: Suspension, ttl: float
+    ) -> Ownership:
         queue, payload, delay, tags = suspension
         message = (queue.encode(), payload, max(delay, 0), _packed(self._digests(tags)))
         row = (*_columns(key, holder), seen, *message, ttl)
         (standing,) = await self._calls.ask("suspend", *row, size=len(payload))
-        return Standing(standing)
+        return Ownership(standing)
 
     async def post(
-        self, key: str, line: Line, terms: PostTerms, lease: float
-    ) -> tuple[Receipt, Woken | None]:
+        self, key: str, line: EncodedEntry, terms: PostTerms, lease: float
+    ) -> tuple[PostResult, Woken | None]:
         row = (key.encode(), line.id.encode(), line.body, *terms, lease)
         receipt, leased = await self._calls.ask("post_lines", *row, size=len(line.body))
         self._postgres.ring(_topic(key))
         if leased is None:
-            return Receipt(receipt), None
+            return PostResult(receipt), None
         found = await self._calls.ask("read_leased", key.encode(), leased)
-        return Receipt(receipt), None if found["key"] is None else _woken(found)
+        return PostResult(receipt), None if found["key"] is None else _woken(found)
 
     async def head(self, key: str) -> Head | None:
         job, entries, items, item_bytes, ended, _ = await self._calls.ask(
@@ -143,7 +147,7 @@ class PostgresJournals(Journals):
         return [hashlib.blake2b(text, digest_size=16).digest() for text in texts]
 
 
-def _columns(key: str, holder: Holder) -> Row:
+def _columns(key: str, holder: JournalWriter) -> Row:
     return key.encode(), holder.job.encode(), holder.turn, holder.crashes, holder.run.encode()
 
 

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 
 from aqworker.drivers.broker import PAGE, PAGE_BYTES
 from aqworker.drivers.postgres.store.calls import Calls
-from aqworker.drivers.timetable import CHANGE_MEMORY, Change, Position, Row, Timetable, fingerprint
+from aqworker.drivers.timetable import (
+    CHANGE_MEMORY,
+    ScheduleChange,
+    SchedulePosition,
+    ScheduleRow,
+    Timetable,
+    fingerprint,
+)
 
 
 class PostgresTimetable(Timetable):
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
 
-    async def apply(self, changes: Sequence[Change]) -> list[bool]:
+    async def apply(self, changes: Sequence[ScheduleChange]) -> list[bool]:
         rows = [(each.name.encode(), *each[1:], fingerprint(each.body)) for each in changes]
         answers = await self._calls.call_for("change_schedules", rows, CHANGE_MEMORY)
         return [answer for (answer,) in answers]
@@ -25,15 +32,15 @@ class PostgresTimetable(Timetable):
         names = [name.decode() for (name,) in found]
         return names, names[-1] if len(names) == PAGE else ""
 
-    async def read(self, names: Sequence[str]) -> list[Row | None]:
+    async def read(self, names: Sequence[str]) -> list[ScheduleRow | None]:
         keys = [name.encode() for name in names]
         found = await self._calls.call("read_schedules", keys, PAGE_BYTES)
         return [
-            None if body is None else Row(name, body, Position(*position))
+            None if body is None else ScheduleRow(name, body, SchedulePosition(*position))
             for name, (body, *position) in zip(names, found, strict=False)
         ]
 
-    async def advance(self, moves: Sequence[tuple[Row, Position]]) -> None:
+    async def advance(self, moves: Sequence[tuple[ScheduleRow, SchedulePosition]]) -> None:
         rows = [
             (row.name.encode(), fingerprint(row.body), row.position.next, *new)
             for row, new in moves

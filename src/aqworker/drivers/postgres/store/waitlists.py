@@ -13,7 +13,7 @@ from aqworker.drivers.postgres.floor import Floor
 from aqworker.drivers.postgres.leases import LeaseRow, PostgresLeases
 from aqworker.drivers.postgres.names import escaped, unescaped
 from aqworker.drivers.postgres.store.calls import Calls, Row
-from aqworker.drivers.scans import Listed, Position, Span, Standing
+from aqworker.drivers.scans import Listed, MessageState, ScanPosition, ScanRequest
 from aqworker.drivers.subscriptions import Unsubscribe
 from aqworker.drivers.waitlists import (
     SAMPLE,
@@ -21,12 +21,12 @@ from aqworker.drivers.waitlists import (
     Counts,
     Hold,
     Holdups,
-    Reply,
-    Request,
     Sampled,
     Settlement,
     Stored,
     Taken,
+    TakeReply,
+    TakeRequest,
     Waiter,
     Waitlists,
 )
@@ -66,7 +66,7 @@ class PostgresWaitlists(Waitlists):
     async def take_lease(self, on_lost: Callable[[], None]) -> None:
         await self._leases.acquire(LeaseRow(self._owner), on_lost, for_permits=True)
 
-    async def take(self, request: Request) -> Reply:
+    async def take(self, request: TakeRequest) -> TakeReply:
         try:
             reply = await self._take(request)
             rows = list(zip(*reply[-8:], strict=True)) if reply["jobs"] else []
@@ -83,7 +83,7 @@ class PostgresWaitlists(Waitlists):
             Taken(job.decode(), unescaped(queue), body, merged, turn, crashes, started, at - moment)
             for job, queue, body, merged, turn, crashes, started, at in rows
         ]
-        return Reply(taken, max(0, reply["next_due"]))
+        return TakeReply(taken, max(0, reply["next_due"]))
 
     async def held(self) -> list[Hold]:
         if numbers := list(self._unanswered):
@@ -162,7 +162,7 @@ class PostgresWaitlists(Waitlists):
 
     async def sample(self, queue: str, one_in: int) -> list[Sampled]:
         rows = await self._calls.call("sample_keyed", escaped(queue), one_in, SAMPLE)
-        return [Sampled(due, place, Standing(kind), *keys) for due, place, kind, *keys in rows]
+        return [Sampled(due, place, MessageState(kind), *keys) for due, place, kind, *keys in rows]
 
     async def purge(self, queue: str) -> list[Stored]:
         while page := await self._calls.call("list_purgeable", escaped(queue), PAGE, PAGE_BYTES):
@@ -180,7 +180,7 @@ class PostgresWaitlists(Waitlists):
     async def close(self) -> None:
         await stop(*self._watching)
 
-    async def _read(self, queue: str, span: Span) -> list[Listed]:
+    async def _read(self, queue: str, span: ScanRequest) -> list[Listed]:
         start = (span.due, span.time, span.serial_64)
         rows = await self._calls.call(
             "scan_keyed", escaped(queue), *start, span.most, span.max_bytes
@@ -191,7 +191,7 @@ class PostgresWaitlists(Waitlists):
         row = (waiter.job.encode(), waiter.max_delay, *_turn_row(waiter))
         return self._calls.ask("put_keyed", *row, size=len(waiter.body))
 
-    async def _take(self, request: Request) -> Any:
+    async def _take(self, request: TakeRequest) -> Any:
         floor, queues = self._floors[request.track], list(dict.fromkeys(request.queues))
         known = floor.start()
         floors = [known.get(queue, (0, 0)) for queue in queues]
@@ -227,7 +227,7 @@ def _bell(escaped_queue: str) -> str:
 
 def _listed(queue: str, rows: Iterable[Any]) -> list[Listed]:
     return [
-        Listed(Position(due, place), queue, body, Standing(standing), (job or b"").decode())
+        Listed(ScanPosition(due, place), queue, body, MessageState(standing), (job or b"").decode())
         for due, place, body, standing, job in rows
     ]
 

@@ -3,18 +3,18 @@
 import secrets
 
 from aqworker.drivers.liveness.leases import Dependent, RenewedLeases
-from aqworker.drivers.liveness.renewal import Report, Terms
+from aqworker.drivers.liveness.renewal import RenewalReport, RenewalSettings
 from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.connection.renewal import LeaseSpec, RedisRenewer, serve
 
 
 class RedisLeases(RenewedLeases[LeaseSpec]):
     _service = f"{serve.__module__}:serve"
-    _report_type = Report[LeaseSpec]
+    _report_type = RenewalReport[LeaseSpec]
     _own: RedisRenewer
 
     def __init__(self, connection: RedisConnection, duration: float) -> None:
-        terms = Terms.new(connection.url, connection.namespace, duration)
+        terms = RenewalSettings.new(connection.url, connection.namespace, duration)
         super().__init__(RedisRenewer(connection, terms), connection.dialer.access)
         self._dialer = connection.dialer
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from aqworker.config.credentials import Login
 from aqworker.drivers.liveness.login import Access
-from aqworker.drivers.liveness.renewal import Orders, Renewer, Terms, renew_for_worker
+from aqworker.drivers.liveness.renewal import Orders, RenewalSettings, Renewer, renew_for_worker
 from aqworker.drivers.redis.connection import RedisConnection, connect
 from aqworker.drivers.redis.connection.dialer import Dialer
 from aqworker.drivers.redis.scripts import Word, load, milliseconds
@@ -32,7 +32,7 @@ class LeaseSpec(Struct, frozen=True):
 
 
 class RedisRenewer(Renewer[LeaseSpec]):
-    def __init__(self, redis: RedisConnection, terms: Terms) -> None:
+    def __init__(self, redis: RedisConnection, terms: RenewalSettings) -> None:
         super().__init__(terms)
         self._redis = redis
         self._pulse_keys = [f"{terms.namespace}:pulses:{{all}}:{key}" for key in ("due", "steady")]
@@ -126,7 +126,7 @@ class RedisRenewer(Renewer[LeaseSpec]):
 
 
 async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, request: bytes) -> None:
-    def make_renewer(terms: Terms, access: Access) -> RedisRenewer:
+    def make_renewer(terms: RenewalSettings, access: Access) -> RedisRenewer:
         redis = connect(_RelayedDialer(terms, access), terms.namespace, terms.timeout)
         return RedisRenewer(redis, terms)
 
@@ -136,7 +136,7 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, requ
 class _RelayedDialer(Dialer):
     """Uses the worker's answers in place of the credential provider and `redis_address_remap`."""
 
-    def __init__(self, terms: Terms, access: Access) -> None:
+    def __init__(self, terms: RenewalSettings, access: Access) -> None:
         super().__init__(terms.url_with(access))
         self.access = access
         self.login_interval = terms.interval

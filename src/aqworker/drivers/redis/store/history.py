@@ -25,10 +25,10 @@ from aqworker.drivers.history import (
     SCAN_BYTES,
     History,
     Index,
+    IndexQuery,
     Listing,
     Mark,
     Position,
-    Span,
     Stretch,
 )
 from aqworker.drivers.redis.connection import RedisConnection
@@ -166,7 +166,7 @@ class RedisHistory(History):
         request.add_done_callback(mark_retrieved)
         return []
 
-    async def _walk(self, span: Span) -> Stretch:
+    async def _walk(self, span: IndexQuery) -> Stretch:
         keys = self._sets[span.index]
         bounds = b"(%b" % _member(span.before), b"[%014x" % span.since
         if span.index is Index.FAILED:

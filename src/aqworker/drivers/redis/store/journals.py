@@ -10,13 +10,13 @@ from typing import Any
 from aqworker.drivers.broker import PAGE
 from aqworker.drivers.journals import (
     NO_QUEUE,
+    EncodedEntry,
     Head,
-    Holder,
     Journals,
-    Line,
+    JournalWriter,
+    Ownership,
+    PostResult,
     PostTerms,
-    Receipt,
-    Standing,
     Suspension,
     Woken,
 )
@@ -36,37 +36,41 @@ class RedisJournals(Journals):
         self._channel_suffix = channel_suffix
 
     async def open(
-        self, key: str, holder: Holder, ttl: float, create: bool
-    ) -> tuple[Standing, Head | None]:
+        self, key: str, holder: JournalWriter, ttl: float, create: bool
+    ) -> tuple[Ownership, Head | None]:
         args = (*holder, key, milliseconds(ttl), int(create))
         standing, *head = await self._write("open", key, *args)
-        return Standing(standing), _head(*head[0]) if head else None
+        return Ownership(standing), _head(*head[0]) if head else None
 
-    async def append(self, key: str, holder: Holder, lines: Sequence[Line]) -> tuple[Standing, int]:
+    async def append(
+        self, key: str, holder: JournalWriter, lines: Sequence[EncodedEntry]
+    ) -> tuple[Ownership, int]:
         packed = _pack(part for id, body in lines for part in (id.encode(), body))
         standing, length = await self._write("append", key, *holder, packed)
-        return Standing(standing), length
+        return Ownership(standing), length
 
-    async def emit(self, key: str, holder: Holder, start: int, items: Sequence[bytes]) -> Standing:
+    async def emit(
+        self, key: str, holder: JournalWriter, start: int, items: Sequence[bytes]
+    ) -> Ownership:
         args = (*holder, self._channel(key), start, _pack(items))
-        return Standing(await self._write("emit", key, *args))
+        return Ownership(await self._write("emit", key, *args))
 
     async def suspend(
-        self, key: str, holder: Holder, seen: int, suspension: Suspension, ttl: float
-    ) -> Standing:
+        self, key: str, holder: JournalWriter, seen: int, suspension: Suspension, ttl: float
+    ) -> Ownership:
         queue, payload, delay, tags = suspension
         labels = b"".join({_label("queue", queue), *(_label("tag", tag) for tag in tags)})
         message = _stamp(holder.job, holder.turn + 1) + _pack([queue.encode(), labels, payload])
         args = (*holder, key, seen, message, milliseconds(delay), milliseconds(ttl))
-        return Standing(await self._write("suspend", key, *args))
+        return Ownership(await self._write("suspend", key, *args))
 
     async def post(
-        self, key: str, line: Line, terms: PostTerms, lease: float
-    ) -> tuple[Receipt, Woken | None]:
+        self, key: str, line: EncodedEntry, terms: PostTerms, lease: float
+    ) -> tuple[PostResult, Woken | None]:
         args: list[Word] = [key, self._channel(key), *line, terms.max_entries, terms.max_bytes]
         args += (milliseconds(seconds) for seconds in (lease, terms.ttl) if seconds is not None)
         receipt, *message = await self._write("post", key, *args)
-        return Receipt(receipt), _woken(key.encode(), *message) if message else None
+        return PostResult(receipt), _woken(key.encode(), *message) if message else None
 
     async def head(self, key: str) -> Head | None:
         found = await self._run("head", key)

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from aqworker.drivers.broker import PAGE, PAGE_BYTES
 from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.scripts import Word, load_folder, milliseconds
-from aqworker.drivers.timetable import CHANGE_MEMORY, Change, Position, Row, Timetable, fingerprint
+from aqworker.drivers.timetable import (
+    CHANGE_MEMORY,
+    ScheduleChange,
+    SchedulePosition,
+    ScheduleRow,
+    Timetable,
+    fingerprint,
+)
 
 _LUA = load_folder("store/lua/timetable")
 
@@ -17,7 +24,7 @@ class RedisTimetable(Timetable):
         self._due = f"{prefix}due"
         self._keys = [self._due, *(prefix + name for name in ("bodies", "heads", "applied"))]
 
-    async def apply(self, changes: Sequence[Change]) -> list[bool]:
+    async def apply(self, changes: Sequence[ScheduleChange]) -> list[bool]:
         args: list[Word] = [milliseconds(CHANGE_MEMORY)]
         for change in changes:
             args += (*change, fingerprint(change.body))
@@ -35,14 +42,16 @@ class RedisTimetable(Timetable):
         after, found = await self._redis.call("ZSCAN", self._due, cursor or 0, "COUNT", PAGE)
         return [name.decode() for name in found[::2]], after.decode() if int(after) else ""
 
-    async def read(self, names: Sequence[str]) -> list[Row | None]:
+    async def read(self, names: Sequence[str]) -> list[ScheduleRow | None]:
         found = await self._redis.run(_LUA["read"], self._keys, [PAGE_BYTES, *names])
         return [
-            Row(name, fields[0], Position(*map(int, fields[1:]))) if fields else None
+            ScheduleRow(name, fields[0], SchedulePosition(*map(int, fields[1:])))
+            if fields
+            else None
             for name, fields in zip(names, found, strict=False)
         ]
 
-    async def advance(self, moves: Sequence[tuple[Row, Position]]) -> None:
+    async def advance(self, moves: Sequence[tuple[ScheduleRow, SchedulePosition]]) -> None:
         args: list[Word] = []
         for row, new in moves:
             args += (row.name, fingerprint(row.body), row.position.next, *new)

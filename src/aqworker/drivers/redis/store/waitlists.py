@@ -16,7 +16,7 @@ from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.connection.leases import RedisLeases
 from aqworker.drivers.redis.connection.renewal import LeaseSpec
 from aqworker.drivers.redis.scripts import Word, chunks, load
-from aqworker.drivers.scans import Listed, Position, Span, Standing
+from aqworker.drivers.scans import Listed, MessageState, ScanPosition, ScanRequest
 from aqworker.drivers.subscriptions import OnNews, Unsubscribe
 from aqworker.drivers.waitlists import (
     HORIZON,
@@ -26,12 +26,12 @@ from aqworker.drivers.waitlists import (
     Counts,
     Hold,
     Holdups,
-    Reply,
-    Request,
     Sampled,
     Settlement,
     Stored,
     Taken,
+    TakeReply,
+    TakeRequest,
     Waiter,
     Waitlists,
 )
@@ -83,7 +83,7 @@ class _Counts(Struct):
 
 _pack = msgpack.Encoder().encode
 _read_taken = msgpack.Decoder(list[tuple[str, bool, str, int, int, bool, int]]).decode
-_read_listed = msgpack.Decoder(list[tuple[int, int, Standing, str]]).decode
+_read_listed = msgpack.Decoder(list[tuple[int, int, MessageState, str]]).decode
 _read_sampled = msgpack.Decoder(list[Sampled]).decode
 _read_counts = msgpack.Decoder(_Counts).decode
 
@@ -111,7 +111,7 @@ class RedisWaitlists(Waitlists):
         lease = LeaseSpec(_files("lease"), self._keys, self._owner, duration, self._channels)
         await self._leases.acquire(lease, Dependent(on_lost, on_doubt=on_lost))
 
-    async def take(self, request: Request) -> Reply:
+    async def take(self, request: TakeRequest) -> TakeReply:
         queues = {slug(queue): queue for queue in request.queues}
         terms = {
             task: each._asdict() | {"interval": _microseconds(each.interval)}
@@ -129,7 +129,7 @@ class RedisWaitlists(Waitlists):
                 _read_taken(found), bodies, strict=True
             )
         ]
-        return Reply(taken, math.inf if next_due is None else next_due / 1e6)
+        return TakeReply(taken, math.inf if next_due is None else next_due / 1e6)
 
     async def held(self) -> list[Hold]:
         mine = f"[{self._owner} ", f"({self._owner}!", "BYLEX"
@@ -198,7 +198,7 @@ class RedisWaitlists(Waitlists):
                 return _stored(queue, found, bodies)
             skip += held
 
-    async def _read(self, queue: str, span: Span) -> list[Listed]:
+    async def _read(self, queue: str, span: ScanRequest) -> list[Listed]:
         time, serial = span.in_ticks(10**6)
         args = (int(span.due), max(0, time), min(serial, 2**52), span.most, span.max_bytes)
         return _listed(queue, *await self._run("scan", slug(queue), *args))
@@ -245,7 +245,7 @@ def _stored(queue: str, found: bytes, bodies: Sequence[bytes]) -> list[Stored]:
 
 def _listed(queue: str, found: bytes, bodies: Sequence[bytes]) -> list[Listed]:
     return [
-        Listed(Position(since / 10**6, serial), queue, body, standing, merged_into)
+        Listed(ScanPosition(since / 10**6, serial), queue, body, standing, merged_into)
         for (since, serial, standing, merged_into), body in zip(
             _read_listed(found), bodies, strict=True
         )

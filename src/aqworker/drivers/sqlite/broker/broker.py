@@ -29,7 +29,7 @@ from aqworker.drivers.broker import (
     Outgoing,
     Roster,
 )
-from aqworker.drivers.scans import Listed, Read, Span
+from aqworker.drivers.scans import Listed, Read, ScanRequest
 from aqworker.drivers.sqlite.broker import rows, scans
 from aqworker.drivers.sqlite.broker.broadcasts import SqliteBroadcasts
 from aqworker.drivers.sqlite.broker.consumer import SqliteConsumer
@@ -171,7 +171,7 @@ class SqliteBroker(Broker):
         return sum([len(page) async for page in pages])
 
     async def _sources(self, lanes: Sequence[Lane], due: bool) -> Mapping[str, Read]:
-        def read(lane: Lane, span: Span) -> Awaitable[list[Listed]]:
+        def read(lane: Lane, span: ScanRequest) -> Awaitable[list[Listed]]:
             return self._sqlite.read(lambda db: scans.read(db, self._ns, lane, span))
 
         occupied = await self._sqlite.read(lambda db: scans.occupied(db, self._ns, lanes))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 
 from aqworker.drivers.broker import Lane
-from aqworker.drivers.scans import Listed, Position, Span, Standing
+from aqworker.drivers.scans import Listed, MessageState, ScanPosition, ScanRequest
 
 _IN_LANE = "FROM messages WHERE ns = :ns AND queue = :queue AND track = :track"
 _DUE = f"""
@@ -32,7 +32,7 @@ def occupied(db: Connection, ns: str, lanes: Sequence[Lane]) -> list[Lane]:
     ]
 
 
-def read(db: Connection, ns: str, lane: Lane, span: Span) -> list[Listed]:
+def read(db: Connection, ns: str, lane: Lane, span: ScanRequest) -> list[Listed]:
     start = (min if span.due else max)((span.time, span.serial_64), (time.time(), 2**63 - 1))
     values = {"ns": ns, **lane._asdict(), "time": start[0], "id": start[1], "most": span.most}
     page, room = [], span.max_bytes
@@ -41,7 +41,7 @@ def read(db: Connection, ns: str, lane: Lane, span: Span) -> list[Listed]:
         for due, id, standing in db.execute(_DUE if span.due else _DELAYED, values).fetchall():
             query = "SELECT CAST(body AS BLOB) FROM messages WHERE id = ?"
             (body,) = db.execute(query, [id]).fetchone()
-            page.append(Listed(Position(due, id), lane.queue, body, Standing(standing)))
+            page.append(Listed(ScanPosition(due, id), lane.queue, body, MessageState(standing)))
             if (room := room - len(body)) <= 0:
                 break
     return page

@@ -9,10 +9,10 @@ from aqworker.drivers.history import (
     SCAN_BYTES,
     History,
     Index,
+    IndexQuery,
     Listing,
     Mark,
     Position,
-    Span,
     Stretch,
 )
 from aqworker.drivers.sqlite.connection.connection import SqliteConnection
@@ -77,7 +77,7 @@ class SqliteHistory(History):
         after = rows[-1][0] if len(rows) == MAX_ITEMS else ""
         return [id for id, sent in rows if sent is None], after
 
-    async def _walk(self, span: Span) -> Stretch:
+    async def _walk(self, span: IndexQuery) -> Stretch:
         if span.index is Index.FAILED:
             wanted = [*span.labels, *span.words]
             has_all = f"text = x'' OR {_has_all('text', wanted)}"

@@ -12,13 +12,13 @@ from msgspec.structs import astuple
 from aqworker.drivers.broker import PAGE, PAGE_BYTES
 from aqworker.drivers.journals import (
     NO_QUEUE,
+    EncodedEntry,
     Head,
-    Holder,
     Journals,
-    Line,
+    JournalWriter,
+    Ownership,
+    PostResult,
     PostTerms,
-    Receipt,
-    Standing,
     Suspension,
     Woken,
 )
@@ -57,15 +57,15 @@ class _Journal(Struct):
     def head(self) -> Head:
         return Head(self.job, self.entries, self.items, self.item_bytes, bool(self.ended))
 
-    def standing(self, holder: Holder) -> Standing:
+    def standing(self, holder: JournalWriter) -> Ownership:
         if not self.job and not self.ended:
-            return Standing.MISSING
+            return Ownership.MISSING
         if self.ended or self.job != holder.job or self.turn > holder.turn:
-            return Standing.SUPERSEDED
+            return Ownership.SUPERSEDED
         is_held = (self.turn, self.run) == (holder.turn, holder.run)
-        return Standing.HELD if is_held else Standing.CONTESTED
+        return Ownership.HELD if is_held else Ownership.CONTESTED
 
-    def add(self, db: Connection, line: Line) -> None:
+    def add(self, db: Connection, line: EncodedEntry) -> None:
         if db.execute(_ADD_LINE, (self.ns, self.key, "entries", self.entries, *line)).rowcount:
             self.entries += 1
             self.entry_bytes += len(line.body)
@@ -87,29 +87,31 @@ class SqliteJournals(Journals):
         self._followers = RowFollowers(connection, namespace, news)
 
     async def open(
-        self, key: str, holder: Holder, ttl: float, create: bool
-    ) -> tuple[Standing, Head | None]:
-        def open(db: Connection) -> tuple[Standing, Head | None]:
+        self, key: str, holder: JournalWriter, ttl: float, create: bool
+    ) -> tuple[Ownership, Head | None]:
+        def open(db: Connection) -> tuple[Ownership, Head | None]:
             journal = self._load(db, key)
             standing = journal.standing(holder)
-            if standing is Standing.SUPERSEDED or (standing is Standing.MISSING and not create):
+            if standing is Ownership.SUPERSEDED or (standing is Ownership.MISSING and not create):
                 return standing, None
             if (holder.turn, holder.crashes) < (journal.turn, journal.crashes):
-                return Standing.CONTESTED, None
+                return Ownership.CONTESTED, None
             if not journal.exists:
                 journal.drop(db, "entries", "items")  # of one that has expired, but is not swept
             journal.job, journal.turn, journal.crashes, journal.run = holder
             journal.expires = time.time() + ttl
             journal.save(db)
             db.execute("DELETE FROM suspensions WHERE ns = ? AND key = ?", (self._ns, key))
-            return Standing.HELD, journal.head()
+            return Ownership.HELD, journal.head()
 
         return await self._sqlite.write(open)
 
-    async def append(self, key: str, holder: Holder, lines: Sequence[Line]) -> tuple[Standing, int]:
-        def append(db: Connection) -> tuple[Standing, int]:
+    async def append(
+        self, key: str, holder: JournalWriter, lines: Sequence[EncodedEntry]
+    ) -> tuple[Ownership, int]:
+        def append(db: Connection) -> tuple[Ownership, int]:
             journal = self._load(db, key)
-            if (standing := journal.standing(holder)) is Standing.HELD:
+            if (standing := journal.standing(holder)) is Ownership.HELD:
                 for line in lines:
                     journal.add(db, line)
                 journal.save(db)
@@ -117,10 +119,12 @@ class SqliteJournals(Journals):
 
         return await self._sqlite.write(append)
 
-    async def emit(self, key: str, holder: Holder, start: int, items: Sequence[bytes]) -> Standing:
-        def emit(db: Connection) -> Standing:
+    async def emit(
+        self, key: str, holder: JournalWriter, start: int, items: Sequence[bytes]
+    ) -> Ownership:
+        def emit(db: Connection) -> Ownership:
             journal = self._load(db, key)
-            if (standing := journal.standing(holder)) is Standing.HELD and journal.items <= start:
+            if (standing := journal.standing(holder)) is Ownership.HELD and journal.items <= start:
                 for item in items:
                     db.execute(_ADD_LINE, (self._ns, key, "items", journal.items, None, item))
                     journal.items += 1
@@ -132,14 +136,14 @@ class SqliteJournals(Journals):
         return await self._sqlite.write(emit)
 
     async def suspend(
-        self, key: str, holder: Holder, seen: int, suspension: Suspension, ttl: float
-    ) -> Standing:
-        def suspend(db: Connection) -> Standing:
+        self, key: str, holder: JournalWriter, seen: int, suspension: Suspension, ttl: float
+    ) -> Ownership:
+        def suspend(db: Connection) -> Ownership:
             journal = self._load(db, key)
-            if (standing := journal.standing(holder)) is not Standing.HELD:
+            if (standing := journal.standing(holder)) is not Ownership.HELD:
                 return standing
             if journal.entries > seen:
-                return Standing.BEHIND
+                return Ownership.BEHIND
             queue, payload, delay, tags = suspension
             due = time.time() + delay
             journal.turn, journal.crashes, journal.run = holder.turn + 1, 0, ""
@@ -149,33 +153,33 @@ class SqliteJournals(Journals):
             db.execute("INSERT INTO suspensions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             rows = [(self._ns, key, tag) for tag in tags]
             db.executemany("INSERT OR IGNORE INTO suspension_tags VALUES (?, ?, ?)", rows)
-            return Standing.HELD
+            return Ownership.HELD
 
         return await self._sqlite.write(suspend)
 
     async def post(
-        self, key: str, line: Line, terms: PostTerms, lease: float
-    ) -> tuple[Receipt, Woken | None]:
-        def post(db: Connection) -> tuple[Receipt, Woken | None]:
+        self, key: str, line: EncodedEntry, terms: PostTerms, lease: float
+    ) -> tuple[PostResult, Woken | None]:
+        def post(db: Connection) -> tuple[PostResult, Woken | None]:
             journal, now = self._load(db, key), time.time()
             if not journal.exists:
                 journal.drop(db, "entries", "items")
             query = "SELECT 1 FROM journal_lines WHERE ns = ? AND key = ? AND id = ?"
             if db.execute(query, (self._ns, key, line.id)).fetchone():
-                return Receipt.STORED, None
+                return PostResult.STORED, None
             is_signal = terms.ttl is not None
             if journal.ended if is_signal else journal.lost_entries or not journal.exists:
-                return Receipt.ENDED, None
+                return PostResult.ENDED, None
             size = journal.entry_bytes + len(line.body)
             if journal.entries >= terms.max_entries or size > terms.max_bytes:
-                return Receipt.FULL, None
+                return PostResult.FULL, None
             journal.add(db, line)
             journal.news += 1
             journal.expires = max(journal.expires, now + (terms.ttl or 0))
             journal.save(db)
             query = f"{_SUSPENDED} AND key = ? AND (NOT leased OR due <= ?)"
             woken = self._lease(db, db.execute(query, (self._ns, key, now)), now + lease)
-            return Receipt.STORED, woken[0] if woken else None
+            return PostResult.STORED, woken[0] if woken else None
 
         return await self._sqlite.write(post)
 

@@ -6,7 +6,14 @@ from sqlite3 import Connection
 
 from aqworker.drivers.broker import PAGE, PAGE_BYTES
 from aqworker.drivers.sqlite.connection.connection import SqliteConnection
-from aqworker.drivers.timetable import CHANGE_MEMORY, Change, Position, Row, Timetable, fingerprint
+from aqworker.drivers.timetable import (
+    CHANGE_MEMORY,
+    ScheduleChange,
+    SchedulePosition,
+    ScheduleRow,
+    Timetable,
+    fingerprint,
+)
 
 _SAVE = """
     INSERT INTO schedules VALUES (:ns, :name, :fingerprint, :first, :first, 0, :body)
@@ -26,8 +33,8 @@ class SqliteTimetable(Timetable):
         self._sqlite = connection
         self._ns = namespace
 
-    async def apply(self, changes: Sequence[Change]) -> list[bool]:
-        def apply(db: Connection, change: Change) -> bool:
+    async def apply(self, changes: Sequence[ScheduleChange]) -> list[bool]:
+        def apply(db: Connection, change: ScheduleChange) -> bool:
             note = (self._ns, f"change:{change.id}", time.time() + CHANGE_MEMORY)
             if change.id and not db.execute(_NOTE_APPLIED, note).rowcount:
                 return False
@@ -46,22 +53,22 @@ class SqliteTimetable(Timetable):
         names = [name for (name,) in await self._sqlite.select(query, (self._ns, cursor, PAGE))]
         return names, names[-1] if len(names) == PAGE else ""
 
-    async def read(self, names: Sequence[str]) -> list[Row | None]:
+    async def read(self, names: Sequence[str]) -> list[ScheduleRow | None]:
         query = "SELECT body, next, due, last FROM schedules WHERE ns = ? AND name = ?"
 
-        def read(db: Connection) -> list[Row | None]:
-            rows: list[Row | None] = []
+        def read(db: Connection) -> list[ScheduleRow | None]:
+            rows: list[ScheduleRow | None] = []
             size = 0
             for name in names:
                 found = db.execute(query, (self._ns, name)).fetchone()
-                rows.append(found and Row(name, found[0], Position(*found[1:])))
+                rows.append(found and ScheduleRow(name, found[0], SchedulePosition(*found[1:])))
                 if found and (size := size + len(found[0])) >= PAGE_BYTES:
                     break
             return rows
 
         return await self._sqlite.read(read)
 
-    async def advance(self, moves: Sequence[tuple[Row, Position]]) -> None:
+    async def advance(self, moves: Sequence[tuple[ScheduleRow, SchedulePosition]]) -> None:
         statement = """
             UPDATE schedules SET next = ?, due = ?, last = ?
             WHERE ns = ? AND name = ? AND fingerprint = ? AND next = ?

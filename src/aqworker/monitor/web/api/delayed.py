@@ -10,7 +10,7 @@ from aqworker.client.event_publisher import introduce
 from aqworker.client.following import KnownJob
 from aqworker.config import names
 from aqworker.control.scheduled import LIMIT
-from aqworker.drivers.scans import END_OF_TIME, Position
+from aqworker.drivers.scans import END_OF_TIME, ScanPosition
 from aqworker.errors import read
 from aqworker.formats.message import is_held_back
 from aqworker.formats.search import Search
@@ -86,7 +86,7 @@ class DelayedApi:
             )
 
     async def _page(self, queues: list[str], query: _Query) -> DelayedPage:
-        search, after = Search(query.q), Position.parse(query.after) if query.after else None
+        search, after = Search(query.q), ScanPosition.parse(query.after) if query.after else None
         lanes = [lane for queue in queues for lane in self._app.queues.lanes(queue)]
         finder = DelayedFinder(self._app.backend(), self._monitor.workers.unhidden_tasks())
         return await finder.page(lanes, search, after, query.limit)

@@ -28,7 +28,7 @@ IsFinal = Callable[[Message, TaskSpec, AnyFailed], object]
 """Says whether a failure would end a job."""
 
 
-class Search:
+class BlameSearch:
     """The parts in which the items of a failed batch run again, one part at a time."""
 
     def __init__(self, fault: Fault, is_final: IsFinal) -> None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from aqworker.worker.run import outcomes
 from aqworker.worker.run.batches import blame
 from aqworker.worker.run.batches.batch_run import BatchRun
-from aqworker.worker.run.batches.blame import Fault, Search
+from aqworker.worker.run.batches.blame import BlameSearch, Fault
 from aqworker.worker.run.batches.gathering import Gathering
 from aqworker.worker.run.batches.items import ItemRunner
 from aqworker.worker.run.outcomes import Crashed, Interrupted, Itemized, Outcome
@@ -28,7 +28,7 @@ class _Rest(NamedTuple):
     """The items of a failed batch that wait while one part of it runs."""
 
     batch: BatchRun
-    search: Search
+    search: BlameSearch
 
 
 class HeldBatches:
@@ -158,7 +158,7 @@ class HeldBatches:
         waiting = self._new_batch(items)
         if isinstance(fault, Crashed):  # suspects get a process in which no other batch can die
             waiting.message.cell = secrets.token_hex(8)
-        return _Rest(waiting, Search(fault, self._is_final))
+        return _Rest(waiting, BlameSearch(fault, self._is_final))
 
     def _go_on(self, rest: _Rest) -> None:
         waiting, search = rest

@@ -3,7 +3,7 @@
 CREATE INDEX keyed_jobs_by_time ON aqworker.keyed_jobs (ns, queue, due, place)
     WHERE job IS NOT NULL AND body IS NOT NULL;
 
--- What an operator is told of a job's stage. See Standing in drivers/scans.py.
+-- What an operator is told of a job's stage. See MessageState in drivers/scans.py.
 CREATE FUNCTION aqworker.standing(stage aqworker.stage, due float8) RETURNS text
 LANGUAGE sql STABLE AS $$
     SELECT CASE

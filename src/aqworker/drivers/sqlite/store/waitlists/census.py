@@ -5,7 +5,7 @@ from collections import Counter
 from sqlite3 import Connection
 from typing import Any
 
-from aqworker.drivers.scans import Listed, Position, Span, Standing
+from aqworker.drivers.scans import Listed, MessageState, ScanPosition, ScanRequest
 from aqworker.drivers.sqlite.broker.rows import page
 from aqworker.drivers.sqlite.store.waitlists.rows import Stage
 from aqworker.drivers.waitlists import SAMPLE, Holdups, Sampled
@@ -25,7 +25,7 @@ class Census:
         self._queue = queue
         self._now = time.time()
 
-    def read(self, span: Span) -> list[Listed]:
+    def read(self, span: ScanRequest) -> list[Listed]:
         start = (span.time, span.serial_64)
         if span.due:
             start, order = (
@@ -87,9 +87,9 @@ class Census:
     def _listed(self, row: Any) -> Listed:
         id, _, since, body, stage, merged_into = row
         standing = self._standing(stage, since)
-        return Listed(Position(since, id), self._queue, bytes(body), standing, merged_into)
+        return Listed(ScanPosition(since, id), self._queue, bytes(body), standing, merged_into)
 
-    def _standing(self, stage: str, since: float) -> Standing:
+    def _standing(self, stage: str, since: float) -> MessageState:
         if stage not in (Stage.HELD, Stage.READY) and since > self._now:
-            return Standing.DELAYED
-        return Standing.READY if stage == Stage.DELAYED else Standing(stage)
+            return MessageState.DELAYED
+        return MessageState.READY if stage == Stage.DELAYED else MessageState(stage)

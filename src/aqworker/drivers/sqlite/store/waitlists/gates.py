@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aqworker.drivers.sqlite.store.waitlists.lines import Lines
 from aqworker.drivers.sqlite.store.waitlists.rows import Line, Row
-from aqworker.drivers.waitlists import HORIZON, Terms
+from aqworker.drivers.waitlists import HORIZON, LimitTerms
 
 
 def gate_name(ns: str, limit: str, limit_key: str) -> str:
@@ -29,21 +29,21 @@ class Gate:
     def opens_at(self) -> float:
         return max(self._next_start - HORIZON, self._held_back)
 
-    def follow(self, terms: Terms) -> None:
+    def follow(self, terms: LimitTerms) -> None:
         """The rate may have been raised or removed since the last start was booked."""
         latest = self._now + HORIZON + terms.interval if terms.interval else 0
         if self._next_start > max(latest, self._now):
             self._next_start = latest
             self._save()
 
-    def room_for(self, line: Line, terms: Terms) -> float:
+    def room_for(self, line: Line, terms: LimitTerms) -> float:
         if terms.concurrency is None:
             return math.inf
         query = "SELECT count(*) FROM keyed_jobs WHERE gate = ?"
         held = int(self._db.execute(query, [self.name]).fetchone()[0])
         return terms.concurrency - held - self.lines.places_kept(self.name, but_for=line)
 
-    def let_through(self, row: Row, terms: Terms) -> None:
+    def let_through(self, row: Row, terms: LimitTerms) -> None:
         row.gate, row.start = self.name, max(self._next_start, self._now)
         if terms.interval:
             self._next_start = row.next_start = row.start + terms.interval

@@ -7,13 +7,13 @@ from aqworker.drivers.sqlite.store.waitlists import rows
 from aqworker.drivers.sqlite.store.waitlists.gates import Gate, gate_name
 from aqworker.drivers.sqlite.store.waitlists.jobs import Jobs
 from aqworker.drivers.sqlite.store.waitlists.rows import Line, Row, Stage
-from aqworker.drivers.waitlists import LONGEST_REST, Reply, Request, Taken
+from aqworker.drivers.waitlists import LONGEST_REST, Taken, TakeReply, TakeRequest
 
 
 class Taking:
     """One request, within one transaction."""
 
-    def __init__(self, jobs: Jobs, request: Request, owner: str) -> None:
+    def __init__(self, jobs: Jobs, request: TakeRequest, owner: str) -> None:
         self._jobs = jobs
         self._lines = jobs.lines
         self._request = request
@@ -22,13 +22,13 @@ class Taking:
         self._size = 0
         self._refusals = 0
 
-    def look(self) -> Reply | None:
+    def look(self) -> TakeReply | None:
         """Return the reply if it can be given without a write."""
         reply = self._reply()
         has_work = self._jobs.has_abandoned() or (self._request.most and reply.next_due == 0)
         return None if has_work else reply
 
-    def take(self) -> Reply:
+    def take(self) -> TakeReply:
         queues, track = self._request.queues, self._request.track
         for queue in queues:
             self._jobs.end_delays(queue)
@@ -92,8 +92,8 @@ class Taking:
         )
         self._size += len(body)
 
-    def _reply(self) -> Reply:
+    def _reply(self) -> TakeReply:
         queues, track = self._request.queues, self._request.track
         waits = [self._jobs.seconds_until_due(queue) for queue in queues]
         waits += [self._lines.seconds_until_due(queue, track) for queue in queues]
-        return Reply(self._taken, max(0, min(waits, default=math.inf)))
+        return TakeReply(self._taken, max(0, min(waits, default=math.inf)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from sqlite3 import Connection
 from typing import TypeVar
 
-from aqworker.drivers.scans import Listed, Span
+from aqworker.drivers.scans import Listed, ScanRequest
 from aqworker.drivers.sqlite.connection import steady_clock
 from aqworker.drivers.sqlite.connection.connection import SqliteConnection
 from aqworker.drivers.sqlite.connection.leases import LeaseRow, SqliteLeases, new_owner
@@ -20,11 +20,11 @@ from aqworker.drivers.waitlists import (
     Counts,
     Hold,
     Holdups,
-    Reply,
-    Request,
     Sampled,
     Settlement,
     Stored,
+    TakeReply,
+    TakeRequest,
     Waiter,
     Waitlists,
 )
@@ -47,11 +47,11 @@ class SqliteWaitlists(Waitlists):
     async def take_lease(self, on_lost: Callable[[], None]) -> None:
         await self._leases.acquire(LeaseRow(self._owner), on_lost)
 
-    async def take(self, request: Request) -> Reply:
-        def look(jobs: Jobs) -> Reply | None:
+    async def take(self, request: TakeRequest) -> TakeReply:
+        def look(jobs: Jobs) -> TakeReply | None:
             return Taking(jobs, request, self._owner).look() if has_lease(jobs) else None
 
-        def take(jobs: Jobs) -> Reply | None:
+        def take(jobs: Jobs) -> TakeReply | None:
             return Taking(jobs, request, self._owner).take() if has_lease(jobs) else None
 
         def has_lease(jobs: Jobs) -> bool:
@@ -124,7 +124,7 @@ class SqliteWaitlists(Waitlists):
                 return page
         return []
 
-    async def _read(self, queue: str, span: Span) -> list[Listed]:
+    async def _read(self, queue: str, span: ScanRequest) -> list[Listed]:
         return await self._look(lambda jobs: self._census(jobs, queue).read(span))
 
     def _census(self, jobs: Jobs, queue: str) -> Census:

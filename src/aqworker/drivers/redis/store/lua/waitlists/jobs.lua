@@ -146,7 +146,7 @@ local function listed_as_stored(names)
   return listed(names, found)
 end
 
--- See Standing in drivers/scans.py.
+-- See MessageState in drivers/scans.py.
 local function standing_of(job)
   if job.stage == 'held' then return 'held' end
   if job.stage ~= 'line' and job.since > now then return 'delayed' end
