@@ -22,6 +22,7 @@ from aqworker.control import Control
 from aqworker.control.commands import Command, Handler
 from aqworker.dead_letters import DeadLetters
 from aqworker.drivers.backend import Backend
+from aqworker.drivers.outbox import RowSource
 from aqworker.errors import ImproperlyConfigured, InvalidArgument, read
 from aqworker.events import Events
 from aqworker.formats.codec import TaskCodec, encode_untyped
@@ -75,6 +76,8 @@ class App(Registry):
         self._task_sets: set[TaskSet] = set()
         self._unimported: tuple[str, ...] = ()
         """Modules with further tasks, which a sender imports only if it must know them by name."""
+        self._row_sources: list[Callable[[], Sequence[RowSource]]] = []
+        """Each returns an integration's own tables of committed jobs, for a worker to relay."""
         project = Project(sys._getframe(1).f_globals, self._tasks)
         self.middleware = Stack(self._find_task)
         """What `add_middleware` and the settings have added."""

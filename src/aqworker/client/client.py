@@ -58,7 +58,7 @@ class Client:
     async def send_through(self, plan: Plan, publish: Publish) -> bool:
         """Like `send`, but leave the messages to `publish`. No `deferred` block holds them."""
         producer = self.session().producer
-        with self._through_middleware(plan):
+        with self.through_middleware(plan):
             return await producer.committer.commit_through(producer.prepare(plan), publish)
 
     def deferred(self) -> Deferred:
@@ -66,7 +66,7 @@ class Client:
         return Deferred(self._block, lambda plan: self.session().producer.send(plan), self.run_sync)
 
     async def _send_or_hold(self, plan: Plan, producer: Producer, block: Block | None) -> None:
-        with self._through_middleware(plan):
+        with self.through_middleware(plan):
             if plan.transaction is not None:
                 for draft in plan.starts:
                     draft.is_staged = True
@@ -79,7 +79,8 @@ class Client:
         return None
 
     @contextlib.contextmanager
-    def _through_middleware(self, plan: Plan) -> Iterator[None]:
+    def through_middleware(self, plan: Plan) -> Iterator[None]:
+        """Let the middleware see an enqueue, and add its headers. The block does the sending."""
         if not (self.middleware.layers and plan.starts):
             yield
             return

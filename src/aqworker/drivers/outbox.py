@@ -66,7 +66,26 @@ class Backlog(NamedTuple):
     """The seconds since the oldest job was enqueued."""
 
 
-class Outbox(ABC):
+class RowSource(ABC):
+    """Committed jobs, as a relay sees them."""
+
+    @abstractmethod
+    async def take(self, seconds: float) -> list[OutboxRow]:
+        """Return a page of rows, which nobody else is given for that many seconds.
+
+        A row comes only after, and in one page with, all the earlier rows of its sequence.
+        """
+
+    @abstractmethod
+    async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
+        """Have `take` return these rows after that many seconds."""
+
+    @abstractmethod
+    async def remove(self, rows: Sequence[OutboxRow]) -> set[int]:
+        """Delete rows, and return the receipts of those that had been taken only once."""
+
+
+class Outbox(RowSource):
     """The methods that take a transaction never make it wait for another, and never abort it."""
 
     @abstractmethod
@@ -101,13 +120,6 @@ class Outbox(ABC):
         """Return the records of the committed jobs that have a name, oldest first."""
 
     @abstractmethod
-    async def take(self, seconds: float) -> list[OutboxRow]:
-        """Return a page of rows, which nobody else is given for that many seconds.
-
-        A row comes only after, and in one page with, all the earlier rows of its sequence.
-        """
-
-    @abstractmethod
     def pages(self, queue: str) -> AsyncGenerator[list[OutboxRow]]:
         """Yield the rows that a queue has now, whether or not they have been taken."""
 
@@ -117,14 +129,6 @@ class Outbox(ABC):
 
     @abstractmethod
     async def remove_entries(self, entries: Sequence[Entry]) -> None: ...
-
-    @abstractmethod
-    async def postpone(self, rows: Sequence[OutboxRow], seconds: float) -> None:
-        """Have `take` return these rows after that many seconds."""
-
-    @abstractmethod
-    async def remove(self, rows: Sequence[OutboxRow]) -> set[int]:
-        """Delete rows, and return the receipts of those that had been taken only once."""
 
     @abstractmethod
     async def backlog(self) -> dict[str, Backlog]:

@@ -39,6 +39,7 @@ from aqworker.worker.observe.watchdog import Health, Watchdog
 from aqworker.worker.pool.pool_executors import InProcessExecutor, choose_pool
 from aqworker.worker.pool.suspect_executor import SuspectExecutor
 from aqworker.worker.pool.thread_pool import ThreadPool
+from aqworker.worker.relay.backlog import BacklogCounter
 from aqworker.worker.relay.relay import Relay
 from aqworker.worker.reminded import Reminded
 from aqworker.worker.run.executors import Executor, LoopExecutor
@@ -167,7 +168,10 @@ class Parts:
         )
         outbox = backend.outbox
         self.relay = Relay(outbox, backend, settings, unsent.bury) if outbox else None
-        self._serves_metrics = settings.worker_http_port is not None
+        others = [source for find in app._row_sources for source in find()]
+        self._other_relays = [Relay(each, backend, settings, unsent.bury) for each in others]
+        serves_metrics = settings.worker_http_port is not None
+        self._backlog = BacklogCounter(outbox) if outbox and serves_metrics else None
         self.capacity = capacity = Capacity(settings, tasks, pool, held_runs.slots, consumers)
         self.loader = Loader(
             tasks, self._resources, held_runs, capacity, self._suspects, permits, worker.fail
@@ -249,9 +253,10 @@ class Parts:
             self.presence.run(),
         )
         cleanup.push_async_callback(stop, *map(self.supervisor.spawn, services))
-        if relay := self.relay:
-            relaying = (relay.run(), relay.count()) if self._serves_metrics else (relay.run(),)
-            cleanup.push_async_callback(stop, *map(self.supervisor.spawn, relaying))
+        if self._backlog:
+            cleanup.push_async_callback(stop, self.supervisor.spawn(self._backlog.run()))
+        for relay in filter(None, [self.relay, *self._other_relays]):
+            cleanup.push_async_callback(stop, self.supervisor.spawn(relay.run()))
             cleanup.push_async_callback(relay.finish)
 
     @property
@@ -266,7 +271,7 @@ class Parts:
         return self._lease_health.problem or self._permits.problem
 
     def _outbox_backlog(self) -> dict[str, Backlog] | None:
-        if self.relay is None or (backlog := self.relay.backlog) is None:
+        if self._backlog is None or (backlog := self._backlog.latest) is None:
             return None
         return dict.fromkeys(list(self.queue_consumers.queues), Backlog(0, 0)) | backlog
 

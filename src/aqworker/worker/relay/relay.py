@@ -18,7 +18,7 @@ from aqworker.client.staged_jobs import move_entries
 from aqworker.config.settings import Settings
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.broker import Outgoing
-from aqworker.drivers.outbox import Backlog, Outbox, OutboxRow
+from aqworker.drivers.outbox import Outbox, OutboxRow, RowSource
 from aqworker.errors import AqworkerError, TooLargeForServer
 from aqworker.formats.message import decode_or_none, encode
 from aqworker.runtime.outages import Outages
@@ -38,9 +38,6 @@ _CLAIM_WAIT = 0.5
 _OUTAGE_WAIT = 1.0
 _REFUSAL_WAIT = 5.0
 _REMINDER_INTERVAL = 30.0
-_COUNT_INTERVAL = 2.0
-_COUNT_SHARE = 0.02
-"""Every worker counts, so each gives that at most this share of its time."""
 
 
 class _Copy(NamedTuple):
@@ -55,14 +52,12 @@ class _Copy(NamedTuple):
 
 @dataclass
 class Relay:
-    outbox: Outbox
+    outbox: RowSource
     backend: Backend
     settings: Settings
     bury: Callable[[Outgoing, TooLargeForServer], Awaitable[bool]]
 
     def __post_init__(self) -> None:
-        self.backlog: dict[str, Backlog] | None = None
-        """What `count` last found. None while the outbox cannot be read."""
         self.problem: str | None = None
         """What is wrong with the outbox that an operator must put right."""
         self._turn = _TURN if self.backend.store.keeps_records else _TURN_WITHOUT_STORE
@@ -84,16 +79,6 @@ class Relay:
             else:
                 self.problem = None
                 await asyncio.sleep(0 if has_relayed else _POLL)
-
-    async def count(self) -> NoReturn:
-        while True:
-            began = time.monotonic()
-            try:
-                self.backlog = await self.outbox.backlog()
-            except AqworkerError:
-                self.backlog = None
-            cost = time.monotonic() - began
-            await asyncio.sleep(min(max(_COUNT_INTERVAL, cost / _COUNT_SHARE), _REMINDER_INTERVAL))
 
     async def finish(self) -> None:
         """Take no more rows, and wait for those that were taken, which would be published twice."""
@@ -124,7 +109,8 @@ class Relay:
 
     async def _relay(self, rows: Sequence[OutboxRow]) -> None:
         store, began = self.backend.store, time.monotonic()
-        await move_entries(self.outbox, rows, store)
+        if isinstance(self.outbox, Outbox):  # no other source holds workflows
+            await move_entries(self.outbox, rows, store)
         nexts = await self._decide(list(map(self._copy, rows)))
         ready = nexts[Next.PUBLISH]
         await store.write_in_batches([job.pending for _, job in ready if job and job.pending])

@@ -33,6 +33,7 @@ from aqworker.integrations.django.backend import (
     results,
     search,
     sending,
+    unsent,
     values,
 )
 from aqworker.integrations.django.backend.declarations import Declared
@@ -67,6 +68,7 @@ class AqworkerBackend(BaseTaskBackend):
         self._params = params
         self._app = app = project_app()
         _add_once(app._finders, _declare_project_tasks)
+        _add_once(app._row_sources, _leftovers)
         with contextlib.suppress(ImproperlyConfigured):  # which the system checks report
             _add_once(app.conf._spreads, _spread_of)
             for queue in self._options.queues:
@@ -95,10 +97,7 @@ class AqworkerBackend(BaseTaskBackend):
         self, task: "tasks.Task[P, R]", args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "tasks.TaskResult[P, R]":
         job = self._prepare(task, args, kwargs)
-        if self._options.wait_for_commit:
-            job.send_on_commit()
-        else:
-            job.send_now()
+        job.send(self._options.wait_for_commit)
         return job.result
 
     async def aenqueue(
@@ -112,12 +111,13 @@ class AqworkerBackend(BaseTaskBackend):
         record = self._app._client.run_sync(lambda: self._read(result_id))
         if record is None and (held := sending.uncommitted(result_id)):
             return held
+        record = record or self._read_unsent(result_id)
         if record and not self._app._find_task(record.task):
             _declare_project_tasks()
         return self._result(result_id, record)
 
     async def aget_result(self, result_id: str) -> TaskResult:
-        record = await self._read(result_id)
+        record = await self._read(result_id) or await sync_to_async(self._read_unsent)(result_id)
         if record and not self._app._find_task(record.task):
             await sync_to_async(_declare_project_tasks)()
         return self._result(result_id, record)
@@ -178,15 +178,20 @@ class AqworkerBackend(BaseTaskBackend):
     async def _read(self, result_id: object) -> Record | None:
         if not self.supports_get_result:
             raise NotImplementedError(str(no_store("reading a task's result")))
-        try:
-            id = names.name(result_id)
-        except ValueError:
-            return None
-        if not id.isprintable():  # the store's own entries begin with a zero byte
+        if (id := _job_id(result_id)) is None:
             return None
         backend = self._app.backend()
         record = await following.look_up(backend, id)
         return record and await with_arguments(backend.store, record)
+
+    def _read_unsent(self, result_id: object) -> Record | None:
+        """Find a job that has committed, and is not yet in the store."""
+        if (id := _job_id(result_id)) is None:
+            return None
+        for table in unsent.tables(self._app.conf, self._options.wait_for_commit):
+            if record := table.find(id):
+                return record
+        return self._app._client.run_sync(lambda: self._read(id))  # it may just have been sent
 
     def _result(self, result_id: object, record: Record | None) -> TaskResult:
         if record is None or (declared := declarations.find(self._app, record.task)) is None:
@@ -211,6 +216,20 @@ def _declare_project_tasks() -> None:
         for task in search.project_tasks():
             with contextlib.suppress(InvalidTask):  # `using` raises the same in the sender
                 backend._declare(task)
+
+
+def _leftovers() -> list[unsent.Leftovers]:
+    aliases = {alias for each in _backends().values() for alias in each._options.wait_for_commit}
+    return list(map(unsent.Leftovers, unsent.tables(project_app().conf, aliases)))
+
+
+def _job_id(result_id: object) -> str | None:
+    """Return None for what cannot be a job's id. The store's own entries begin with a zero byte."""
+    try:
+        id = names.name(result_id)
+    except ValueError:
+        return None
+    return id if id.isprintable() else None
 
 
 def _spread_of(conf: Settings, queue: str) -> int:

@@ -7,6 +7,7 @@ from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from django import tasks
+from django.db import connections
 
 from aqworker.client.options import readers_of
 from aqworker.config import names, readers, units
@@ -44,7 +45,7 @@ _OF_A_TASK = [each.name for each in fields(TaskWithOptions) if each.name not in 
 _OF_ALL_TASKS = [name for name in _OF_A_TASK if name != "aliases"]
 _READERS: dict[str, Callable[[object], Any]] = readers_of(TaskSpec) | {
     "priority_levels": priorities.read_levels,
-    "wait_for_commit": readers.boolean,
+    "wait_for_commit": lambda value: _databases(value),
     "tasks": lambda value: value,
 }
 
@@ -57,7 +58,8 @@ class BackendOptions:
     for_all: Mapping[str, object]
     by_pattern: Mapping[str, Mapping[str, object]]
     priority_levels: int = priorities.MOST_LEVELS
-    wait_for_commit: bool = True
+    wait_for_commit: Sequence[str] = field(default_factory=lambda: list(connections))
+    """The aliases of the databases whose transactions a task waits for."""
 
     @classmethod
     def read(cls, alias: str, params: Mapping[str, object]) -> Self:
@@ -106,6 +108,15 @@ def _as_dict(label: str, value: object) -> Mapping[object, object]:
     if not isinstance(value, Mapping):
         raise ImproperlyConfigured(f"{label} must be a dict, not {type(value).__name__}")
     return value
+
+
+def _databases(value: object) -> list[str]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        return list(connections) if readers.boolean(value) else []
+    for alias in value:
+        if alias not in list(connections):
+            raise ValueError(f"has {alias!r}, which is not one of DATABASES")
+    return [alias for alias in connections if alias in value]
 
 
 def _queues(value: object) -> list[str]:
