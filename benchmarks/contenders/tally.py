@@ -51,9 +51,16 @@ def concurrency(usual):
     return int(sys.argv[-1]) if sys.argv[1] == "work" and sys.argv[2:] else usual
 
 
+def callers():
+    return int(sys.argv[4])
+
+
+def pause():
+    return float((sys.argv[5:] or [0])[0])
+
+
 def _order():
-    first, end, callers = map(int, sys.argv[2:5])
-    return iter(range(first, end)), callers, float((sys.argv[5:] or [0])[0])
+    return iter(range(*map(int, sys.argv[2:4]))), callers(), pause()
 
 
 def main_async(connect, work=None, fill=None):

@@ -23,13 +23,13 @@ SERVERS = {"redis": RedisServer, "amqp": RabbitServer, "postgres": DurablePostgr
 def race(trials, rounds, progress):
     """Return the median of each figure, by trial and contender."""
     bar = progress.add_task(
-        "", total=rounds * sum(len(each.contenders) * each.repeats for each in trials.values())
+        "", total=rounds * sum(len(each.contenders) for each in trials.values())
     )
     figures = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, trial in trials.items():
         kind = SERVERS[trial.broker]
         with tempfile.TemporaryDirectory() as folder, kind(folder) as server:
-            for contender in trial.contenders * trial.repeats * rounds:
+            for contender in trial.contenders * rounds:
                 progress.update(bar, description=f"{name}: {contender.name:9}", refresh=True)
                 for figure, value in trial.run(contender, server.url).items():
                     figures[name][contender.name][figure].append(value)
@@ -81,7 +81,7 @@ def main():
     )
     if options.chart:
         options.chart.write_text(report.chart(standings))
-    sys.exit(not all(each.met for each in standings))
+    sys.exit(not all(each.met and each.is_under_ceiling for each in standings))
 
 
 try:

@@ -50,7 +50,7 @@ class Contender(NamedTuple):
 
 
 AQWORKER = Contender("aqworker", worker="aqworker -A on_aqworker run", scale=10)
-BARE = Contender("bare", scale=10)
+BARE = Contender("bare", scale=30)
 _CELERY = (
     "celery -A on_celery worker -l error --without-mingle --without-gossip --without-heartbeat"
 )
@@ -71,17 +71,19 @@ STREAQ = Contender("streaq", "streaq uvloop")
 DOCKET = Contender("docket", "pydocket hiredis uvloop")
 ON_RABBITMQ = (CELERY, DRAMATIQ, TASKIQ)
 ON_REDIS = (*ON_RABBITMQ, ARQ, SAQ, STREAQ, DOCKET)
-# At a distance, a peer needs more tasks under way to hide its round trips.
+# At a distance, a peer needs more tasks under way to hide its round trips. Celery and arq take one
+# task at a time whatever their settings, and so get few.
 ON_DISTANT_REDIS = (
-    CELERY.scaled(0.04),
+    CELERY.scaled(0.03),
     DRAMATIQ.with_options("--threads 32"),
     TASKIQ,
-    ARQ.scaled(0.4),
-    SAQ.with_options(100).scaled(0.4),
-    STREAQ.scaled(0.4),
-    DOCKET.scaled(0.4),
+    ARQ.with_options(500).scaled(0.02),
+    SAQ.with_options(100).scaled(0.3),
+    STREAQ.with_options(200).scaled(0.2),
+    DOCKET.with_options(500).scaled(0.3),
 )
 AQWORKER_ON_POSTGRES = AQWORKER._replace(unsettled="aqworker.messages")
+BARE_ON_POSTGRES = BARE._replace(unsettled="bare_jobs")
 PGQUEUER = Contender("pgqueuer", "pgqueuer asyncpg uvloop", unsettled="pgqueuer")
 PROCRASTINATE = Contender(
     "procrastinate",

@@ -9,12 +9,16 @@ from benchmarks.race.contenders import (
     AQWORKER,
     AQWORKER_ON_POSTGRES,
     BARE,
+    BARE_ON_POSTGRES,
+    DRAMATIQ,
     ON_DISTANT_REDIS,
     ON_RABBITMQ,
     ON_REDIS,
     PGQUEUER,
     PREFORK,
     PROCRASTINATE,
+    SAQ,
+    TASKIQ,
 )
 
 
@@ -22,8 +26,7 @@ class Trial(NamedTuple):
     broker: str
     run: Callable
     contenders: tuple
-    repeats: int = 1
-    """Turns in each round. A tail of latency needs more, to see past the machine's own noise."""
+    """One that is listed several times has as many turns in each round."""
 
     def narrowed(self, names, scale):
         chosen = (
@@ -38,31 +41,42 @@ def _idle(contender, url):
 
 
 _EVERYONE = (AQWORKER, *ON_REDIS, BARE)
+_WITH_RESULTS = tuple(
+    each if each in (AQWORKER, DRAMATIQ, TASKIQ, BARE) else each.scaled(0.5) for each in _EVERYONE
+)
+"""This trial judges only the drain, and the slower peers take long over it."""
+_QUICK_TO_START = (AQWORKER, TASKIQ, SAQ, BARE)
+"""A tail of latency needs more turns, to see past the machine's own noise."""
 _TWO_PROCESSES = AQWORKER.with_options("-c 2")
-_ON_POSTGRES = (AQWORKER_ON_POSTGRES, PGQUEUER, PROCRASTINATE)
-_IN_BATCHES = (AQWORKER_ON_POSTGRES._replace(scale=20), PGQUEUER._replace(scale=20))
+_ON_POSTGRES = (AQWORKER_ON_POSTGRES, PGQUEUER, PROCRASTINATE, BARE_ON_POSTGRES)
+_KEEPING = (AQWORKER_ON_POSTGRES._replace(scale=20), BARE_ON_POSTGRES._replace(scale=60))
+_IN_BATCHES = (*_KEEPING, PGQUEUER._replace(scale=20))
 TRIALS = {
     "plain": Trial("redis", turns.throughput, _EVERYONE),
-    "results": Trial("redis", partial(turns.throughput, results=True), _EVERYONE),
+    "results": Trial("redis", partial(turns.throughput, results=True), _WITH_RESULTS),
     "distant": Trial("redis", turns.distant, (AQWORKER, *ON_DISTANT_REDIS, BARE)),
-    "idle": Trial("redis", _idle, _EVERYONE, repeats=3),
+    "idle": Trial("redis", _idle, _EVERYONE + 2 * _QUICK_TO_START),
     "amqp": Trial(
         "amqp",
         turns.throughput,
-        (AQWORKER._replace(scale=5), *ON_RABBITMQ, BARE._replace(scale=3)),
+        (AQWORKER._replace(scale=5), *ON_RABBITMQ, BARE._replace(scale=5)),
     ),
     "replies": Trial("amqp", turns.enqueueing, (AQWORKER,)),
-    "pool": Trial("redis", turns.pooled, (_TWO_PROCESSES, PREFORK)),
+    "pool": Trial("redis", turns.pooled, (_TWO_PROCESSES, PREFORK, BARE.scaled(2))),
     "distant-pool": Trial(
         "redis",
         partial(turns.distant, work="pooled", tasks=4000),
-        (_TWO_PROCESSES, PREFORK.scaled(0.1)),
+        (_TWO_PROCESSES, PREFORK.scaled(0.1), BARE.scaled(2)),
     ),
     "cpu": Trial("redis", turns.burning, (_TWO_PROCESSES, BARE)),
-    "naps": Trial("redis", turns.napping, (AQWORKER.with_options("--coroutines 5000"),)),
-    # Neither peer on PostgreSQL can keep results, so `results` changes only aqworker's turn.
+    "naps": Trial(
+        "redis",
+        turns.napping,
+        (AQWORKER.with_options("--coroutines 5000"), BARE.with_options(5000)),
+    ),
+    # Neither peer on PostgreSQL can keep results, so `results` changes only the others' turns.
     "pg-plain": Trial("postgres", turns.backlog, (*_IN_BATCHES, PROCRASTINATE)),
-    "pg-results": Trial("postgres", partial(turns.backlog, results=True), _IN_BATCHES[:1]),
+    "pg-results": Trial("postgres", partial(turns.backlog, results=True), _KEEPING),
     "pg-enqueue": Trial(
         "postgres", partial(turns.throughput, results=True, tasks=7500), _ON_POSTGRES
     ),

@@ -7,6 +7,10 @@ from rich.table import Table
 
 from benchmarks.race.lines import Line
 
+_NOT_PEERS = ("aqworker", "bare")
+NOISE = 1.05
+"""aqworker may seem to beat the bare loop by this factor before the run fails."""
+
 
 class Standing(NamedTuple):
     line: Line
@@ -19,25 +23,38 @@ class Standing(NamedTuple):
         """Its name and figure, or None if it did not take part."""
         if isinstance(self.line.rival, int):
             return "ideal", self.line.rival
-        peers = [name for name in self.figures if name not in ("aqworker", "bare")]
+        peers = [name for name in self.figures if name not in _NOT_PEERS]
         best = max if self.line.unit == "/s" else min
         name = self.line.rival or best(peers, key=self.figures.get, default=None)
         return (name, self.figures[name]) if name in self.figures else None
 
     @property
     def ratio(self):
-        ratio = self.figures["aqworker"] / self.rival[1]
-        return ratio if self.line.unit == "/s" else 1 / ratio
+        return self._times_as_good_as(self.rival[1])
+
+    @property
+    def share_of_ceiling(self):
+        """None if the bare loop did not take part, or if the figure is itself a ratio."""
+        has_ceiling = "bare" in self.figures and self.line.unit != "times"
+        return self._times_as_good_as(self.figures["bare"]) if has_ceiling else None
+
+    @property
+    def is_under_ceiling(self):
+        return (self.share_of_ceiling or 0) <= NOISE
 
     @property
     def met(self):
         return not self.rival or self.ratio >= self.line.target
 
+    def _times_as_good_as(self, theirs):
+        ratio = self.figures["aqworker"] / theirs
+        return ratio if self.line.unit == "/s" else 1 / ratio
+
 
 def standing(line, medians):
     """`medians` holds the figures by trial and contender."""
-    ours = medians[line.our_trial or line.trial]["aqworker"]
-    field = medians[line.trial] | {"aqworker": ours}
+    ours = medians[line.our_trial or line.trial]
+    field = medians[line.trial] | {name: ours[name] for name in _NOT_PEERS if name in ours}
     figures = {name: each[line.figure] for name, each in field.items()}
     cpu = {name: each.get("cpu") for name, each in field.items() if line.figure == "rate"}
     return Standing(line, figures, cpu)
@@ -59,16 +76,17 @@ def in_full(standings, names):
 
 
 def against_targets(standings):
-    table = Table("", "aqworker", "against", "times as good", "target")
-    for each in filter(lambda each: each.rival, standings):
-        (name, theirs), unit = each.rival, each.line.unit
-        table.add_row(
-            each.line.label,
-            f"{_number(each.figures['aqworker'])} {unit}",
-            f"{name}, {_number(theirs)} {unit}",
-            f"{each.ratio:.2f}",
-            f"{each.line.target:.3g}: {'met' if each.met else 'MISSED'}",
-        )
+    table = Table("", "aqworker", "against", "times as good", "target", "of the bare loop")
+    for each in standings:
+        unit, verdict, ceiling = each.line.unit, ["", "", ""], ""
+        if each.rival:
+            name, theirs = each.rival
+            target = f"{each.line.target:.3g}: {'met' if each.met else 'MISSED'}"
+            verdict = [f"{name}, {_number(theirs)} {unit}", f"{each.ratio:.2f}", target]
+        if share := each.share_of_ceiling:
+            ceiling = f"{share:.0%}" + ("" if each.is_under_ceiling else ": NO CEILING")
+        ours = f"{_number(each.figures['aqworker'])} {unit}"
+        table.add_row(each.line.label, ours, *verdict, ceiling)
     return table
 
 

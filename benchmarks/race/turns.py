@@ -60,7 +60,7 @@ class Turn(contextlib.ExitStack):
         times = sorted(self.sent[first:end])
         self._require(times[0], "did not send every task")
         times = times[2 * callers :]
-        return (len(times) - 1) / (times[-1] - times[0]) if times else None
+        return (len(times) - 1) / (times[-1] - times[0]) if times[1:] else None
 
     def fill(self, options=0):
         """Most contenders take one option, the number of the first task."""
@@ -182,12 +182,12 @@ def backlog(contender, url, results=False, tasks=5000):
         return turn.drain()
 
 
-def behind_a_snapshot(contender, url, tasks=200_000):
+def behind_a_snapshot(contender, url):
     """Drain while PostgreSQL may remove no dead row. Compare the last tenth with the first."""
-    with Turn(contender, url, tasks, results=True) as turn:
+    with Turn(contender, url, contender.share(TASKS), results=True) as turn:
         turn.connect().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         turn.fill()
-        figures, ran, tenth = turn.drain(), sorted(turn.ran), tasks // 10
+        figures, ran, tenth = turn.drain(), sorted(turn.ran), turn.tasks // 10
         return figures | {"slowdown": (ran[-1] - ran[-1 - tenth]) / (ran[tenth] - ran[0])}
 
 
@@ -231,8 +231,6 @@ def distant(contender, url, work="noop", tasks=TASKS):
 
 
 def burning(contender, url, tasks=120):
-    if contender is contenders.BARE:
-        contender = contender._replace(worker=f"python on_bare.py burn {tasks}")
     with Turn(contender, url, tasks, results=True, work="burn") as turn:
         if contender.name != "bare":
             turn.send(0, tasks)
@@ -243,6 +241,7 @@ def burning(contender, url, tasks=120):
 
 def napping(contender, url, tasks=40_000):
     with Turn(contender, url, tasks, results=True, work="nap") as turn:
-        turn.send(0, tasks)
+        if contender.name != "bare":
+            turn.send(0, tasks)
         turn.drain()
         return {"rate": tasks / (max(turn.ran) - min(turn.ran) + 1)}
