@@ -184,7 +184,7 @@ class Parts:
         self.stranded_runs = StrandedRuns(held_runs, caller, backend)
         self.identity = identity = Identity(broker, caller, worker.hostname, events.rename)
         self.presence = Presence(
-            broker, events, settings, observers, held_runs.active, tasks, identity.member.id
+            broker, events, settings, observers, held_runs.begun, tasks, identity.member.id
         )
         self._block_reporter = BlockReporter(
             settings, identity, clock, self.presence.vitals, consumers.consumed

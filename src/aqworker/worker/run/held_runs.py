@@ -88,10 +88,16 @@ class HeldRuns:
         """Count the runs that have given up their slots to wait for a job."""
         return sum(len(slots.slotless) for slots in self.slots.values())
 
-    def active(self) -> list[Run]:
+    def begun(self) -> list[Run]:
+        """Like `active`, but it may lag behind the pool, and may be called from any thread."""
         return sorted(_jobs(filter(_has_begun, self.running())), key=lambda run: run.began or 0)
 
+    def active(self) -> list[Run]:
+        self._recall()
+        return self.begun()
+
     def reserved(self) -> list[Run]:
+        self._recall()
         starting = [run for run in self.running() if not _has_begun(run)]
         return _jobs([*starting, *self._queued(), *self.batches.aside])
 
@@ -122,12 +128,14 @@ class HeldRuns:
         def is_over(run: Run) -> bool:
             return not run.items if isinstance(run, BatchRun) else which(run)
 
+        self._recall()
         self.batches.end_waiting(self._queued(), which, outcome)
         for run in [run for queued in self._all_queues() for run in queued.take(is_over)]:
             run.runner.end_unstarted(run, outcome)
         self._cancel([run for run in self.running() if not _has_begun(run)], which, outcome)
 
     def cancel(self, which: Which, reason: Outcome) -> None:
+        self._recall()
         self._cancel(self.running(), which, reason)
 
     def on_permits_lost(self) -> None:
@@ -147,6 +155,7 @@ class HeldRuns:
 
     def apply_rate_limits(self) -> None:
         """Give each task the throttle that its options call for."""
+        self._recall()
         for name, task in self.tasks.items():
             rate, old = units.rate(task.spec.rate_limit or 0), self._throttles.get(name)
             if rate == (old.per_second if old else 0):
@@ -163,6 +172,9 @@ class HeldRuns:
         """Note a message that has arrived and gets no run."""
         if throttle := self._throttles.get(message.task):
             throttle.forget(message)
+
+    def _recall(self) -> None:
+        self.slots[lanes.POOL].recall()
 
     def _cancel(self, runs: list[Run], which: Which, reason: Outcome) -> None:
         for run in runs:

@@ -128,15 +128,30 @@ class Runner:
         # A fresh context each time, or a task would see the variables of the one before it.
         run.asyncio_task = self._loop.create_task(self._execute(run), context=self._context.copy())
 
+    def may_go_ahead(self, run: Run) -> bool:
+        """Whether a run could begin now, with nothing to ask or wait for first."""
+        return not (run.message.deaths or run.isolated or self.checks.are_needed(run))
+
+    def adopt(self, run: Run, free_slot: Callable[[Run], None], began: float) -> None:
+        """Take on a run that was sent ahead to a pool process, which has started it."""
+        self._free_slot[run] = free_slot
+        self._begin(run, time.monotonic() - began)
+
     def cancel(self, run: Run, reason: Outcome) -> None:
-        if run.stop is not None or run.asyncio_task is None or run not in self._free_slot:
+        if run.child is not None:  # it may have gone on to another run, which must not be harmed
+            run.child.recall()
+        if run.stop is not None or run not in self._free_slot:
             return
         run.stop = reason
-        run.asyncio_task.cancel()
         if run.timer is not None:
             run.timer.cancel()
-        # An asyncio task that is cancelled before its first step never gets to call `_end`.
-        run.asyncio_task.add_done_callback(lambda _: self._end(run, None))
+        if run.child is not None:
+            run.child.stop()
+            return
+        assert run.asyncio_task is not None
+        run.asyncio_task.cancel()
+        # An asyncio task that is cancelled before its first step never gets to call `end`.
+        run.asyncio_task.add_done_callback(lambda _: self.end(run, None))
         if run.pid is None:  # in a child process, the executor deals with a task that will not stop
             run.timer = self._loop.call_later(self.cancel_timeout, self._abandon, run)
 
@@ -146,7 +161,7 @@ class Runner:
     async def _execute(self, run: Run) -> None:
         expires = run.message.expires
         if expires is not None and expires < time.time():
-            return self._end(run, outcomes.Expired())
+            return self.end(run, outcomes.Expired())
         running_job.set(
             CurrentJob(run.message, run.queue, run.set_progress, run.task.declared, run)
         )
@@ -165,20 +180,22 @@ class Runner:
             outcome = attempts.of_error(run.task.declared, error)
         if type(outcome) is not outcomes.Returned and self.is_torn_down():
             outcome = None
-        return self._end(run, outcome)
+        return self.end(run, outcome)
 
-    def _begin(self, run: Run) -> float | None:
-        run.began = time.monotonic()
+    def _begin(self, run: Run, ago: float = 0.0) -> float | None:
+        run.began = time.monotonic() - ago
         spec, message = run.task.spec, run.message
         if message.time_limit or message.soft_time_limit:
             spec = _with_limits_of(message, spec)
         run.spec = spec
         run.task.started += 1
         self.progress_writer.on_begin(run)
+        if ago and run.started:
+            run.started -= ago
         for observer in self.observers:
             observer.on_begin(run)
-        if hard := spec.time_limit:
-            run.timer = self._loop.call_later(hard - run.message.ran, self._time_out, run, hard)
+        if (hard := spec.time_limit) and run.took is None:
+            run.timer = self._loop.call_later(hard - message.ran - ago, self._time_out, run, hard)
         return spec.soft_time_limit
 
     def _time_out(self, run: Run, seconds: float) -> None:
@@ -186,9 +203,9 @@ class Runner:
 
     def _abandon(self, run: Run) -> None:
         logger.error("%s ignored its cancellation, and is abandoned while it still runs", run)
-        self._end(run, None)
+        self.end(run, None)
 
-    def _end(self, run: Run, outcome: Outcome | None) -> None:
+    def end(self, run: Run, outcome: Outcome | None) -> None:
         if (free_slot := self._free_slot.pop(run, None)) is None:
             return
         run.asyncio_task = None  # its context leads back to the run, which would be a cycle

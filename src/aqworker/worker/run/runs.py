@@ -39,8 +39,21 @@ class RunKeeper(Protocol):
     """Takes a run from its slot to its outcome. See runner.py."""
 
     def start(self, run: "Run", free_slot: Callable[["Run"], None]) -> None: ...
+    def may_go_ahead(self, run: "Run") -> bool: ...
+    def adopt(self, run: "Run", free_slot: Callable[["Run"], None], began: float) -> None: ...
     def cancel(self, run: "Run", reason: Outcome) -> None: ...
+    def end(self, run: "Run", outcome: Outcome | None) -> None: ...
     def end_unstarted(self, run: "Run", outcome: Outcome) -> None: ...
+
+
+class PoolChild(Protocol):
+    """The pool process that has a run. See pool/child_queue.py."""
+
+    def recall(self) -> None:
+        """Take back the runs that it has not started, and end those that it has finished."""
+
+    def stop(self) -> None:
+        """Signal the process, and end its run once it has gone."""
 
 
 class Run:
@@ -50,10 +63,15 @@ class Run:
     """When the task's own code started, by the monotonic clock."""
     started: float | None = None
     """The same moment in Unix seconds, if the job has a record to show it."""
+    took: float | None = None
+    """How many seconds it ran, if a pool process has measured that."""
     worker = ""
     """The name of the worker, once the task's own code has started."""
     pid: int | None = None
     """The child process that runs it."""
+    child: PoolChild | None = None
+    successor: "Run | None" = None
+    """The run that was sent ahead to the same pool process, and so inherits its slot."""
     isolated = False
     """Whether the job is a suspect that is kept out of the worker's own process."""
     rank: Rank | None = None
@@ -121,7 +139,7 @@ class Run:
         return suspects.most_suspects(suspects.deaths(self.reservation.delivery, self.message))
 
     def elapsed(self) -> float | None:
-        return None if self.began is None else time.monotonic() - self.began
+        return None if self.began is None else self.took or time.monotonic() - self.began
 
     def explain(self, cancellation: BaseException) -> BaseException:
         """Return the error that a cancellation stands for, if it stands for one."""

@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from aqworker.worker.run.runs import Run, RunQueue
+from aqworker.worker.run.runs import Run, RunQueue, Which
 from aqworker.worker.run.throttle.throttle import Throttle
 
 
@@ -19,9 +19,23 @@ class WaitGate(Protocol):
     def lets_start(self, run: Run, slots: "Slots") -> bool:
         """After a no, the gate has deferred the run."""
 
+    def book(self, run: Run, slots: "Slots") -> None:
+        """Note a run that starts whatever the gate would say."""
+
     def defer(self, run: Run) -> None: ...
 
     def on_end(self, run: Run) -> None: ...
+
+
+class Lookahead(Protocol):
+    """Sends queued runs to the processes of busy slots. See pool/send_ahead.py."""
+
+    def __len__(self) -> int:
+        """Count the runs that have been sent ahead and have no slot yet."""
+
+    def wake(self) -> None: ...
+
+    def recall(self) -> None: ...
 
 
 @dataclass
@@ -47,6 +61,9 @@ class Slots:
         """How many slots only keyed jobs may have, with those that they are in."""
         self.changed = asyncio.Event()
         """Is set when a slot may have come free for a keyed job."""
+        self.lookahead: Lookahead | None = None
+        self._lowest_ahead = math.inf
+        """No run that has been sent ahead has a lower priority."""
         self._returning: OrderedDict[Run, asyncio.Future[None]] = OrderedDict()
         self._most_running = 0
         self._is_stalled = False
@@ -62,6 +79,11 @@ class Slots:
         return max(0, self._most_running - len(self.running))
 
     @property
+    def waiting(self) -> int:
+        """Count the runs that need only a slot, here or in a pool process."""
+        return len(self.queued) + len(self.lookahead or ())
+
+    @property
     def may_be_stuck(self) -> bool:
         """Whether waits are under way, and would be held up if no slot came free."""
         is_full = len(self.may_wait) + len(self.blocked) >= self.size
@@ -69,6 +91,8 @@ class Slots:
         return bool(self._returning or (has_waits and (is_full or self._keeps_last_slot())))
 
     def resize(self, size: int) -> None:
+        if size < self.size:
+            self.recall()
         self.size = size
         self._refill()
 
@@ -84,14 +108,19 @@ class Slots:
 
     def offer(self, run: Run) -> None:
         """Have a run wait behind those of its own priority or a higher one."""
-        place, priority = len(self.queued), run.message.priority
-        while place and self.queued[place - 1].yields_to(priority):
+        if (priority := run.message.priority) > self._lowest_ahead:
+            self.recall()
+        place = len(self.queued)
+        for other in reversed(self.queued):
+            if not other.yields_to(priority):
+                break
             place -= 1
         self.queued.insert(place, run)
         self._fill()
 
     def offer_first(self, run: Run) -> None:
         """Have a run wait behind keyed jobs only, whose permits are idle meanwhile."""
+        self.recall()
         place = 0
         while place < len(self.queued) and self.queued[place].permit:
             place += 1
@@ -100,11 +129,52 @@ class Slots:
 
     def offer_ahead(self, run: Run) -> None:
         """Like `offer_first`, but a run from the broker also waits behind higher priorities."""
-        place, above = 0, math.inf if run.permit else run.message.priority + 1
-        while place < len(self.queued) and not self.queued[place].yields_to(above):
-            place += 1
-        self.queued.insert(place, run)
+        self.recall()
+        self._insert_ahead(run)
         self._fill()
+
+    def take_ahead(self, fits: Which) -> Run | None:
+        """Give up the next run, if it fits and could inherit a busy slot with no more ado."""
+        if not self.queued or self.kept or self._closed or len(self.running) != self.size:
+            return None
+        name = (run := self.queued[0]).spec.name
+        if run.permit or name in self.throttles or name in self.gate.tasks:
+            return None
+        if not (fits(run) and run.runner.may_go_ahead(run)):
+            return None
+        self._lowest_ahead = run.message.priority
+        return self.queued.popleft()
+
+    def adopt(self, run: Run, began: float) -> None:
+        """Note that a pool process has started a run that had inherited its slot."""
+        if run.spec.name in self.gate.tasks:  # which was not known when it was sent
+            self.gate.book(run, self)
+            self.may_wait.add(run)
+        run.runner.adopt(run, self._free, began)
+
+    def take_back(self, runs: Sequence[Run]) -> None:
+        """Queue runs that were sent ahead and have not started. The first may have a slot."""
+        for run in reversed(runs):
+            self._insert_ahead(run)
+        if runs[0] in self.running:
+            self._free(runs[0])
+        else:
+            self._fill()
+
+    def recall(self) -> None:
+        """Bring every run that was sent ahead up to date: it is queued, has begun or has ended.
+
+        Nothing starts meanwhile, so that the caller can first deal with the queued ones.
+        """
+        if self.lookahead is None or self._lowest_ahead == math.inf:
+            return
+        self._lowest_ahead = math.inf
+        was_closed, self._closed = self._closed, True
+        try:
+            self.lookahead.recall()
+        finally:
+            self._closed = was_closed
+        asyncio.get_running_loop().call_soon(self._fill)
 
     def vacate(self, run: Run) -> None:
         """Give a run's slot to the next. If it was in line for one, it need wait no longer."""
@@ -132,6 +202,7 @@ class Slots:
     def close(self) -> None:
         """Start nothing more."""
         self._closed = True
+        self.recall()
 
     async def until_idle(self) -> None:
         while self.running:
@@ -158,7 +229,15 @@ class Slots:
                 self.keyed.add(run)
             self.running.add(run)
             run.runner.start(run, self._free)
+        if self.lookahead is not None and self.queued:
+            self.lookahead.wake()
         return None
+
+    def _insert_ahead(self, run: Run) -> None:
+        place, above = 0, math.inf if run.permit else run.message.priority + 1
+        while place < len(self.queued) and not self.queued[place].yields_to(above):
+            place += 1
+        self.queued.insert(place, run)
 
     def _refill(self) -> None:
         while self._returning and self.busy < self.size:
@@ -183,6 +262,9 @@ class Slots:
 
     def _free(self, run: Run) -> None:
         self.running.remove(run)
+        if run.successor is not None:
+            self.running.add(run.successor)
+            run.successor = None
         if self._returning or self.kept or run.permit or run.spec.name in self.gate.tasks:
             self.keyed.discard(run)
             self._dismiss(run)

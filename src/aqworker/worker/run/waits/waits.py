@@ -72,6 +72,10 @@ class Waits:
         self.defer(run)
         return False
 
+    def book(self, run: Run, slots: Slots) -> None:
+        if run not in self.room.bookings:
+            self.room.book(run, slots)
+
     def defer(self, run: Run) -> None:
         self.send_back(run, self.room.deferral(run))
 
