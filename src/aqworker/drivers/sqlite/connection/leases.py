@@ -1,7 +1,7 @@
 """Leases in the SQLite file. Each is a row and a file lock.
 
 The kernel drops the lock when its holder dies. So a lease needs no renewal, and depends neither on
-the clock nor on the holder's event loop.
+the clock nor on the holder's event loop. A lease of release 0.1 has no lock, and ends at a time.
 """
 
 import asyncio
@@ -85,8 +85,8 @@ class SqliteLeases:
                 self._unlock(owner)
 
     def members(self, topic: str, db: Connection) -> dict[str, str]:
-        rows = db.execute("SELECT owner, name FROM leases WHERE topic = ?", [topic])
-        return {owner: name for owner, name in rows if self._is_alive(owner)}
+        rows = db.execute("SELECT owner, name, expires FROM leases WHERE topic = ?", [topic])
+        return {owner: name for owner, name, expires in rows if self._is_alive(owner, expires)}
 
     async def _watch(self) -> NoReturn:
         while True:
@@ -110,9 +110,12 @@ class SqliteLeases:
 
     def _liveness(self, db: Connection) -> dict[str, bool]:
         """Return whether each lease's owner is alive."""
-        return {owner: self._is_alive(owner) for (owner,) in db.execute("SELECT owner FROM leases")}
+        rows = db.execute("SELECT owner, expires FROM leases")
+        return {owner: self._is_alive(owner, expires) for owner, expires in rows}
 
-    def _is_alive(self, owner: str) -> bool:
+    def _is_alive(self, owner: str, expires: float) -> bool:
+        if math.isfinite(expires):
+            return time.time() < expires
         try:
             with self._path(owner).open("rb") as file:
                 pid = file.read()

@@ -14,8 +14,8 @@ CREATE TABLE messages (
 CREATE INDEX messages_waiting ON messages (ns, queue, track, due) WHERE owner IS NULL;
 CREATE INDEX messages_held ON messages (owner) WHERE owner IS NOT NULL;
 
--- A lease lasts while its owner has the lock on its file in the folder FILE-leases, whatever
--- `expires` says. A lease with a topic and a name is a place on that topic's roster.
+-- A lease whose `expires` is infinite lasts while its owner has the lock on its file in the folder
+-- FILE-leases. A lease with a topic and a name is a place on that topic's roster.
 CREATE TABLE leases (
     owner   TEXT PRIMARY KEY,
     expires REAL NOT NULL,
