@@ -7,10 +7,10 @@ import secrets
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from aqworker.drivers.amqp.connection.library import Channel
+from aqworker.drivers.amqp.consuming.deliveries import Deliveries, hand_over
 from aqworker.drivers.amqp.consuming.prefetch import REFILL_TIME, Prefetch
 from aqworker.drivers.broker import Budget, Delivery, Lane
 from aqworker.runtime.timing import spawn
@@ -56,6 +56,7 @@ class ConsumerChannel:
         self._unsettled: dict[int, dict[str, Any] | None] = {}  # tag -> headers, in order of tag
         self._last_tag = self._last_count = 0
         self._acking = asyncio.Lock()
+        self._deliveries = Deliveries(channel.raw)
         channel.raw.on_consumer_cancel_callbacks.add(self._on_cancelled)
 
     @property
@@ -69,8 +70,8 @@ class ConsumerChannel:
         # We choose the tag, since deliveries can be handled before the reply that would name it.
         self.consumers[lane] = tag = secrets.token_hex(8)
         self.retired.pop(lane, None)
-        on_message = functools.partial(self._on_message, lane, prefetch)
-        await self.channel.raw.basic_consume(queue, on_message, consumer_tag=tag)
+        receive = functools.partial(self._on_delivery, lane, prefetch)
+        await self._deliveries.consume(queue, tag, receive)
 
     def retire(self, lane: Lane) -> None:
         """Cancel a lane's consumer if it is full, so that one with a better count can follow it."""
@@ -116,12 +117,12 @@ class ConsumerChannel:
         """Receive a message, if one waits. The queue answers after writing the earlier commands."""
         message = await self.channel.raw.basic_get(queue)
         if isinstance(message.delivery, Basic.GetOk):
-            await self._on_message(lane, Prefetch(1, Budget()), message)
+            hand_over(message, functools.partial(self._on_delivery, lane, Prefetch(1, Budget())))
 
     async def _cancel(self, lane: Lane) -> None:
         if tag := self.consumers.get(lane):
             await self.channel.raw.basic_cancel(tag)
-            await asyncio.sleep(0)  # deliveries that came before the reply each have a task to run
+            await asyncio.sleep(0)  # a delivery that came before the reply may have a task to run
             self.consumers.pop(lane, None)
 
     async def _retire(self, lane: Lane) -> None:
@@ -136,17 +137,18 @@ class ConsumerChannel:
         del self._retiring[lane]
         self._wake()
 
-    async def _on_message(self, lane: Lane, prefetch: Prefetch, message: DeliveredMessage) -> None:
-        tag = message.delivery_tag or 0
-        # aiormq drops deliveries to a cancelled consumer. No multiple ack may cover their tags.
-        for skipped in range(self._last_tag + 1, tag):
-            self._unsettled[skipped] = None
-        self._last_tag = max(self._last_tag, tag)
-        if prefetch.on_delivery(tag, len(message.body)):
+    def _on_delivery(
+        self, lane: Lane, prefetch: Prefetch, tag: int, headers: dict[str, Any] | None, body: bytes
+    ) -> None:
+        # Deliveries to a cancelled consumer are dropped. No multiple ack may cover their tags.
+        while self._last_tag < tag:
+            self._last_tag += 1
+            self._unsettled[self._last_tag] = None
+        if prefetch.on_delivery(tag, len(body)):
             self.retire(lane)
-        self._unsettled[tag] = headers = message.header.properties.headers
+        self._unsettled[tag] = headers
         crashes, started = _history(headers) if headers else (0, False)
-        delivery = Delivery(lane, message.body, Receipt(self, tag), crashes, started)
+        delivery = Delivery(lane, body, Receipt(self, tag), crashes, started)
         self._receive(delivery, headers or {})
         self._wake()
 
