@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, cast
 
 from aqworker.drivers import broker
@@ -114,9 +114,11 @@ class RedisConsumer(Consumer):
             else:
                 moves[delivery.lane][index] = delivery, action
         await together([self._ack(lane, ids) for lane in acks for ids in chunks(acks[lane])])
-        done: dict[int, Any] = {}
+        done: list[int] = [True] * len(batch)
         for lane, group in moves.items():
-            done.update(zip(group, await self._move(lane, list(group.values())), strict=True))
+            moved = await self._move(lane, list(group.values()))
+            for index, is_moved in zip(group, moved, strict=True):
+                done[index] = is_moved
         if handovers:
             # Each is finished before an error is raised, or a repeat would publish it again.
             work = (self._hand_over(*each) for each in handovers.values())
@@ -127,7 +129,7 @@ class RedisConsumer(Consumer):
                 done[index] = outcome
         for delivery, _ in batch if self._sent else ():
             self._sent.pop(delivery, None)
-        return [bool(done.get(index, True)) for index in range(len(batch))]
+        return list(map(bool, done))
 
     def unsent(self, delivery: Delivery, action: Replace) -> list[Outgoing]:
         return [each for each in action.successors if each not in self._sent.get(delivery, ())]
@@ -173,8 +175,8 @@ class RedisConsumer(Consumer):
         streams = [self._layout.lane(lane).stream for lane in lanes]
         runs = await self._redis.run(LUA["take"], streams, [self._name, limit, max_bytes])
         deliveries = []
-        for number, count, entries in runs:
-            deliveries += self._give_out(lanes[number - 1], entries, count)
+        for number, counter, ids, bodies in runs:
+            deliveries += self._give_out(lanes[number - 1], ids, bodies, counter)
             self._lanes.served(lanes[number - 1])
         return deliveries
 
@@ -212,19 +214,22 @@ class RedisConsumer(Consumer):
             self._waiting = False
         if not reply:
             return []
-        (stream, entries), *others = reply
-        deliveries = self._give_out(lanes[stream], entries, 0)
+        (stream, [(id, fields)]), *others = reply
+        deliveries = self._give_out(lanes[stream], [id], [fields], 0)
         if others:  # COUNT is per stream, and these lanes filled at the same instant
             self._next_audit = 0
             with contextlib.suppress(AqworkerError):
                 await self._release_unseen()
         return deliveries
 
-    def _give_out(self, lane: Lane, entries: list[Any], counter: int) -> list[Delivery]:
-        self._given_out[lane].update([entry[0] for entry in entries])
-        body_of = layout.body_of
+    def _give_out(
+        self, lane: Lane, ids: list[bytes], bodies: list[Any], counter: int
+    ) -> list[Delivery]:
+        """Each of `bodies` is a message, or else all the fields of an entry."""
+        self._given_out[lane].update(ids)
         crashes, started = broker.read_count(counter)
-        return [Delivery(lane, body_of(fields), id, crashes, started) for id, fields in entries]
+        bodies = [each if type(each) is bytes else layout.body_of(each) for each in bodies]
+        return list(map(Delivery, repeat(lane), bodies, ids, repeat(crashes), repeat(started)))
 
     async def _release_unseen(self) -> None:
         """Give back entries that the server sent to a read whose reply never arrived.
@@ -286,7 +291,7 @@ class RedisConsumer(Consumer):
         return set(await self._redis.run(LUA["held"], [stream], [self._name, *among]))
 
     async def _ack(self, lane: Lane, ids: Sequence[Any]) -> None:
-        await self._redis.run(LUA["ack"], [self._layout.lane(lane).stream], ids)
+        await self._redis.run(LUA["ack"], [self._layout.lane(lane).stream], [b" ".join(ids)])
         self._given_out[lane].difference_update(ids)
 
     async def _move(self, lane: Lane, batch: list[_Settlement]) -> list[int]:
