@@ -6,7 +6,7 @@ the first delivery instead. The exception is a message that another worker has m
 meanwhile, which this worker must neither run nor send round again.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class Redeliveries:
         self._unsettled: dict[Hashable, Reservation] = {}
         self._duplicates: dict[Hashable, list[Reservation]] = {}
         self._succeeded: OrderedDict[Hashable, None] = OrderedDict()
+        self._just_succeeded: deque[Hashable] = deque(maxlen=capacity)
+        """These enter `_succeeded` only when that is searched, which most workers seldom do."""
         self._unapplied: OrderedDict[Hashable, _Unapplied] = OrderedDict()
         self._unapplied_bytes = 0
 
@@ -49,14 +51,14 @@ class Redeliveries:
         # A workflow's step can also be published twice, by a worker that repeats the one before.
         # So can a suspended job, if whoever has woken it is slow to say so.
         may_be_duplicate = reservation.delivery.crashes or message.flows or message.journal
-        if key not in self._unsettled:
-            reservation.key, self._unsettled[key] = key, reservation
+        if (first := self._unsettled.setdefault(key, reservation)) is reservation:
+            reservation.key = key
             if may_be_duplicate and (verdict := self._recall(key, reservation.marked)):
                 if type(verdict.action) is not Release:
                     return Duplicate(reservation, verdict)
                 # This worker held it when a connection dropped, so the broker's "crash" was none.
                 reservation.delivery = replace(reservation.delivery, crashes=0)
-        elif reservation.marked and not (first := self._unsettled[key]).marked:
+        elif reservation.marked and not first.marked:
             first.delivery = replace(first.delivery, started=True)
         elif may_be_duplicate:
             self._keep_duplicate(reservation, key)
@@ -75,11 +77,9 @@ class Redeliveries:
         if (key := reservation.key) is None:
             return None
         del self._unsettled[key]
-        if not reservation.stored and verdict.is_conclusive():
-            self._succeeded[key] = None
-            if len(self._succeeded) > self._capacity:
-                self._succeeded.popitem(last=False)
-        if key in self._duplicates:
+        if not reservation.stored and (verdict is DONE or verdict.is_conclusive()):
+            self._just_succeeded.append(key)
+        if self._duplicates and key in self._duplicates:
             latest = self._duplicates[key].pop()  # the likeliest still to be this worker's
             if not self._duplicates[key]:
                 del self._duplicates[key]
@@ -100,6 +100,10 @@ class Redeliveries:
             duplicate.window.reweigh(duplicate, 0)
 
     def _recall(self, key: Hashable, marked: bool) -> Verdict | None:
+        while self._just_succeeded:
+            self._succeeded[self._just_succeeded.popleft()] = None
+            if len(self._succeeded) > self._capacity:
+                self._succeeded.popitem(last=False)
         if key in self._succeeded:
             return DONE
         unapplied = self._forget(key)
