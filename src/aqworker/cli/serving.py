@@ -23,6 +23,7 @@ from aqworker.config.names import printable
 from aqworker.control.pausing import list_queues
 from aqworker.runtime import green, loops
 from aqworker.runtime.forks import WORKER_SIGNALS
+from aqworker.runtime.garbage import skip_futile_collections
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker.bridge import Bridge
 from aqworker.worker.commands.inspection import StatsView
@@ -70,7 +71,7 @@ class _WorkerProcess:
 
     async def run(self, autoreload: bool, beat: bool) -> None:
         worker = self._worker
-        helpers = [spawn(self._obey_signals())]
+        helpers = [spawn(self._obey_signals()), spawn(skip_futile_collections())]
         if autoreload:
             changes = reloading.Changes(worker.app)
             helpers.append(spawn(self._restart_on_change(changes)))

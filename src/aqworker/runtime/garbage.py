@@ -1,0 +1,45 @@
+"""Sparing a busy worker the garbage collections that find nothing.
+
+Python collects whenever some hundreds of objects have been made and not yet freed. Each batch of
+short tasks does that, though all of its objects are freed by their reference counts a moment later.
+"""
+
+import asyncio
+import gc
+from typing import NoReturn
+
+_TRIAL = 0.02
+_REST = 0.25
+_MANY_COLLECTIONS = 2
+_FACTOR = 30
+
+
+async def skip_futile_collections() -> NoReturn:
+    """Raise the collector's threshold, a moment at a time, while it runs often and in vain.
+
+    A threshold that stayed high would let a task's cycles, which may hold large values, pile up.
+    """
+    while True:
+        collections, garbage = _totals()
+        await asyncio.sleep(_TRIAL)
+        collections_after, garbage_after = _totals()
+        if collections_after - collections >= _MANY_COLLECTIONS and garbage_after == garbage:
+            await _rest_the_collector()
+        else:
+            await asyncio.sleep(_REST)
+
+
+async def _rest_the_collector() -> None:
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(raised := min(usual * _FACTOR, 2**31 - 1))
+    try:
+        await asyncio.sleep(_REST)
+    finally:
+        if gc.get_threshold()[0] == raised:  # otherwise the app has set its own meanwhile
+            gc.set_threshold(usual)
+
+
+def _totals() -> tuple[int, int]:
+    """Return how many collections there have been, and how many objects they have freed."""
+    stats = gc.get_stats()
+    return sum(each["collections"] for each in stats), sum(each["collected"] for each in stats)
