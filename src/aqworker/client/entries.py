@@ -26,6 +26,7 @@ UNFINISHED_TTL = 30 * units.DAY
 
 _FREED_KEY_TTL = 600.0  # long enough to outlast a late confirmation from the sender
 _ENDED_STEP = 2**40  # later than any step of a job
+_JOB = Space.JOB  # every job passes here, and Python 3.11 is slow to look up an enum's member
 
 
 class Holder(NamedTuple):
@@ -37,8 +38,6 @@ class Holder(NamedTuple):
 
 def final_ttl(record: Record, result_expires: float) -> float:
     """As long as a key leads to a job, or others of its cohort may run, the job has a record."""
-    if record.cohort is None and not record.unique_for:
-        return result_expires
     for_cohort = UNFINISHED_TTL + record.cohort.delay if record.cohort else 0
     return max(result_expires, record.unique_for, for_cohort)
 
@@ -48,11 +47,12 @@ def of_record(
 ) -> Entry:
     """Without `history`, the job is not listed, and its arguments are not stored."""
     final = record.state in FINAL_STATES
-    ttl = final_ttl(record, result_expires) if final else UNFINISHED_TTL + delay
-    membership = None
-    if final and (cohort := record.cohort) is not None:
-        terms = JoinTerms(cohort.size, 0, ttl, result_expires)
-        membership = Membership(f"{cohort.id}:ended", terms)
+    ttl, membership = result_expires if final else UNFINISHED_TTL + delay, None
+    if final and (record.cohort or record.unique_for):
+        ttl = final_ttl(record, result_expires)
+        if cohort := record.cohort:
+            terms = JoinTerms(cohort.size, 0, ttl, result_expires)
+            membership = Membership(f"{cohort.id}:ended", terms)
     claimed_in = record.queue if final else None
     listing = arguments = None
     if history or record.memo:  # with a memo, the arguments are part of the result
@@ -70,7 +70,7 @@ def of_record(
         encode(stored),
         membership,
         claimed_in,
-        Space.JOB,
+        _JOB,
         listing,
         arguments,
     )

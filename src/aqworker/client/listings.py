@@ -4,12 +4,13 @@ from aqworker.drivers.history import INDEX_OF, Index, Listing, labels, microseco
 from aqworker.formats.records import Record
 from aqworker.formats.search import text_of_record
 
+_FAILED = Index.FAILED
 _MAX_TEXT = 7000
 """A failure with a longer search text has none in its index, so every search reads its record."""
 
 
 def of_record(record: Record) -> Listing:
-    if (index := INDEX_OF[record.state]) is Index.FAILED:
+    if (index := INDEX_OF[record.state]) is _FAILED:
         return of_failure(record, record.id)
     return Listing(record.id, microseconds(record.sent or record.at), index)
 

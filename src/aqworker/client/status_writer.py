@@ -17,6 +17,8 @@ from aqworker.formats import revocations
 from aqworker.formats.message import Message
 from aqworker.formats.records import JobState, Record, record_of
 
+_REVOKED = JobState.REVOKED
+
 
 class StatusUpdate(Struct, frozen=True, gc=False):
     record: Record
@@ -78,14 +80,9 @@ class StatusWriter:
             await self._store.write([*keys, *rows])
         if durable := [update.record for update in updates if update.record.journal]:
             await end_journals(self._backend, self._settings, durable)
-        if revoked := [update for update in updates if update.record.state is JobState.REVOKED]:
+        if revoked := [update for update in updates if update.record.state is _REVOKED]:
             await self._let_lapse(revoked)
-        replies = [
-            (update.reply_to, entry.body)
-            for update, entry in zip(updates, rows, strict=True)
-            if update.reply_to
-        ]
-        if replies:
+        if replies := [(u.reply_to, rows[at].body) for at, u in enumerate(updates) if u.reply_to]:
             await self._broker.broadcast(replies)
 
     async def _keep_for_operators(self, buried: Sequence[StatusUpdate]) -> None:

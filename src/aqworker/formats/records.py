@@ -221,23 +221,33 @@ def record_of(
     started: float | None = None,
 ) -> Record:
     """Return the record of a message's job in this state, as of now."""
-    # Every job passes here, and setting a field is far quicker than passing it by keyword.
+    # Every job passes here. Python builds a dict for more than 15 keywords, which is far slower.
     record = Record(
         v=VERSION,
         id=message.id,
+        token=message.token,
         task=message.sent_as or message.task,  # the name by which its sender can decode the result
         state=state,
         step=_FIRST_WORKER_STEP + message.turn if step is None else step,
         at=time.time(),
+        attempt=message.attempt,
+        result=result,
+        sent_to=queue,
+        sent=message.sent,
+        started=started,
+        worker=worker,
+        args=message.args,
+        kwargs=message.kwargs,
     )
-    record.token, record.attempt, record.sent = message.token, message.attempt, message.sent
-    record.progress, record.result, record.failure = progress, result, failure
-    record.sent_to, record.worker, record.started = queue, worker, started
-    record.args, record.kwargs, record.by_name = message.args, message.kwargs, message.by_name
-    record.parent, record.root, record.earlier = message.parent, message.root, message.earlier
-    record.unique, record.unique_for = message.unique, message.unique_for
-    record.cohort, record.queue, record.workflow = message.cohort, message.queue, message.workflow
-    record.journal, record.waiting_for, record.memo = message.journal, waiting_for, message.memo
+    if progress or failure or waiting_for or message.earlier or message.journal:
+        record.progress, record.failure, record.waiting_for = progress, failure, waiting_for
+        record.earlier, record.journal = message.earlier, message.journal
+    if message.parent or message.root or message.workflow or message.cohort:
+        record.parent, record.root = message.parent, message.root
+        record.workflow, record.cohort = message.workflow, message.cohort
+    if message.unique or message.unique_for or message.queue or message.by_name or message.memo:
+        record.unique, record.unique_for = message.unique, message.unique_for
+        record.queue, record.by_name, record.memo = message.queue, message.by_name, message.memo
     if message.flows:
         record.is_chain = lineage.ends_chain(message)
     if message.eta or message.due:
