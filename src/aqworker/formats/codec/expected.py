@@ -10,6 +10,8 @@ from aqworker.formats.codec.problems import Unfit, VersionMismatch, type_name
 
 Check = Callable[[Any], bool]
 
+PLAIN: frozenset[type] = frozenset({str, int, float, bool, type(None)})
+
 _PROMOTIONS: dict[type, tuple[type, ...]] = {float: (float, int), complex: (complex, float, int)}
 # The arguments of any other generic class, such as numpy's array, need not describe its items.
 _CONTAINER_MODULES = ("builtins", "collections", "collections.abc")
@@ -68,6 +70,13 @@ class Expected:
         if len(deep) == 1 and not plain:
             return deep[0]
         return lambda value: isinstance(value, plain) or any(fits(value) for fits in deep)
+
+    @functools.cached_property
+    def plain_types(self) -> frozenset[type]:
+        """Those of JSON's own scalar types whose every value fits."""
+        shallow = [each for each in self._options if not _deep_check(each)]
+        accepted = {cls for option in shallow for cls in _accepted_by(option)}
+        return PLAIN if object in accepted else PLAIN & accepted
 
     def misfit(self, value: Any) -> Unfit:
         """Find the innermost part of a value that does not fit, and say why."""

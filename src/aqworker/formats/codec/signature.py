@@ -12,7 +12,7 @@ from aqworker.errors import InvalidArgument, UnknownArgument
 from aqworker.formats.codec import hints
 from aqworker.formats.codec.annotations import Unresolved, resolved_signature
 from aqworker.formats.codec.classes import Classes
-from aqworker.formats.codec.expected import expected
+from aqworker.formats.codec.expected import PLAIN, expected
 from aqworker.formats.codec.items import item_signature
 from aqworker.formats.codec.packing import Packer
 from aqworker.formats.codec.problems import Oversized, Unfit
@@ -21,7 +21,6 @@ from aqworker.formats.codec.unpacking import Unpacker
 from aqworker.formats.message import NO_ARGS, NO_KWARGS, encode
 
 _NULL = Raw(b"null")
-_PLAIN = frozenset({str, int, float, bool, type(None)})
 _CALL_OPTIONS = {"countdown", "eta", "expires", "queue", "priority", "limit_key", "transaction"}
 _CALL_OPTIONS |= {"unique", "unique_for", "ordered_by", "fair_by", "debounce"}
 _decode_args = msgspec.json.Decoder(list[Any]).decode
@@ -120,19 +119,22 @@ class TaskCodec:
             named = {} if kwargs is NO_KWARGS else _decode_kwargs(kwargs)
         except (ValueError, RecursionError) as error:
             raise InvalidArgument(f"{self._task}: the arguments are malformed: {error}") from None
-        slots = self._bind(len(positional), *named)
-        if not slots:
-            return positional, named
-        if not named:
-            return list(map(self._read, slots, positional)), named
-        values = list(map(self._read, slots, [*positional, *named.values()]))
         split = len(positional)
+        slots = self._bind(split, *named) if named else self._bind(split)
+        values = [*positional, *named.values()] if named else positional
+        for place, slot in enumerate(slots):
+            if type(values[place]) not in slot.expected.plain_types:
+                values[place] = self._read(slot, values[place])
+        if not named:
+            return values, named
         return values[:split], dict(zip(named, values[split:], strict=True))
 
     def encode_result(self, value: object, max_size: int, hidden: bool = False) -> Raw:
         """Encode a return value. Its annotation guides that, but the value need not fit it."""
         if value is None:
             return _NULL
+        if type(value) is int and value.bit_length() < 64:  # as counts and ids are
+            return Raw(encode(value))
         return self._result.encode(value, self._classes, max_size, hidden or self._hidden)
 
     def decode_result(self, result: Raw) -> Any:
@@ -175,7 +177,7 @@ class TaskCodec:
         return ""
 
     def _read(self, slot: Slot, data: object) -> object:
-        value = data if type(data) in _PLAIN else slot.unpack(data, self._unpacker)
+        value = data if type(data) in PLAIN else slot.unpack(data, self._unpacker)
         return value if slot.expected.fits(value) else slot.convert(value)
 
 
