@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
 from aqworker.client import lanes
@@ -121,10 +121,11 @@ class TaskSpec:
     acks_late: Annotated[bool | None, _flag] = None
     hide_arguments: Annotated[bool, _flag] = False
     batch: Annotated[BatchTerms | None, _instance_of(BatchTerms, "set by @app.batch_task")] = None
+    track: str = field(init=False, repr=False)
 
-    @property
-    def track(self) -> str:
-        return lanes.POOL if self.executor == "process" else lanes.INLINE
+    def __post_init__(self) -> None:
+        track = lanes.POOL if self.executor == "process" else lanes.INLINE
+        object.__setattr__(self, "track", track)
 
     @classmethod
     def of(

@@ -127,7 +127,7 @@ def read_transaction(value: object) -> Transaction | None:
 
 def readers_of(options: type) -> dict[str, Callable[[object], object]]:
     """Return the function that checks each field of a dataclass, from `Annotated[type, reader]`."""
-    return {each.name: get_args(each.type)[1] for each in fields(options)}
+    return {each.name: get_args(each.type)[1] for each in fields(options) if each.init}
 
 
 @dataclass(frozen=True, slots=True)

@@ -151,7 +151,7 @@ def revoked(revoker: Revoker) -> list[str]:
 @inspection
 def registered(tasks: LoadedTasks, attributes: list[str] | None = None) -> list[str]:
     """List the tasks, with their rate limits or else with the given task options."""
-    options = [each.name for each in fields(TaskSpec)]
+    options = [each.name for each in fields(TaskSpec) if each.init]
     for name in set(attributes or ()).difference(options):
         raise InvalidArgument(f"{name!r} is not a task option.{names.suggestion(name, options)}")
     shown = attributes or ["rate_limit"]

@@ -113,12 +113,13 @@ class Runner:
     def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
+        self._on_progress = self.progress_writer.on_progress
         self._free_slot: dict[Run, Callable[[Run], None]] = {}
 
     def receive(
         self, reservation: Reservation, message: Message, task: LoadedTask, waits: WaitKeeper
     ) -> Run:
-        run = Run(reservation, message, task, self.progress_writer.on_progress, waits, self)
+        run = Run(reservation, message, task, self._on_progress, waits, self)
         for observer in self.observers:
             observer.on_received(run)
         return run
@@ -213,9 +214,10 @@ class Runner:
             run.timer.cancel()
         # Whatever a cancelled task returns or raises is only its answer to the cancellation.
         outcome = run.stop or outcome or outcomes.Interrupted()
-        if type(outcome) is outcomes.Returned and logger.isEnabledFor(logging.INFO):
+        if type(outcome) is outcomes.Returned and logger.getEffectiveLevel() <= logging.INFO:
             logger.info("%s succeeded in %.3f s", run, run.elapsed())
-        self.progress_writer.on_end(run)
+        if run.started is not None:
+            self.progress_writer.on_end(run)
         try:
             self.on_end(run, outcome)
         finally:

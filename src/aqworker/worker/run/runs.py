@@ -57,31 +57,6 @@ class PoolChild(Protocol):
 
 
 class Run:
-    # Class attributes, because most runs never set most of them.
-    asyncio_task: asyncio.Task[None] | None = None
-    began: float | None = None
-    """When the task's own code started, by the monotonic clock."""
-    started: float | None = None
-    """The same moment in Unix seconds, if the job has a record to show it."""
-    took: float | None = None
-    """How many seconds it ran, if a pool process has measured that."""
-    worker = ""
-    """The name of the worker, once the task's own code has started."""
-    pid: int | None = None
-    """The child process that runs it."""
-    child: PoolChild | None = None
-    successor: "Run | None" = None
-    """The run that was sent ahead to the same pool process, and so inherits its slot."""
-    isolated = False
-    """Whether the job is a suspect that is kept out of the worker's own process."""
-    rank: Rank | None = None
-    """Where it stands in line under its task's `rate_limit`."""
-    progress: Progress | None = None
-    stop: Outcome | None = None
-    """Why it was cancelled, which then is its outcome. `Raised` stands for its time limit."""
-    stop_signal = signal.SIGKILL
-    timer: asyncio.TimerHandle | None = None
-
     def __init__(
         self,
         reservation: Reservation,
@@ -92,6 +67,7 @@ class Run:
         runner: RunKeeper,
     ) -> None:
         self.reservation = reservation
+        self.queue = reservation.delivery.lane.queue
         receipt = reservation.delivery.receipt
         self.permit = receipt if type(receipt) is Permit else None
         """Set for a keyed job."""
@@ -103,10 +79,30 @@ class Run:
         self.waits = waits
         self.runner = runner
         self._on_progress = on_progress
-
-    @property
-    def queue(self) -> str:
-        return self.reservation.delivery.lane.queue
+        # An attribute that was added later would cost each run a dict, and slow every access.
+        self.asyncio_task: asyncio.Task[None] | None = None
+        self.began: float | None = None
+        """When the task's own code started, by the monotonic clock."""
+        self.started: float | None = None
+        """The same moment in Unix seconds, if the job has a record to show it."""
+        self.took: float | None = None
+        """How many seconds it ran, if a pool process has measured that."""
+        self.worker = ""
+        """The name of the worker, once the task's own code has started."""
+        self.pid: int | None = None
+        """The child process that runs it."""
+        self.child: PoolChild | None = None
+        self.successor: Run | None = None
+        """The run that was sent ahead to the same pool process, and so inherits its slot."""
+        self.isolated = False
+        """Whether the job is a suspect that is kept out of the worker's own process."""
+        self.rank: Rank | None = None
+        """Where it stands in line under its task's `rate_limit`."""
+        self.progress: Progress | None = None
+        self.stop: Outcome | None = None
+        """Why it was cancelled, which then is its outcome. `Raised` stands for its time limit."""
+        self.stop_signal = signal.SIGKILL
+        self.timer: asyncio.TimerHandle | None = None
 
     @property
     def body(self) -> bytes:

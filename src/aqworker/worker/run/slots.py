@@ -5,6 +5,8 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import methodcaller
 from typing import Protocol
 
 from aqworker.worker.run.runs import Run, RunQueue, Which
@@ -110,13 +112,14 @@ class Slots:
         """Have a run wait behind those of its own priority or a higher one."""
         if (priority := run.message.priority) > self._lowest_ahead:
             self.recall()
-        place = len(self.queued)
-        for other in reversed(self.queued):
-            if not other.yields_to(priority):
-                break
-            place -= 1
-        self.queued.insert(place, run)
-        self._fill()
+        queued = self.queued
+        if queued and queued[-1].message.priority < priority:
+            overtaken = takewhile(methodcaller("yields_to", priority), reversed(queued))
+            queued.insert(len(queued) - len(list(overtaken)), run)
+        else:
+            queued.append(run)
+        if len(self.running) < self._most_running or self.lookahead is not None:
+            self._fill()
 
     def offer_first(self, run: Run) -> None:
         """Have a run wait behind keyed jobs only, whose permits are idle meanwhile."""

@@ -38,6 +38,7 @@ _SLOWING_FOR_NO_TIME = 1.0
 _LONG_HOLD_BACK = 300.0
 _TURN_BYTES = 200
 """What else a message can gain from one turn to the next: counts and times."""
+_SUCCESS = JobState.SUCCESS
 _HAS_RUN = (JobState.STARTED, JobState.SUCCESS, JobState.FAILURE)
 
 DONE = Verdict(ACK, event=fates.SUCCEEDED_EVENT)
@@ -105,7 +106,7 @@ def after_run(job: RunEnd, settings: Settings) -> Verdict:
         return DONE
     record = record_of(
         message,
-        JobState.SUCCESS,
+        _SUCCESS,
         result=outcome.result,
         progress=job.progress,
         queue=job.delivery.lane.queue,

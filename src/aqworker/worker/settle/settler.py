@@ -23,7 +23,7 @@ from aqworker.drivers.waitlists import Waiter
 from aqworker.errors import AqworkerError, PermanentRefusal
 from aqworker.flow_control.waiters import limit_key_of, waiter_of
 from aqworker.formats.message import Message, Undecodable, decode
-from aqworker.formats.records import Record
+from aqworker.formats.records import Record, has_record
 from aqworker.runtime.batching import Batcher
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
@@ -37,6 +37,7 @@ from aqworker.worker.settle import decide, revise, verdicts
 from aqworker.worker.settle.answers import Answer, Answers
 from aqworker.worker.settle.effects import Observer, log, log_failure
 from aqworker.worker.settle.facts import Facts, RunEnd
+from aqworker.worker.settle.fates import SUCCEEDED_EVENT
 from aqworker.worker.settle.redeliveries import Duplicate, Redeliveries
 from aqworker.worker.settle.verdicts import LogLine, Verdict
 from aqworker.worker.waker import Waker
@@ -106,6 +107,9 @@ class Settler:
     def end_run(self, run: Run, outcome: Outcome) -> None:
         reservation, message = run.reservation, run.message
         has_returned = type(outcome) is Returned
+        if has_returned and not (self.observers or has_record(message)):  # nobody is to be told
+            reservation.window.on_verdict(reservation, 0)
+            return self._to_ack.add((reservation, decide.DONE))
         end = RunEnd(
             reservation.delivery,
             message,
@@ -122,7 +126,7 @@ class Settler:
         verdict = decide.after_run(end, self.settings)
         if not has_returned and isinstance(outcome, Failed):
             verdict = log_failure(message, verdict, outcome)
-        self.submit(reservation, message, verdict, run)
+        return self.submit(reservation, message, verdict, run)
 
     def submit(
         self,
@@ -205,7 +209,9 @@ class Settler:
             if self._untold and (news := self._untold.pop(reservation, None)):
                 self._tell(*news)
             if reservation.foreign or (
-                (end := verdict.cut_short()) and self.on_cut_short(end.task)
+                verdict.event is not SUCCEEDED_EVENT
+                and (end := verdict.cut_short())
+                and self.on_cut_short(end.task)
             ):
                 self._to_answer.add(reservation, verdict)
             else:
@@ -213,10 +219,13 @@ class Settler:
         await self._go_on(ready)
 
     async def _go_on(self, batch: list[_Item]) -> None:
+        follow_ups = []
         for item in batch:
             if item[1].follow_up is None:
                 self._pass_to_broker(item)
-        await together([self._follow_up(*item) for item in batch if item[1].follow_up])
+            else:
+                follow_ups.append(self._follow_up(*item))
+        await together(follow_ups)
 
     async def _without_lost(self, batch: list[_Item]) -> list[_Item]:
         """Only the worker that holds a delivery may retry, divert or dead-letter it."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Raw, Struct
 
 from aqworker.client.status_writer import StatusUpdate
-from aqworker.drivers.broker import Ack, Action, Bury, Outgoing, Replace
+from aqworker.drivers.broker import ACK, Ack, Action, Bury, Outgoing, Replace
 from aqworker.drivers.journals import JournalWriter, Ownership
 from aqworker.formats.letters import DeathReason
 from aqworker.formats.message import Message
@@ -140,7 +140,8 @@ class Verdict(Struct, frozen=True, gc=False):
 
         Only the worker that holds the delivery may carry out any other verdict.
         """
-        action = self.action
+        if (action := self.action) is ACK and self.follow_up is None:
+            return True
         return (
             type(action) is Ack
             and not action.goes_on

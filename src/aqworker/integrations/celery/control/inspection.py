@@ -27,7 +27,7 @@ Info = dict[str, Any]
 
 _SEARCH_TIME = 0.6
 """How long `query_task` looks among the delayed tasks. Celery's callers wait for a second."""
-_TASK_OPTIONS = {each.name for each in dataclasses.fields(TaskSpec)}
+_TASK_OPTIONS = {each.name for each in dataclasses.fields(TaskSpec) if each.init}
 
 
 @inspection
