@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 from msgspec import Raw
 
 from aqworker.client import Client, lanes
-from aqworker.client.options import CallOptions, CheckedOptions
+from aqworker.client.options import NO_OPTIONS, CallOptions, CheckedOptions
 from aqworker.client.plans import Draft, Plan, only_transaction
 from aqworker.client.waiting import stuck_behind
 from aqworker.config import names
@@ -234,49 +234,50 @@ class Call(Work[R_co]):
 
     def _draft(self, id: str) -> Draft:
         ref, options = self._task, self._options
-        client, settings = ref.client, ref.client.settings
-        if options.unique:
-            client.require_store(f"{ref.name}: unique")
-        if options.unique_for and options.unique is None:
-            raise InvalidArgument(
-                f"{ref.name}: unique_for needs a key. Give the option 'unique' too"
-            )
-        queue, priority = client.router.route(
+        queue, priority = ref.client.router.route(
             ref.name, options.queue or ref.queue, options.priority
         )
-        ignore = settings.task_ignore_result if ref.ignore_result is None else ref.ignore_result
-        # The record of a job is what keeps its id or its key taken.
-        claims = options.unique is not None or bool(options.id and settings.store)
-        now = time.time()
-        delay = max(0, options.eta.timestamp() - now) if options.eta else options.delay
-        expires = options.expires
-        if expires is not None:
-            expires = expires.timestamp() if isinstance(expires, datetime) else now + expires
-        envelope = Message(
-            v=message.VERSION,
-            id=options.id or id,
-            token=message.new_id() if options.id else "",
-            task=ref.name,
-            args=self._arguments.args,
-            kwargs=self._arguments.kwargs,
-            sent=now,
-            eta=now + delay if delay else None,
-            expires=expires,
-            stamps=options.stamps,
-            tracked=claims or not ignore,
-            priority=priority,
-            unique=options.unique and names.digest(ref.name, options.unique),
-            unique_for=options.unique_for or 0,
-            queue=queue if claims else None,
-            limit_key=options.limit_key,
-            keys=self._keys() if ref.limited or options.key_option else None,
-            hidden=ref.hide_arguments,
-            by_name=ref.limited is None,
-        )
+        if (ignore := ref.ignore_result) is None:
+            ignore = ref.client.settings.task_ignore_result
+        # Every job passes here, and setting a field is far quicker than passing it by keyword.
+        envelope = Message(v=message.VERSION, id=id, task=ref.name)
+        envelope.args, envelope.kwargs = self._arguments.args, self._arguments.kwargs
+        envelope.sent, envelope.tracked, envelope.priority = time.time(), not ignore, priority
+        envelope.hidden, envelope.by_name = ref.hide_arguments, ref.limited is None
         if parent := running_job.get():
             envelope.root, envelope.parent = parent.root_id, parent.id
             envelope.depth = parent._message.depth + 1
-        return Draft(envelope, lanes.lane(queue, ref.track, priority), delay)
+        draft = Draft(envelope, lanes.lane(queue, ref.track, priority))
+        if options is not NO_OPTIONS or ref.limited:
+            self._apply_options(draft)
+        return draft
+
+    def _apply_options(self, draft: Draft) -> None:
+        ref, options, envelope = self._task, self._options, draft.message
+        if options.unique:
+            ref.client.require_store(f"{ref.name}: unique")
+            envelope.unique = names.digest(ref.name, options.unique)
+            envelope.unique_for = options.unique_for or 0
+        elif options.unique_for:
+            raise InvalidArgument(
+                f"{ref.name}: unique_for needs a key. Give the option 'unique' too"
+            )
+        if options.id:
+            envelope.id, envelope.token = options.id, message.new_id()
+        if options.unique or (options.id and ref.client.settings.store):
+            # The record of a job is what keeps its id or its key taken.
+            envelope.tracked, envelope.queue = True, draft.lane.queue
+        now, expires = cast(float, envelope.sent), options.expires
+        draft.delay = max(0, options.eta.timestamp() - now) if options.eta else options.delay
+        if draft.delay:
+            envelope.eta = now + draft.delay
+        if isinstance(expires, datetime):
+            envelope.expires = expires.timestamp()
+        elif expires is not None:
+            envelope.expires = now + expires
+        envelope.stamps, envelope.limit_key = options.stamps, options.limit_key
+        if ref.limited or options.key_option:
+            envelope.keys = self._keys()
 
     def _keys(self) -> Keys | None:
         ref, option = self._task, self._options.key_option

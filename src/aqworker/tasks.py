@@ -77,7 +77,7 @@ class Sender(Generic[P, R]):
 
     async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
-        return await self.call(*args, **kwargs).enqueue()
+        return await self._call(args, kwargs).enqueue()
 
     def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Like `enqueue`, for code that cannot await. It blocks the calling thread."""
@@ -90,13 +90,11 @@ class Sender(Generic[P, R]):
     def _call(
         self, args: Sequence[object], kwargs: Mapping[str, object], to_come: int = 0
     ) -> Call[R]:
-        task = self._task
-        max_size = (ref := task._ref()).client.settings.max_message_size
-        if task.codec.takes_secret():  # known only once the annotations have been resolved
+        codec, ref = self._task.codec, self._task._ref()
+        max_size = ref.client.settings.max_message_size
+        if codec.takes_secret():  # known only once the annotations have been resolved
             ref = dataclasses.replace(ref, hide_arguments=True)
-        return Call(
-            ref, task.codec.encode_arguments(args, kwargs, max_size, to_come), self._options
-        )
+        return Call(ref, codec.encode_arguments(args, kwargs, max_size, to_come), self._options)
 
 
 class Task(Sender[P, R]):

@@ -12,7 +12,7 @@ from aqworker.errors import InvalidArgument
 from aqworker.formats.message import Message
 
 
-class Draft(Struct):
+class Draft(Struct, gc=False):
     """A message on its way out. If another job has its unique key, it gets that job's id."""
 
     message: Message
@@ -28,7 +28,7 @@ class Draft(Struct):
     """For a chain's job: its sender's id, if any step cannot start until that job has ended."""
 
 
-class Plan(Struct):
+class Plan(Struct, gc=False):
     starts: list[Draft] = field(default_factory=list)
     """The messages to publish now."""
     later: list[Draft] = field(default_factory=list)

@@ -21,7 +21,9 @@ class BatchQueue(Generic[Item]):
 
     def __init__(self, handle: Callable[[list[Item]], Awaitable[None]]) -> None:
         self._handle = handle
-        self._waiting: deque[tuple[Item, int]] = deque()
+        self._waiting: deque[list[Item]] = deque()
+        self._room = 0
+        """How many more bytes the last of the waiting batches takes."""
         self._pump: asyncio.Task[None] | None = None
         self._taken = self._handled = 0
         self._progress = asyncio.Event()
@@ -31,13 +33,18 @@ class BatchQueue(Generic[Item]):
         return self._pump is not None and not self._pump.done()
 
     def add(self, item: Item, size: int = 0) -> None:
-        self._waiting.append((item, size))
+        if (waiting := self._waiting) and self._room > 0 and len(last := waiting[-1]) < MAX_ITEMS:
+            last.append(item)
+            self._room -= size
+        else:
+            waiting.append([item])
+            self._room = MAX_BYTES - size
         if self._pump is None or self._pump.done():
             self._pump = spawn(self._drain())
 
     def take_all(self) -> list[Item]:
         """Remove and return the items that no batch has taken yet."""
-        items = [item for item, _ in self._waiting]
+        items = [item for batch in self._waiting for item in batch]
         self._waiting.clear()
         return items
 
@@ -47,7 +54,7 @@ class BatchQueue(Generic[Item]):
 
     async def catch_up(self) -> None:
         """Wait for the items that are here now, however many more come."""
-        goal = self._taken + len(self._waiting)
+        goal = self._taken + sum(map(len, self._waiting))
         while self._handled < goal and self.busy:
             self._progress.clear()
             await self._progress.wait()
@@ -56,15 +63,8 @@ class BatchQueue(Generic[Item]):
         await stop(self._pump)
 
     async def _drain(self) -> None:
-        waiting = self._waiting
-        while waiting:
-            batch: list[Item] = []
-            weight = 0
-            while waiting and len(batch) < MAX_ITEMS and weight < MAX_BYTES:
-                item, size = waiting.popleft()
-                batch.append(item)
-                weight += size
-            self._taken += len(batch)
+        while self._waiting:
+            self._taken += len(batch := self._waiting.popleft())
             try:
                 await self._handle(batch)
             finally:

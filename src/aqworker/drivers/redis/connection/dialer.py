@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from redis.asyncio import connection as redis_py
@@ -15,6 +15,7 @@ from aqworker.config.urls import Server, Url
 from aqworker.drivers.liveness.login import Access
 from aqworker.drivers.redis.connection.options import read_options
 from aqworker.drivers.redis.connection.refusals import explain_handshake
+from aqworker.drivers.redis.connection.replies import Replies
 from aqworker.drivers.redis.scripts import Word
 from aqworker.errors import ImproperlyConfigured
 from aqworker.runtime.forks import keep_from_forks
@@ -28,14 +29,6 @@ _NAME_MISMATCHES = (62, 64)  # OpenSSL's codes, for a host name and for an IP ad
 
 class _Parser(redis_py.DefaultParser):  # type: ignore[misc, valid-type]
     parse_error = ResponseError  # with all the server's words, and never as a ConnectionError
-    heard_at = 0.0
-
-    async def read_from_socket(self) -> None:
-        await super().read_from_socket()
-        self.heard_at = time.monotonic()
-
-    async def handle_pubsub_push_response(self, response: object) -> object:
-        return response  # redis-py would log it, with a task's result
 
 
 class Socket(redis_py.AbstractConnection):
@@ -46,24 +39,27 @@ class Socket(redis_py.AbstractConnection):
     is_logged_out = False
     _reader: Any
     _writer: Any
-    _parser: _Parser
-
-    @property
-    def heard_at(self) -> float:
-        """When bytes last came, so that a long reply does not count as silence."""
-        return self._parser.heard_at
+    replies: Replies
+    """Set by `listen`."""
 
     @property
     def is_usable(self) -> bool:
-        return not (self._reader.at_eof() or self._writer.is_closing() or self.is_logged_out)
+        return not (self.replies.ended.done() or self._writer.is_closing() or self.is_logged_out)
 
     async def ask(self, *command: Word) -> Any:
         await self.send_command(*command)
         return await self.read_response()
 
-    def next_reply(self) -> Awaitable[Any]:
-        """Like `read_response` but cheaper, and a refusal is returned, not raised."""
-        return self._parser.read_response(push_request=True)  # type: ignore[no-any-return]
+    def listen(self, on_reply: Callable[[Any], None]) -> None:
+        """Take the reading over from redis-py. After this, `ask` cannot be used."""
+        self.replies = Replies(on_reply, self._socket_read_size)
+        if self._reader.at_eof() or self._writer.is_closing():
+            return self.replies.eof_received()
+        transport = self._writer.transport
+        transport.pause_reading()  # uvloop looks at the kind of protocol only as it starts to read
+        transport.set_protocol(self.replies)
+        transport.resume_reading()
+        return None
 
     def write(self, data: bytes) -> None:
         """Unlike `send_packed_command`, this needs no task and never reconnects."""

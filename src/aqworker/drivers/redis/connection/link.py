@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections import deque
@@ -110,6 +111,7 @@ class Link:
         for each in filter(None, [*self._socket_tasks, self._watchdog]):
             each.cancel()
         if self.socket is not None:
+            self.socket.replies.ended.cancel()
             self.socket.abort()
         self.socket = self._watchdog = None
         error = BrokerUnavailable(f"cannot reach {self.url}: {reason}", outcome_unknown=True)
@@ -132,7 +134,7 @@ class Link:
         return self.socket if is_current and self.socket and self.socket.is_usable else None
 
     def _quiet_for(self) -> float:
-        return time.monotonic() - (self.socket.heard_at if self.socket else 0)
+        return time.monotonic() - (self.socket.replies.heard_at if self.socket else 0)
 
     def _needs_health_check(self) -> bool:
         return self._quiet_for() > self._dialer.health_check_interval and not self._unanswered
@@ -171,8 +173,8 @@ class Link:
     def _watch(self, socket: Socket, heard_at: float = 0, silence: float = 0) -> None:
         """Give up on a silent server. As in a `Deadline`, a blocked loop's time does not count."""
         self._watchdog = None
-        if heard_at != socket.heard_at:
-            heard_at, silence = socket.heard_at, 0
+        if heard_at != socket.replies.heard_at:
+            heard_at, silence = socket.replies.heard_at, 0
         if self._unanswered and silence >= self._patience:
             self._lose(socket, f"no answer within {self._patience:g} s")
         elif self._unanswered:
@@ -181,22 +183,19 @@ class Link:
                 tick, self._watch, socket, heard_at, silence + tick
             )
 
-    async def _read(self, socket: Socket) -> None:
-        unanswered, deliver = self._unanswered, self._on_message
-        try:
-            while socket is self.socket:
-                reply = await socket.next_reply()
-                if deliver is not None and isinstance(reply, list) and reply[0] == b"message":
-                    deliver(reply[1].decode(), reply[2])
-                elif not unanswered:
-                    is_refusal = isinstance(reply, ResponseError)  # as of one client too many
-                    self._lose(socket, str(reply) if is_refusal else "a reply came to no command")
-                elif isinstance(reply, ResponseError):
-                    self._on_refusal(socket, unanswered.popleft(), str(reply))
-                elif not (future := unanswered.popleft()[1]).done():  # or its caller has gone
-                    future.set_result(reply)
-        except (RedisError, OSError, ValueError) as error:
-            self._lose(socket, why_broken(error))
+    def _on_reply(self, socket: Socket, reply: Any) -> None:
+        if self._on_message is not None and isinstance(reply, list) and reply[0] == b"message":
+            self._on_message(reply[1].decode(), reply[2])
+        elif not self._unanswered:
+            is_refusal = isinstance(reply, ResponseError)  # as of one client too many
+            self._lose(socket, str(reply) if is_refusal else "a reply came to no command")
+        elif isinstance(reply, ResponseError):
+            self._on_refusal(socket, self._unanswered.popleft(), str(reply))
+        elif not (future := self._unanswered.popleft()[1]).done():  # or its caller has gone
+            future.set_result(reply)
+
+    async def _until_broken(self, socket: Socket) -> None:
+        self._lose(socket, why_broken(await socket.replies.ended))
 
     def _on_refusal(self, socket: Socket, request: _Request, refusal: str) -> None:
         command, reply = request
@@ -234,7 +233,8 @@ class Link:
         if self._on_connect is not None:
             await self._on_connect(socket)  # which closes the socket if it fails
         self.socket, self._server, self._demotions = socket, server, demotions
-        self._socket_tasks = [reading := spawn(self._read(socket))]
+        socket.listen(functools.partial(self._on_reply, socket))
+        self._socket_tasks = [reading := spawn(self._until_broken(socket))]
         reading.add_done_callback(lambda _: self._lose(socket, CLOSED))  # as when the loop ends
         if self.url.credentials:
             self._socket_tasks.append(spawn(self._renew_login(socket)))

@@ -91,7 +91,7 @@ def explain_unsent(url: Url, error: BaseException, timeout: float) -> AqworkerEr
     return kind(f"cannot reach {url}: {reason}")
 
 
-def why_broken(error: BaseException) -> str:
+def why_broken(error: BaseException | None) -> str:
     is_garbage = isinstance(error, InvalidResponse)
     return "what answers there is not Redis" if is_garbage else "the server closed the connection"
 

@@ -35,6 +35,7 @@ from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.scripts import Word, chunks, load_folder, milliseconds
 from aqworker.drivers.store import Entry
 from aqworker.errors import AqworkerError
+from aqworker.formats.records import ENQUEUED_STEP
 from aqworker.runtime.timing import mark_retrieved, spawn, stop
 
 LUA = load_folder("store/lua/history")
@@ -58,6 +59,7 @@ class RedisHistory(History):
         self._successes = successes
         prefix = f"{redis.namespace}:history:{{all}}:"
         self._keys = {index: prefix + index for index in Index}
+        self.unfinished = self._keys[Index.UNFINISHED]
         self._of_unfinished = [self._keys[index] for index in OF_UNFINISHED]
         self._sets = {index: [key] for index, key in self._keys.items()}
         self._sets[Index.SUCCEEDED] = [f"{self._keys[Index.SUCCEEDED]}:{half}" for half in (1, 2)]
@@ -65,28 +67,25 @@ class RedisHistory(History):
         self._tidy_at = time.monotonic() + TIDY_INTERVAL
         self._tidying: asyncio.Task[None] | None = None
 
-    def update(self, entries: Sequence[Entry]) -> _Requests:
-        """Follow a write of entries, with one request for each kind of change.
+    def list_new(self, entries: Sequence[Entry]) -> _Requests:
+        """On a sharded server, follow a write of new jobs. On any other, the write lists them."""
+        ttl = milliseconds(max(entry.ttl for entry in entries))
+        parts = filter(None, map(new_members, chunks(entries)))
+        return [self._redis.run(LUA["enqueue"], [self.unfinished], [ttl, part]) for part in parts]
 
-        Return the requests to wait for. Those of new jobs and of successes are not among them:
-        they cannot be refused, and they share the round trip of the records.
+    def update(self, entries: Sequence[Entry]) -> _Requests:
+        """Follow a write of jobs that are not new, with one request for each kind of change.
+
+        Return the requests to wait for. Those of successes are not among them: they cannot be
+        refused, and they share the round trip of the records.
         """
-        new: list[Listing] = []
-        moved: list[Listing] = []
-        ttl = 0.0
-        for entry in entries:
-            if entry.listing is not None:
-                (new if entry.is_new else moved).append(entry.listing)
-                if entry.ttl > ttl:
-                    ttl = entry.ttl
-        requests = self._move(moved, ttl, just_now=True) if moved else []
-        for part in chunks(new):
-            args: list[Word] = [milliseconds(ttl), *_members(part)]
-            adding = self._redis.run(LUA["enqueue"], self._of_unfinished[:1], args)
-            requests += self._unawaited(adding)
-        if ttl and time.monotonic() > self._tidy_at:
+        if time.monotonic() > self._tidy_at and any(entry.listing for entry in entries):
             self._tidy_at, self._tidying = math.inf, spawn(self._tidy())
-        return requests
+        # As `Entry.is_new` would say, which takes several times as long.
+        moved = [e.listing for e in entries if (e.final or e.step > ENQUEUED_STEP) and e.listing]
+        if not moved:
+            return []
+        return self._move(moved, max([e.ttl for e in entries if e.listing]), just_now=True)
 
     async def add(self, listings: Sequence[Listing], ttl: float) -> None:
         await asyncio.gather(*self._move(listings, ttl, just_now=False))
@@ -209,6 +208,12 @@ class RedisHistory(History):
                             break
                         await asyncio.sleep(_REST)
         self._tidy_at = time.monotonic() + TIDY_INTERVAL
+
+
+def new_members(entries: Sequence[Entry]) -> bytes:
+    """Return the members of the new jobs among entries, as `list_new` in common.lua takes them."""
+    new = [e.listing for e in entries if e.step <= ENQUEUED_STEP and e.listing and not e.final]
+    return b"\xff".join(_members(new))
 
 
 def _members(listings: Sequence[Listing]) -> list[bytes]:

@@ -9,8 +9,8 @@ from aqworker.config.names import slug
 from aqworker.drivers.optional_writes import unless_refused
 from aqworker.drivers.redis.connection import RedisConnection
 from aqworker.drivers.redis.connection.leases import RedisLeases
-from aqworker.drivers.redis.scripts import Word, chunks, load_folder, milliseconds
-from aqworker.drivers.redis.store.history import RedisHistory
+from aqworker.drivers.redis.scripts import Word, chunks, load, load_folder, milliseconds
+from aqworker.drivers.redis.store.history import RedisHistory, new_members
 from aqworker.drivers.redis.store.journals import RedisJournals
 from aqworker.drivers.redis.store.parked import RedisParkedJobs
 from aqworker.drivers.redis.store.timetable import RedisTimetable
@@ -21,7 +21,9 @@ from aqworker.runtime.batching import MAX_ITEMS
 from aqworker.runtime.timing import spawn
 
 T = TypeVar("T")
-_LUA = load_folder("store/lua")
+_LUA = load_folder("store/lua") | {
+    "write": load("store/lua/common", "store/lua/history/common", "store/lua/write")
+}
 
 
 class RedisStore(Store):
@@ -58,23 +60,26 @@ class RedisStore(Store):
         return step
 
     def _write(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
-        writes, prefix = [], self._prefix
-        for part in self._per_request(entries):
-            args: list[Word] = [self._channel_suffix, int(self._redis.sharded)]
-            for entry in part:
-                args += (_value(entry), milliseconds(entry.ttl))
-            keys = [prefix + entry.space + entry.id for entry in part]
-            writes.append(self._run("write", keys, args))
+        writes = list(map(self._write_part, self._per_request(entries)))
         if self._redis.sharded and any(entry.listing for entry in entries):
             return spawn(self._list_after(asyncio.gather(*writes), entries))
         if listing := self.history.update(entries):
             writes.append(spawn(unless_refused(asyncio.gather(*listing))))
         return writes[0] if len(writes) == 1 else asyncio.gather(*writes)
 
+    def _write_part(self, entries: Sequence[Entry]) -> asyncio.Future[Any]:
+        prefix, sharded = self._prefix, self._redis.sharded
+        keys = [prefix + entry.space + entry.id for entry in entries]
+        if new := b"" if sharded else new_members(entries):
+            keys.append(self.history.unfinished)
+        args: list[Word] = [self._channel_suffix, b"%d" % sharded, new, *map(_value, entries)]
+        return self._run("write", keys, args + _lifetimes(entries))
+
     async def _list_after(self, writing: asyncio.Future[Any], entries: Sequence[Entry]) -> None:
         """A reader drops a member whose record it does not find, so the record must come first."""
         await writing
-        await unless_refused(asyncio.gather(*self.history.update(entries)))
+        listing = (*self.history.list_new(entries), *self.history.update(entries))
+        await unless_refused(asyncio.gather(*listing))
 
     async def expire(self, jobs: Sequence[tuple[str, str]], ttl: float) -> None:
         def expire(part: Sequence[tuple[str, str]]) -> asyncio.Future[Any]:
@@ -185,6 +190,14 @@ class RedisStore(Store):
     async def _now_ms(self) -> int:
         seconds, microseconds = await self._redis.call("TIME")
         return int(seconds) * 1000 + int(microseconds) // 1000
+
+
+def _lifetimes(entries: Sequence[Entry]) -> list[Word]:
+    """They are nearly always equal, and each argument of a request takes time at both ends."""
+    ttls = [entry.ttl for entry in entries]
+    if ttls.count(ttls[0]) == len(ttls):
+        return [milliseconds(ttls[0])]
+    return list(map(milliseconds, (max(ttls), *ttls)))
 
 
 def _value(entry: Entry) -> bytes:
