@@ -59,3 +59,23 @@ async def test_a_consumer_takes_its_started_message_back_after_each_lost_connect
     names = await asyncio.to_thread(rabbit_server.evaluate, QUEUE_NAMES)
     assert f"{conf['namespace']}.jobs" in names
     assert f"{conf['namespace']}.listener" not in names
+
+
+@pytest.mark.on("amqp")
+async def test_a_delivery_costs_no_asyncio_task(make_backend):
+    """aiormq would start one for each, if a release of it went round `Deliveries`."""
+    broker, loop, started = make_backend().broker, asyncio.get_running_loop(), []
+
+    def note(loop, coroutine, **options):
+        started.append(coroutine.__qualname__)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    await publish(broker, b"one", b"two")
+    loop.set_task_factory(note)
+    try:
+        async with consuming(broker) as consumer:
+            await take(consumer, 2)
+    finally:
+        loop.set_task_factory(None)
+    assert started
+    assert not [name for name in started if "on_message" in name]
