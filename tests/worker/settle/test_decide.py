@@ -15,7 +15,7 @@ from aqworker.drivers.broker import ACK, RELEASE, Ack, Bury, Delivery, Lane, Out
 from aqworker.drivers.journals import Ownership
 from aqworker.errors import TooLargeForServer, UnusableQueue
 from aqworker.formats.letters import DeathReason, decode_letter
-from aqworker.formats.message import Keys, Undecodable, decode, encode
+from aqworker.formats.message import Ending, Foreign, Keys, Undecodable, decode, encode
 from aqworker.formats.records import REVOKED, JobState, record_of
 from aqworker.worker import suspects
 from aqworker.worker.run import outcomes
@@ -459,6 +459,26 @@ def test_after_any_run_the_job_goes_on_or_ends(end):
         assert again.deaths == (0 if is_retry else suspects.deaths(end.delivery, end.message))
         assert verdict.action.ahead == holds_back
         assert not (holds_back and successor.delay), "the store takes no delay with `ahead`"
+
+
+def test_a_delivery_is_routine_only_if_it_would_run():
+    oddities = [
+        {},
+        {"deaths": 12},
+        {"keys": Keys()},
+        {"bound_for": ("other", "inline")},
+        {"foreign": Foreign("celery", Raw(b"{}"), ending=Ending(True, "Revoked", ""))},
+    ]
+    pasts = [{}, {"crashes": 12}, {"started": True}]
+    routine = []
+    for fields, past, limit, track in itertools.product(
+        oddities, pasts, [None, Limit(concurrency=2)], lanes.TRACKS
+    ):
+        sent = facts.message(**fields)
+        terms = facts.delivery(sent, track, **past), sent, facts.spec(limit=limit), track
+        if decide.is_routine(*terms):
+            routine.append(decide.on_arrival(Arrival(*terms), SETTINGS))
+    assert routine == [None]
 
 
 @MANY

@@ -83,6 +83,13 @@ class Triage:
             or (message.eta is not None and (self._may_be_purged(delivery) or _is_early(message)))
         ):
             return self._to_look_up.add((reservation, message))
+        if (
+            (task := self.tasks.get(message.task)) is not None
+            and decide.is_routine(delivery, message, task.spec, reservation.window.track)
+            and delivery.lane.queue in self.held_runs.accepted_queues
+            and not self.revocations.covers(message)
+        ):
+            return self.held_runs.add(reservation, message, task)
         return self._route(reservation, message)
 
     def _may_be_purged(self, delivery: Delivery) -> bool:

@@ -54,6 +54,16 @@ def undecodable(delivery: Delivery, error: Undecodable) -> Verdict:
     )
 
 
+def is_routine(delivery: Delivery, message: Message, spec: TaskSpec, track: str) -> bool:
+    """Whether only a revocation, a closed queue or the store could keep a delivery from running.
+
+    This spares most deliveries the gathering of an `Arrival`.
+    """
+    has_past = delivery.crashes or delivery.started or message.deaths
+    is_special = message.foreign or message.bound_for or message.keys or spec.limit
+    return track == spec.track and not (has_past or is_special)
+
+
 def on_arrival(job: Arrival, settings: Settings) -> Verdict | None:
     """Return None if the delivery is to run here and now."""
     delivery, message, record = job.delivery, job.message, job.record
