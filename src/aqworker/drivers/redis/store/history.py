@@ -142,7 +142,7 @@ class RedisHistory(History):
         match index:
             case Index.SUCCEEDED:
                 keys = [*self._sets[index], self._keys[index], *open_keys]
-                args: list[Word] = [self._successes, ttl, int(just_now), *members]
+                args: list[Word] = [self._successes, ttl, int(just_now), _packed(members)]
                 listing = self._redis.run(LUA["succeed"], keys, args)
                 return self._unawaited(listing) if just_now else [listing]
             case Index.FAILED:
@@ -213,7 +213,11 @@ class RedisHistory(History):
 def new_members(entries: Sequence[Entry]) -> bytes:
     """Return the members of the new jobs among entries, as `list_new` in common.lua takes them."""
     new = [e.listing for e in entries if e.step <= ENQUEUED_STEP and e.listing and not e.final]
-    return b"\xff".join(_members(new))
+    return _packed(_members(new))
+
+
+def _packed(members: list[bytes]) -> bytes:
+    return b"\xff".join(members)
 
 
 def _members(listings: Sequence[Listing]) -> list[bytes]:

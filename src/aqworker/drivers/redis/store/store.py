@@ -1,6 +1,7 @@
 """The Redis store: one string per job, and a channel on which its changes are pushed."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -201,4 +202,9 @@ def _lifetimes(entries: Sequence[Entry]) -> list[Word]:
 
 
 def _value(entry: Entry) -> bytes:
-    return b"%d %d %b\n%b" % (entry.final, entry.step, entry.token.encode(), entry.body)
+    return _head(entry.final, entry.step, entry.token) + entry.body
+
+
+@functools.lru_cache(maxsize=16)  # most jobs have no token, and so share a few heads
+def _head(final: bool, step: int, token: str) -> bytes:
+    return b"%d %d %b\n" % (final, step, token.encode())

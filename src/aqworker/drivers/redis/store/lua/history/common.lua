@@ -5,14 +5,19 @@ local function keep_for(key, ms)
   if redis.call('PTTL', key) < tonumber(ms) then redis.call('PEXPIRE', key, ms) end
 end
 
--- `members` has the byte 0xFF between them. A full Redis lists none. It refuses their records too,
--- and that is the error which counts.
-local function list_new(key, ms, members)
-  local scored, count = {}, 0
-  for member in string.gmatch(members, '[^\255]+') do
-    count = count + 2
-    scored[count - 1], scored[count] = '0', member
+-- Takes members with the byte 0xFF between them. Returns them as ZADD takes them, and as ZREM does.
+local function split(packed)
+  local scored, members, count = {}, {}, 0
+  for member in string.gmatch(packed, '[^\255]+') do
+    count = count + 1
+    scored[2 * count - 1], scored[2 * count], members[count] = '0', member, member
   end
+  return scored, members
+end
+
+-- A full Redis lists none. It refuses their records too, and that is the error which counts.
+local function list_new(key, ms, packed)
+  local scored = split(packed)
   if type(redis.pcall('ZADD', key, unpack(scored))) == 'number' then keep_for(key, ms) end
 end
 

@@ -1,15 +1,16 @@
 -- Lists jobs that have succeeded.
 -- KEYS: the two halves of the index of successes, the number of the half that is being filled, the
 --       indexes of unfinished jobs
--- ARGV: how many successes fill a half, lifetime in ms, 1 if they have only just ended, then the
---       members. The member of a job that ended earlier begins with the time of its end.
+-- ARGV: how many successes fill a half, lifetime in ms, 1 if they have only just ended, and the
+--       packed members. The member of a job that ended earlier begins with the time of its end.
 -- When one half is full, the other is emptied and filled in its turn. So the successes that ended
 -- last are always listed, and no job pays for unlisting another.
 
-redis.call('ZREM', KEYS[4], unpack(ARGV, 4))  -- even if full
+local scored, members = split(ARGV[4])
+redis.call('ZREM', KEYS[4], unpack(members))  -- even if full
 for index = 5, #KEYS do
   if redis.call('EXISTS', KEYS[index]) == 1 then
-    redis.call('ZREM', KEYS[index], unpack(ARGV, 4))
+    redis.call('ZREM', KEYS[index], unpack(members))
   end
 end
 
@@ -17,10 +18,6 @@ local room, filling = tonumber(ARGV[1]), tonumber(redis.call('GET', KEYS[3])) or
 if room == 0 then return redis.call('UNLINK', KEYS[1], KEYS[2], KEYS[3]) end
 
 local function add_to(half)
-  local scored = {}
-  for index = 4, #ARGV do
-    scored[2 * index - 7], scored[2 * index - 6] = '0', ARGV[index]
-  end
   local added = redis.call('ZADD', KEYS[half], unpack(scored))
   keep_for(KEYS[half], ARGV[2])
   return added, redis.call('ZCARD', KEYS[half])
