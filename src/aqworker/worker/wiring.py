@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from aqworker.app import App
+from aqworker.client import lanes
 from aqworker.client.event_publisher import EventPublisher
 from aqworker.client.status_writer import StatusWriter, read_record
 from aqworker.config.settings import Settings
@@ -143,6 +144,7 @@ class Parts:
             cancel_timeout=settings.worker_cancel_timeout,
         )
         self.held_runs = held_runs = HeldRuns(runner, tasks, not worker.is_embedded, reason_to_bury)
+        pool.serve(held_runs.slots[lanes.POOL])
         self.revoker = Revoker(
             backend, revocations, held_runs, progress_writer, waker, settler.until_stored
         )

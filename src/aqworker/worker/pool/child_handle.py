@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import fcntl
+import logging
 import os
 import signal
 import socket
 import subprocess
+import sys
+import termios
 import threading
-from collections.abc import Callable
 from typing import cast
 
 from msgspec import DecodeError
 
-from aqworker.context import CurrentJob, running_job
+from aqworker.context import CurrentJob
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
 from aqworker.runtime import green, startup
@@ -20,13 +23,14 @@ from aqworker.runtime.forks import close_kept, keep_from_forks
 from aqworker.worker.pool import protocol
 from aqworker.worker.pool.child_main import HEADER, frame
 from aqworker.worker.pool.log_relay import receiver
+from aqworker.worker.pool.tickets import Tickets
 
-OnNote = Callable[[protocol.ProgressNote | protocol.RunNote | protocol.EndNote], None]
+logger = logging.getLogger("aqworker")
 
 EXIT_GRACE = 5.0
 
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
+    "import sys; sys.path[:] = sys.argv[5:]; "
     "from aqworker.worker.pool.child_main import main; main()"
 )
 
@@ -42,21 +46,45 @@ class ChildDied(Exception):
             super().__init__(f"was killed by {names.get(-status, f'signal {-status}')}")
 
 
+class Listener:
+    """Hears what a child sends. This one ignores it all."""
+
+    def on_reply(self, body: bytes) -> None: ...
+
+    def on_note(self, note: protocol.JobNote) -> None: ...
+
+    def on_death(self, death: ChildDied) -> None:
+        """Called after all that the child had sent."""
+
+    def find_job(self, id: str) -> CurrentJob | None:
+        """Return a job that the child is running, for the log filters that call `current_job()`."""
+
+
+class _SetupListener(Listener):
+    def __init__(self) -> None:
+        self.refusal: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        """Empty if the child is ready."""
+
+    def on_reply(self, body: bytes) -> None:
+        if not self.refusal.done():
+            self.refusal.set_result(body)
+
+    def on_death(self, death: ChildDied) -> None:
+        self.on_reply(f"a pool process could not start: it {death}".encode())
+
+
 class Child(asyncio.Protocol):
     """A fresh interpreter that runs `entry(parent)`. It never inherits the worker's threads."""
 
-    def __init__(self, index: int, entry: str, on_note: OnNote | None = None) -> None:
+    def __init__(self, index: int, entry: str) -> None:
         self.index = index
-        self.on_note = on_note
+        self._setup = _SetupListener()
+        self.listener: Listener = self._setup
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()
         self.usable = True
-        self.requests = 0
-        self.jobs: dict[str, CurrentJob] = {}
-        """What it is running, by id, for the log filters that call `current_job()`."""
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
-        self._reply: asyncio.Future[bytes] | None = None
         if not green.can_start_processes():
             raise ImproperlyConfigured(
                 "gevent lets only the main thread start processes, so the pool cannot start here. "
@@ -73,7 +101,8 @@ class Child(asyncio.Protocol):
         lifeline, self._lifeline = os.pipe()
         keep_from_forks(self._lifeline)  # or a fork would keep the child alive
         keep_from_forks(self._socket.fileno())
-        fds = (far_end.fileno(), lifeline)
+        self.tickets = Tickets()
+        fds = (far_end.fileno(), lifeline, self.tickets.reader)
         arguments = (entry, *map(str, fds), *startup.import_path())
         directory, environment = startup.recall()
         try:
@@ -113,29 +142,24 @@ class Child(asyncio.Protocol):
         try:
             # The loop gets a copy, so that the original can still be read after the child's end.
             await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
-            self.tell(encode(receiver.describe_output()))
-            refusal = await self.ask(setup)
-        except (ChildDied, OSError) as error:
+        except OSError as error:
             raise ImproperlyConfigured(f"a pool process could not start: it {error}") from None
-        if refusal:
+        self.tell(encode(receiver.describe_output()), setup)
+        if refusal := await self._setup.refusal:
             self.kill()
             raise ImproperlyConfigured(refusal.decode())
 
-    def ask(self, request: bytes) -> asyncio.Future[bytes]:
-        """Return the reply, or raise ChildDied."""
-        self.requests += 1
-        self.jobs = {job.id: job} if (job := running_job.get()) else {}
-        self._reply = self._loop.create_future()
-        if self.ended.done():
-            self._reply.set_exception(ChildDied(self.ended.result()))
-        else:
-            self.tell(request)
-        return self._reply
-
-    def tell(self, request: bytes) -> None:
-        """Send a request that is answered by notes, if at all."""
+    def tell(self, *requests: bytes) -> None:
+        """Send requests, in one write."""
         if self.usable and self._transport is not None and not self._transport.is_closing():
-            self._transport.write(frame(request))
+            self._transport.write(b"".join(map(frame, requests)))
+
+    def read_now(self) -> None:
+        """Pass on all that the child has sent so far, without waiting for the loop to see it."""
+        data = b""
+        with contextlib.suppress(OSError):
+            data = self._socket.recv(self._count_unread())
+        self.data_received(data)
 
     def dismiss(self) -> None:
         """Let the child exit and run its exit handlers. It is killed if that takes too long."""
@@ -170,20 +194,28 @@ class Child(asyncio.Protocol):
             if len(buffer) < (end := HEADER.size + length):
                 return
             body = bytes(buffer[HEADER.size : end])
-            del buffer[:end]
+            del buffer[:end]  # first, since a listener may call `read_now`
             if is_note:
-                self._take_note(protocol.decode_note(body))
-            elif self._reply is not None and not self._reply.done():
-                self.jobs = {}
-                self._reply.set_result(body)
+                self._take_note(body)
+            else:
+                self.listener.on_reply(body)
 
-    def _take_note(self, note: protocol.Note) -> None:
+    def _take_note(self, body: bytes) -> None:
+        try:
+            note = protocol.decode_note(body)
+        except DecodeError:
+            logger.exception("pool process %d is killed for what it sent", self.index)
+            return self.kill()
         if isinstance(note, protocol.LogNote):
-            receiver.receive(note, self.index, self.jobs)
-        elif isinstance(note, protocol.FinalFailureNote):
-            self.tell(b"")  # which a child that has been signalled or dismissed never gets
-        elif self.on_note is not None:
-            self.on_note(note)
+            return receiver.receive(note, self.index, self.listener.find_job)
+        if isinstance(note, protocol.FinalFailureNote):
+            return self.tell(b"")  # which a child that has been signalled or dismissed never gets
+        return self.listener.on_note(note)
+
+    def _count_unread(self) -> int:
+        """Reading until nothing is left might never end, if a task logs without pause."""
+        count = fcntl.ioctl(self._socket, termios.FIONREAD, bytes(4))
+        return int.from_bytes(count, sys.byteorder)
 
     def _reap(self) -> None:
         status = self._process.wait()
@@ -192,16 +224,16 @@ class Child(asyncio.Protocol):
 
     def _on_exit(self, status: int) -> None:
         self.kill()  # whatever it had started
-        with contextlib.suppress(OSError, DecodeError):  # its last output, which may be a reply
-            while data := self._socket.recv(2**16):
-                self.data_received(data)
-        self._release()
-        if self._reply is not None and not self._reply.done():
-            self._reply.set_exception(ChildDied(status))
-        self.ended.set_result(status)
+        self.read_now()  # its last output, which may be replies
+        try:
+            self.listener.on_death(ChildDied(status))
+        finally:
+            self._release()
+            self.ended.set_result(status)
 
     def _release(self) -> None:
         close_kept(self._lifeline)
+        self.tickets.close()
         if self._transport is not None:
             self._transport.abort()
         self._socket.close()

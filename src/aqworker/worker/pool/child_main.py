@@ -11,10 +11,13 @@ import threading
 from collections.abc import Iterator
 
 from aqworker.runtime import green
+from aqworker.worker.pool import tickets
 
 HEADER = struct.Struct("!?I")
 """Whether a frame is a note, which may come at any time, rather than a reply; and its length."""
 
+_NEVER_SPLIT = 512
+"""A socket takes a write of up to this many bytes whole or not at all."""
 _ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _mask_signals = green.native("_signal", "pthread_sigmask")
 """The public one is written in Python, so a signal's handler could keep it from unblocking."""
@@ -26,12 +29,13 @@ def frame(body: bytes, *, note: bool = False) -> bytes:
 
 
 class Parent:
-    """The child's connection to the worker. Every request takes one reply."""
+    """The child's connection to the worker. Every request that runs takes one reply."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, tickets: int) -> None:
         connection.setblocking(True)  # whatever `socket.setdefaulttimeout` says, here or there
         self._socket = connection
         self._reader = connection.makefile("rb")
+        self._tickets = tickets
         self._sending = threading.RLock()
         self._pid = os.getpid()
 
@@ -39,6 +43,10 @@ class Parent:
         """Yield requests until the pool lets this child go. The first is its set-up."""
         while header := self._reader.read(HEADER.size):
             yield self._reader.read(HEADER.unpack(header)[1])
+
+    def take_ticket(self) -> bool:
+        """Claim the next request that was sent ahead, unless the worker has recalled it."""
+        return bool(tickets.take(self._tickets, 1))
 
     def send(self, body: bytes, *, note: bool = False) -> None:
         """Send a reply or a note, from any thread."""
@@ -50,6 +58,9 @@ class Parent:
 
     def _send_whole(self, data: bytes) -> None:
         """A signal would cut the write short, and its handler might raise, or log, in mid-frame."""
+        if len(data) <= _NEVER_SPLIT:
+            self._socket.sendall(data)
+            return
         usual = _mask_signals(signal.SIG_BLOCK, ())
         try:
             _mask_signals(signal.SIG_BLOCK, _ALL_SIGNALS)
@@ -60,11 +71,11 @@ class Parent:
 
 def main() -> None:
     """Call the entry point that the command line names, with the connection to the worker."""
-    entry, socket_fd, lifeline = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    os.set_inheritable(socket_fd, False)
-    os.set_inheritable(lifeline, False)
+    entry, (socket_fd, lifeline, tickets_fd) = sys.argv[1], map(int, sys.argv[2:5])
+    for fd in socket_fd, lifeline, tickets_fd:
+        os.set_inheritable(fd, False)
     _die_with_parent(lifeline)
-    pkgutil.resolve_name(entry)(Parent(socket.socket(fileno=socket_fd)))
+    pkgutil.resolve_name(entry)(Parent(socket.socket(fileno=socket_fd), tickets_fd))
 
 
 def _die_with_parent(lifeline: int) -> None:

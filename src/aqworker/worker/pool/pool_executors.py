@@ -16,6 +16,7 @@ from aqworker.worker.run.attempts import of_plain_call
 from aqworker.worker.run.executors import Begin
 from aqworker.worker.run.outcomes import Outcome
 from aqworker.worker.run.runs import Run
+from aqworker.worker.run.slots import Slots
 
 logger = logging.getLogger("aqworker")
 
@@ -41,6 +42,9 @@ class InProcessExecutor:
         self._settings = settings
         self._middleware = middleware
         self._pool: Pool | None = None
+
+    def serve(self, slots: Slots) -> None:
+        """Only a pool of processes takes runs before they have slots."""
 
     def load(self, app: App, queues: Collection[str]) -> None:
         """Only a pool of processes has to be told which tasks it runs."""

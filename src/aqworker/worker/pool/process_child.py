@@ -3,10 +3,11 @@
 import contextlib
 import contextvars
 import gc
-import queue
 import signal
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from aqworker import resources
@@ -22,16 +23,20 @@ from aqworker.worker.pool import final_failure, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.log_relay.sender import LogSender
+from aqworker.worker.pool.progress_notes import ProgressSender, Reporting
 from aqworker.worker.pool.run_notes import RemoteHost
 from aqworker.worker.run import attempts, outcomes
-from aqworker.worker.run.progress_writer import INTERVAL
+
+_NO_LIMIT = contextlib.nullcontext()
 
 
 def flush_output() -> None:
     """Write out a line that a task has left unfinished."""
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
+        try:  # noqa: SIM105 (`suppress` would take longer than the flush)
             stream.flush()
+        except (OSError, ValueError, AttributeError):  # closed, or None
+            pass
 
 
 def job_for(
@@ -98,35 +103,50 @@ class _Child:
         self._soft_limit = soft_limit
         self._send_note = send_note
         self._progress = ProgressSender(self._send_note)
+        self._is_passing_over = False
 
     def serve(self, requests: Iterator[bytes]) -> None:
+        read_early: deque[bytes] = deque()
+
         def still_counts() -> bool:
             """An exception may be only the task's answer to the signal that revokes it."""
             self._send_note(protocol.FinalFailureNote())
-            return next(requests, None) is not None
+            while body := next(requests, None):
+                read_early.append(body)
+            return body is not None
 
         gc.freeze()
         self._parent.send(b"")
-        for body in requests:
-            request = protocol.decode_start(body)
+        while body := read_early.popleft() if read_early else next(requests, None):
+            request, began = protocol.decode_start(body), time.monotonic()
+            if not self._claim(request, began):
+                continue
             outcome = contextvars.copy_context().run(self._run, request)
             flush_output()
             if isinstance(outcome, final_failure.MayHaveCaught):
                 outcome = final_failure.log(self._app, request, outcome, still_counts)
-            self._parent.send(message.encode(outcome))
+            # The outcome leaves before the next task starts, since that one may kill this process.
+            self._parent.send(message.encode(protocol.Reply(outcome, began, time.monotonic())))
+
+    def _claim(self, request: protocol.Start, now: float) -> bool:
+        """Tickets go by order, so after one miss, all that were sent behind it are passed over."""
+        if request.start_by is None:
+            self._is_passing_over = False
+        elif not self._is_passing_over:
+            self._is_passing_over = now > request.start_by or not self._parent.take_ticket()
+        return not self._is_passing_over
 
     def _run(self, request: protocol.Start) -> outcomes.OwnOutcome:
         envelope = message.decode(bytes(request.message))
-        with self._progress.reporting(request.serial) as report:
-            task, limit = self._app.tasks[envelope.task], request.soft_time_limit
-            if refusal := mismatch(request, task.spec):
-                return refusal
-            host = RemoteHost(
-                self._send_note, request.serial, envelope.id, request.crashes, request.worker
-            )
+        task, seconds = self._app.tasks[envelope.task], request.soft_time_limit
+        if refusal := mismatch(request, task.spec):
+            return refusal
+        limit = _NO_LIMIT if seconds is None else self._soft_limit(seconds)
+        host = RemoteHost(self._send_note, request.serial, request.crashes, request.worker)
+        with Reporting(self._progress, request.serial) as report:
             running_job.set(job_for(request, envelope, report, task, host))
             return attempts.of_plain_call(
-                task, envelope, self._app.conf, self._app.middleware, self._soft_limit(limit)
+                task, envelope, self._app.conf, self._app.middleware, limit
             )
 
 
@@ -139,10 +159,7 @@ class _SoftLimit:
         self._main_thread = threading.get_native_id()  # which all its greenlets share
 
     @blocks.contextmanager
-    def __call__(self, seconds: float | None) -> Iterator[None]:
-        if seconds is None:
-            yield
-            return
+    def __call__(self, seconds: float) -> Iterator[None]:
         self._seconds = seconds
         signal.signal(signal.SIGALRM, self._on_alarm)
         signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -170,41 +187,3 @@ class _SoftLimit:
         if self._seconds is not None and not self._deferring:
             passed = f"the soft time limit of {self._seconds:g} s passed"
             green.interrupt(SoftTimeLimitExceeded(passed))
-
-
-class ProgressSender:
-    """Sends the latest progress now and then, so that a tight loop cannot flood the worker."""
-
-    def __init__(self, send: Callable[[protocol.ProgressNote], None]) -> None:
-        self._send = send
-        self._unsent: dict[int, list[Progress]] = {}  # at most one for each running task
-        self._lock = green.new_lock()
-        self._changes: queue.SimpleQueue[bool] = green.native("queue", "SimpleQueue")()
-        green.start_unlisted_thread(self._run)
-
-    @contextlib.contextmanager
-    def reporting(self, serial: int) -> Iterator[Callable[[Progress], None]]:
-        unsent = self._unsent[serial] = []
-
-        def report(progress: Progress) -> None:
-            unsent[:] = [progress]
-            if self._changes.empty():
-                self._changes.put(True)
-
-        try:
-            yield report
-        finally:
-            self._flush()
-            del self._unsent[serial]  # a thread that the task left behind reports to nobody
-
-    def _flush(self) -> None:
-        with self._lock:
-            for serial, unsent in self._unsent.copy().items():
-                if unsent:
-                    self._send(protocol.ProgressNote(serial, unsent.pop()))
-
-    def _run(self) -> None:
-        sleep = green.native("time", "sleep")
-        while self._changes.get():
-            self._flush()
-            sleep(INTERVAL)

@@ -2,28 +2,26 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Collection
-
-from msgspec import Raw
 
 from aqworker.app import App
 from aqworker.client import lanes
 from aqworker.config.settings import Settings
 from aqworker.errors import ImproperlyConfigured, raise_first
-from aqworker.formats.message import encode
-from aqworker.formats.records import Failure
 from aqworker.middleware import Stack
 from aqworker.runtime.timing import spawn, stop
-from aqworker.worker.pool import protocol, run_notes
-from aqworker.worker.pool.child_handle import EXIT_GRACE, Child, ChildDied
+from aqworker.worker.pool.child_handle import EXIT_GRACE, Child
+from aqworker.worker.pool.child_queue import ChildQueue
 from aqworker.worker.pool.child_setup import setup_for
+from aqworker.worker.pool.send_ahead import SendAhead
 from aqworker.worker.run import attempts
 from aqworker.worker.run.executors import Begin
-from aqworker.worker.run.outcomes import Crashed, Outcome
+from aqworker.worker.run.outcomes import Interrupted, Outcome
 from aqworker.worker.run.runs import Run
+from aqworker.worker.run.slots import Slots
 
 logger = logging.getLogger("aqworker")
 
@@ -44,7 +42,10 @@ class ProcessPool:
         self._middleware = middleware
         self._loaded: tuple[App, Collection[str]] | None = None
         self._children: dict[int, Child] = {}
-        self._idle: deque[Child] = deque()
+        self._queues: dict[int, ChildQueue] = {}
+        """Those of the children that are ready."""
+        self._idle: deque[ChildQueue] = deque()
+        self._runs_without_child = 0
         self._outdated: set[Child] = set()
         self._available = asyncio.Event()
         self._keepers: dict[int, asyncio.Task[None]] = {}
@@ -53,6 +54,11 @@ class ProcessPool:
     def pids(self) -> list[int]:
         """The ids of the live children, in the order of their numbers."""
         return [child.pid for _, child in sorted(self._children.items()) if not child.ended.done()]
+
+    def serve(self, slots: Slots) -> None:
+        """Take the runs that wait for these slots early, if they are short."""
+        self.slots = slots
+        slots.lookahead = self._ahead = SendAhead(slots, self._queues.values(), self._room_in)
 
     async def start(self, size: int) -> None:
         """Return when every child is ready. Raises ImproperlyConfigured if one cannot be."""
@@ -66,7 +72,7 @@ class ProcessPool:
         self.size = size
         for index in set(range(1, size + 1)) - self._keepers.keys():
             self._keepers[index] = spawn(self._keep(index))
-        self._review_idle()
+        self._review()
 
     async def check(self, app: App, queues: Collection[str]) -> None:
         """Raise ImproperlyConfigured if a new child could not get ready for these queues."""
@@ -83,39 +89,28 @@ class ProcessPool:
         """Replace each child, once it is idle, with one that is ready for these queues."""
         self._loaded = app, queues
         self._outdated = set(self._children.values())
-        self._review_idle()
+        self._review()
 
     async def execute(self, run: Run, begin: Begin) -> Outcome:
         """Run a task in an idle child. Cancelling this stops that child."""
-        child = await self._acquire()
-        child.on_note, run.pid = functools.partial(_on_note, run), child.pid
-        request = protocol.Start(
-            Raw(run.body), run.queue, begin(run), run.crashes, run.item_bodies, worker=run.worker
-        )
+        queue = await self._acquire()
+        ended = queue.start(run, begin)
+        self._ahead.wake()
         try:
-            return protocol.decode_outcome(await child.ask(encode(request)))
-        except ChildDied as death:
-            self._report_for_child(death)
-            return Crashed(Failure("WorkerLost", f"its pool process {death}"))
-        except BaseException as error:
-            self._report_for_child(run.explain(error))
-            # Whatever it makes of the signal, this child takes no other task.
-            child.kill(run.stop_signal)
-            child.dismiss()
-            await asyncio.wait([child.ended])
+            return await ended
+        except asyncio.CancelledError:
+            run.runner.cancel(run, Interrupted())
+            if run.child is not None:
+                await asyncio.wait([queue.child.ended])
             raise
-        finally:
-            if child.usable and self._is_worn(child):
-                child.dismiss()
-            self._release(child)
 
     async def close(self) -> None:
         """Let idle children exit, and kill the busy ones."""
         await stop(*self._keepers.values())
-        children = list(self._children.values())
+        children, idle = list(self._children.values()), {queue.child for queue in self._idle}
         try:
             for child in children:
-                if child in self._idle:
+                if child in idle:
                     child.dismiss()
                 elif child.usable:
                     child.kill()
@@ -125,6 +120,22 @@ class ProcessPool:
             for child in children:
                 child.kill()
 
+    def on_measured(self, run: Run, seconds: float) -> None:
+        self._ahead.on_measured(run, seconds)
+
+    def on_idle(self, queue: ChildQueue) -> None:
+        child = queue.child
+        if child.usable and (self._is_unwanted(child) or self._is_worn(queue)):
+            child.dismiss()
+        if child.usable:
+            self._idle.append(queue)
+            self._available.set()
+
+    def report_for_child(self, error: BaseException) -> None:
+        """A child that is killed cannot tell its middleware, so ours hears of the attempt."""
+        with contextlib.suppress(Exception, type(error)), attempts.within(self._middleware):
+            raise error
+
     def _setup_for(self, app: App, queues: Collection[str]) -> bytes:
         tasks = [each for each in app.tasks.values() if each.spec.track == lanes.POOL]
         resources = [
@@ -132,52 +143,57 @@ class ProcessPool:
         ]
         return setup_for(app, tasks, resources, self._settings, self._middleware) if tasks else b""
 
-    def _report_for_child(self, error: BaseException) -> None:
-        """A child that is killed cannot tell its middleware, so ours hears of the attempt."""
-        with contextlib.suppress(Exception, type(error)), attempts.within(self._middleware):
-            raise error
+    def _is_unwanted(self, child: Child) -> bool:
+        return child.index > self.size or child in self._outdated
 
-    def _is_worn(self, child: Child) -> bool:
-        tasks = self._settings.worker_max_tasks_per_child
-        memory = self._settings.worker_max_memory_per_child
-        if tasks is not None and child.requests > tasks:  # the first request was its set-up
+    def _is_worn(self, queue: ChildQueue) -> bool:
+        if self._tasks_left(queue) <= 0:
             return True
-        return memory is not None and child.resident_bytes() > memory * 1024
+        memory = self._settings.worker_max_memory_per_child
+        return bool(memory and queue.sent and queue.child.resident_bytes() > memory * 1024)
 
-    async def _acquire(self) -> Child:
+    def _tasks_left(self, queue: ChildQueue) -> float:
+        return (self._settings.worker_max_tasks_per_child or math.inf) - queue.sent
+
+    def _room_in(self, queue: ChildQueue) -> float:
+        """How many runs may be sent ahead to a child. Memory has to be checked after each task."""
+        if self._settings.worker_max_memory_per_child or self._runs_without_child:
+            return 0
+        return 0 if self._is_unwanted(queue.child) else self._tasks_left(queue)
+
+    async def _acquire(self) -> ChildQueue:
         while True:
             while self._idle:
-                if (child := self._idle.popleft()).usable:
-                    return child
+                if (queue := self._idle.popleft()).child.usable:
+                    return queue
             self._available.clear()
-            await self._available.wait()
+            self._runs_without_child += 1
+            try:
+                await self._available.wait()
+            finally:
+                self._runs_without_child -= 1
 
-    def _release(self, child: Child) -> None:
-        child.on_note = None
-        if child.index > self.size or child in self._outdated:
-            child.dismiss()
-        if child.usable:
-            self._idle.append(child)
-            self._available.set()
-
-    def _review_idle(self) -> None:
-        for _ in range(len(self._idle)):
-            self._release(self._idle.popleft())
+    def _review(self) -> None:
+        for queue in [each for each in self._queues.values() if self._is_unwanted(each.child)]:
+            queue.recall()
+            if not queue.runs and queue.child.usable:
+                queue.child.dismiss()
 
     async def _spawn(self, index: int) -> None:
         assert self._loaded is not None
         setup = self._setup_for(*self._loaded)  # now, since the environment may have changed
         self._children[index] = child = Child(index, _ENTRY)
         await child.set_up(setup)
-        self._release(child)
+        self._queues[index] = queue = ChildQueue(child, self)
+        self.on_idle(queue)
 
     async def _keep(self, index: int) -> None:
         while True:
             if child := self._children.get(index):
                 await asyncio.wait([child.ended])
                 del self._children[index]
-                with contextlib.suppress(ValueError):
-                    self._idle.remove(child)
+                with contextlib.suppress(KeyError, ValueError):
+                    self._idle.remove(self._queues.pop(index))
             if index > self.size:
                 del self._keepers[index]
                 return
@@ -186,10 +202,3 @@ class ProcessPool:
             except ImproperlyConfigured as error:
                 logger.error("could not start pool process %d: %s", index, error)
                 await asyncio.sleep(_RESTART_PAUSE)
-
-
-def _on_note(run: Run, note: protocol.Note) -> None:
-    if isinstance(note, protocol.ProgressNote):
-        run.set_progress(note.progress)
-    elif isinstance(note, protocol.RunNote):
-        run_notes.receive(run, note)

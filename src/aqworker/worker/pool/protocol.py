@@ -67,10 +67,20 @@ class Start(Struct, tag=True, array_like=True, gc=False):
     items: Sequence[Raw] = ()
     """For a batch, the message of each item."""
     serial: int = 0
-    """Tells apart the suspects that one child runs at once."""
+    """Tells apart the runs that one child is sent."""
     half_time: float | None = None
     """For a suspect, which may be a durable job."""
     worker: str = ""
+    start_by: float | None = None
+    """Set if it is sent ahead: it may start only before this monotonic time, and with a ticket."""
+
+
+class Reply(Struct, array_like=True):
+    """How a run in the pool has ended. The monotonic clock is the same in every process."""
+
+    outcome: OwnOutcome
+    began: float
+    ended: float
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -86,7 +96,6 @@ class RunNote(Struct, tag=True):
     """Says that a task has called a method of its `RunHost`."""
 
     serial: int
-    job: str
     news: Wait | int | str | tuple[Failure]
     """A wait, the serial of one that is over, the journal's key, or why the task must be ended."""
 
@@ -118,11 +127,12 @@ class EndNote(Struct, tag=True):
     outcome: OwnOutcome | None
 
 
-Note = RunNote | ProgressNote | LogNote | FinalFailureNote | EndNote
+JobNote = RunNote | ProgressNote | EndNote
+Note = JobNote | LogNote | FinalFailureNote
 
 decode_output_setup = Decoder(OutputSetup).decode
 decode_setup = Decoder(Setup).decode
 decode_start = Decoder(Start).decode
 decode_order: Callable[[bytes], Start | Cancel] = Decoder(Start | Cancel).decode
-decode_outcome: Callable[[bytes], OwnOutcome] = Decoder(OwnOutcome).decode
+decode_reply = Decoder(Reply).decode
 decode_note: Callable[[bytes], Note] = Decoder(Note).decode

@@ -17,7 +17,6 @@ class RemoteHost:
 
     send: Callable[[RunNote], None]
     serial: int
-    job: str
     crashes: int
     worker: str
     asyncio_task: asyncio.Task[Any] | None = None
@@ -30,24 +29,22 @@ class RemoteHost:
         return bool(self._waits)
 
     def on_journal(self, key: str) -> None:
-        self.send(RunNote(self.serial, self.job, key))
+        self.send(RunNote(self.serial, key))
 
     def on_unstoppable(self, failure: Failure) -> None:
-        self.send(RunNote(self.serial, self.job, (failure,)))
+        self.send(RunNote(self.serial, (failure,)))
 
     def on_wait(self, wait: Wait) -> None:
         if not wait.is_poll:
             self._waits.add(wait.serial)
-        self.send(RunNote(self.serial, self.job, wait))
+        self.send(RunNote(self.serial, wait))
 
     async def after_wait(self, serial: int, interrupted: bool) -> None:
         self._waits.discard(serial)
-        self.send(RunNote(self.serial, self.job, serial))
+        self.send(RunNote(self.serial, serial))
 
 
 def receive(run: Run, note: RunNote) -> None:
-    if note.job != run.message.id:  # from a thread that an earlier task has left behind
-        return
     if isinstance(note.news, Wait):
         run.waits.on_wait_elsewhere(run, note.news)
     elif isinstance(note.news, str):

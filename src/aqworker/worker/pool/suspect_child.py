@@ -15,7 +15,8 @@ from aqworker.worker.pool import final_failure, protocol
 from aqworker.worker.pool.child_main import Parent
 from aqworker.worker.pool.child_setup import explain_failed_start, load_app
 from aqworker.worker.pool.log_relay.sender import LogSender
-from aqworker.worker.pool.process_child import ProgressSender, flush_output, job_for, mismatch
+from aqworker.worker.pool.process_child import flush_output, job_for, mismatch
+from aqworker.worker.pool.progress_notes import ProgressSender, Reporting
 from aqworker.worker.pool.run_notes import RemoteHost
 from aqworker.worker.pool.thread_pool import ThreadPool
 from aqworker.worker.run import attempts
@@ -96,12 +97,11 @@ class _Child:
         if refusal := mismatch(order, task.spec):
             return refusal
         terms = task, envelope, self._app.conf, self._app.middleware
-        with self._progress.reporting(order.serial) as report:
+        with Reporting(self._progress, order.serial) as report:
             runner = asyncio.current_task()
             host = RemoteHost(
                 self._send_note,
                 order.serial,
-                envelope.id,
                 order.crashes,
                 order.worker,
                 runner,

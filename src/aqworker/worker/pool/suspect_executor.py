@@ -16,14 +16,14 @@ import psutil
 from msgspec import Raw
 
 from aqworker.config.settings import Settings
-from aqworker.context import current_job
+from aqworker.context import CurrentJob, current_job
 from aqworker.errors import ImproperlyConfigured
 from aqworker.formats.message import encode
 from aqworker.formats.records import Failure
 from aqworker.runtime.timing import spawn, stop, wait_for_event
 from aqworker.worker import node
 from aqworker.worker.pool import protocol, run_notes
-from aqworker.worker.pool.child_handle import Child, ChildDied
+from aqworker.worker.pool.child_handle import Child, ChildDied, Listener
 from aqworker.worker.pool.child_setup import setup_for
 from aqworker.worker.run.executors import Begin, Executor
 from aqworker.worker.run.loaded_tasks import LoadedTasks
@@ -126,7 +126,7 @@ class _ChildQuota:
         self._freed.set()
 
 
-class _Cell:
+class _Cell(Listener):
     """Some suspects and their child."""
 
     def __init__(self) -> None:
@@ -136,6 +136,7 @@ class _Cell:
         self.is_open = True
         self._members: set[Run] = set()
         self._running: dict[int, tuple[Run, asyncio.Future[Outcome]]] = {}
+        self._jobs: dict[str, CurrentJob] = {}
         self._serials = itertools.count()
         self._idle_timer: asyncio.TimerHandle | None = None
 
@@ -171,7 +172,7 @@ class _Cell:
         assert child is not None
         ended: asyncio.Future[Outcome] = self._loop.create_future()
         self._running[serial] = run, ended
-        child.jobs[run.message.id] = current_job()
+        self._jobs[run.message.id] = current_job()
         start = protocol.Start(
             Raw(body),
             run.queue,
@@ -194,13 +195,14 @@ class _Cell:
             raise
         finally:
             del self._running[serial]
-            child.jobs.pop(run.message.id, None)
+            self._jobs.pop(run.message.id, None)
 
     async def _run_child(self, setup: Callable[[], bytes]) -> None:
         try:
-            self.child = child = Child(0, "aqworker.worker.pool.suspect_child:serve", self._on_note)
+            self.child = child = Child(0, "aqworker.worker.pool.suspect_child:serve")
             node.kill_first_when_out_of_memory(child.pid)
             await child.set_up(setup())
+            child.listener = self
             self.ready.set_result(child)
             death = ChildDied(await asyncio.shield(child.ended))
         except ImproperlyConfigured as error:
@@ -221,7 +223,10 @@ class _Cell:
         for place, ended in enumerate(present):
             ended.set_result(Crashed(failure, halves[place % 2], alone=len(present) == 1))
 
-    def _on_note(self, note: protocol.ProgressNote | protocol.RunNote | protocol.EndNote) -> None:
+    def find_job(self, id: str) -> CurrentJob | None:
+        return self._jobs.get(id)
+
+    def on_note(self, note: protocol.JobNote) -> None:
         if note.serial in self._running:
             run, ended = self._running[note.serial]
             if isinstance(note, protocol.ProgressNote):

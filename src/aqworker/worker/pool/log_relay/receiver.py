@@ -6,7 +6,7 @@ import pickle
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from aqworker.context import CurrentJob, running_job
 from aqworker.worker.observe import log_routing
@@ -41,12 +41,12 @@ def describe_output() -> OutputSetup:
     )
 
 
-def receive(note: LogNote, index: int, jobs: Mapping[str, CurrentJob]) -> None:
-    """Finish what the child with this index has logged. `jobs` are those that it is running."""
+def receive(note: LogNote, index: int, find_job: Callable[[str], CurrentJob | None]) -> None:
+    """Finish what the child with this index has logged. `find_job` knows what it is running."""
     try:
         relayed: Relayed = pickle.loads(note.pickled)  # from our own child
         context = contextvars.copy_context()
-        context.run(running_job.set, jobs.get(relayed.job_id or ""))
+        context.run(running_job.set, find_job(relayed.job_id or ""))
         context.run(_handle, relayed, index)
     except Exception:  # a broken filter must not cost the connection to the child
         traceback.print_exc()
