@@ -212,7 +212,7 @@ class ChildQueue(Listener):
             self._ended.set_result(outcome)
         self._ended = None
         if self.runs:
-            run.successor = self.runs[0]
+            self._pool.slots.pass_on(run, self.runs[0])
         else:
             self._pool.on_idle(self)
         context.run(run.runner.end, run, outcome)

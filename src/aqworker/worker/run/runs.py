@@ -92,8 +92,6 @@ class Run:
         self.pid: int | None = None
         """The child process that runs it."""
         self.child: PoolChild | None = None
-        self.successor: Run | None = None
-        """The run that was sent ahead to the same pool process, and so inherits its slot."""
         self.isolated = False
         """Whether the job is a suspect that is kept out of the worker's own process."""
         self.rank: Rank | None = None

@@ -148,6 +148,11 @@ class Slots:
         self._lowest_ahead = run.message.priority
         return self.queued.popleft()
 
+    def pass_on(self, ending: Run, successor: Run) -> None:
+        """Give a run's slot to the one that was sent ahead to the same pool process."""
+        self.running.remove(ending)
+        self.running.add(successor)
+
     def adopt(self, run: Run, began: float) -> None:
         """Note that a pool process has started a run that had inherited its slot."""
         if run.spec.name in self.gate.tasks:  # which was not known when it was sent
@@ -264,10 +269,7 @@ class Slots:
             turn.set_result(None)
 
     def _free(self, run: Run) -> None:
-        self.running.remove(run)
-        if run.successor is not None:
-            self.running.add(run.successor)
-            run.successor = None
+        self.running.discard(run)  # unless it has passed its slot on
         if self._returning or self.kept or run.permit or run.spec.name in self.gate.tasks:
             self.keyed.discard(run)
             self._dismiss(run)
