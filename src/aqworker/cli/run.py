@@ -60,7 +60,7 @@ def run(
         Text, _pool(metavar="MAX,MIN", help="Let the pool's size follow the work.")
     ] = None,
     prefetch_multiplier: Annotated[
-        Count, _pool(metavar="N", help="Tasks held per slot. Default: 2.")
+        Count, _pool(metavar="N", help="Tasks held per slot. Default: 2, more if they are short.")
     ] = None,
     max_tasks_per_child: Annotated[
         Count, _pool(metavar="N", help="Replace a process after this many tasks.")

@@ -169,8 +169,10 @@ class Settings:
     """The event loop of `aqworker run`: `uvloop`, or `asyncio` for libraries that need asyncio's
     own loop, such as nest_asyncio.
     """
-    worker_prefetch_multiplier: int = _setting(2, units.count)
-    """How many tasks a worker holds for each slot, including the task that runs in it."""
+    worker_prefetch_multiplier: int | None = _setting(None, units.count)
+    """How many tasks a worker holds for each slot, including the task that runs in it. By default
+    it holds 2, and more while it works through a backlog of short tasks.
+    """
     worker_prefetch_bytes: int = _setting(48 * 2**20, units.size)
     """How many bytes of messages and unwritten results a worker may hold for each kind of slot."""
     worker_lease: float = _setting(8.0, units.positive_seconds)

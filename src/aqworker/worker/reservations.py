@@ -67,7 +67,7 @@ class Reservation:
 
 
 class PrefetchWindow:
-    """Backpressure for one consumer: up to `size` of its deliveries may be waiting or running.
+    """Backpressure for one consumer: up to `width` of its deliveries may be waiting or running.
 
     As many again may be on their way through the settler. Beyond that they count against the
     window, so a slow store slows the fetching.
@@ -80,28 +80,49 @@ class PrefetchWindow:
         self.track = track
         self.consumer = consumer
         self.size = 1
+        """The usual width, which goes by the number of slots."""
+        self.extra = 0
+        """The further places that it has while its tasks are short. See fetch/window_rule.py."""
         self.bytes_left = consumer.budget.size
         """The last message fetched can take this below zero."""
-        self._active = 0
+        self.active = 0
         self.settling = 0
+        self.verdicts = 0
+        """How many there have been in all."""
+        self.returning: set[Reservation] = set()
+        """The surplus of a wide window, until the broker has it back. It does not count as
+        settling, since a server that blocks publishing may need its queues drained first.
+        """
         self._lookahead = 0
         self._freed = asyncio.Event()
+
+    @property
+    def width(self) -> int:
+        return self.size + self.extra
+
+    def stretch(self, extra: int) -> None:
+        self.extra = extra
+        self._freed.set()
 
     def room(self) -> int:
         if self.bytes_left <= 0:
             return 0
-        room = self.size - self._active - max(0, self.settling - self.size)
+        width = self.width
+        room = width - self.active - max(0, self.settling - len(self.returning) - width)
         return room + self._lookahead if room > 0 else 0
 
     async def until_room(self) -> int:
         while not (room := self.room()):
-            self._freed.clear()
-            await self._freed.wait()
+            await self.until_freed()
         return room
+
+    async def until_freed(self) -> None:
+        self._freed.clear()
+        await self._freed.wait()
 
     def reserve(self, deliveries: list[Delivery]) -> list[Reservation]:
         reservations = [Reservation(delivery, self) for delivery in deliveries]
-        self._active += len(reservations)
+        self.active += len(reservations)
         self._lookahead = 0
         self.bytes_left -= sum([each.size for each in reservations])
         return reservations
@@ -119,7 +140,7 @@ class PrefetchWindow:
         """Stop counting a delivery against the window's size."""
         if reservation.counted:
             reservation.counted = False
-            self._active -= 1
+            self.active -= 1
             self._freed.set()
 
     def set_aside(self, reservation: Reservation) -> None:
@@ -131,7 +152,7 @@ class PrefetchWindow:
     def resume(self, reservation: Reservation) -> None:
         """Count a delivery again, when its task's wait is over."""
         reservation.counted = True
-        self._active += 1
+        self.active += 1
         self.reweigh(reservation, reservation.full_size)
 
     def reweigh(self, reservation: Reservation, size: int) -> None:
@@ -140,6 +161,7 @@ class PrefetchWindow:
         self._freed.set()
 
     def on_verdict(self, reservation: Reservation, size: int) -> None:
+        self.verdicts += 1
         self.settling += 1
         self.bytes_left -= size
         reservation.size += size
@@ -156,4 +178,6 @@ class PrefetchWindow:
     def on_settled(self, reservation: Reservation) -> None:
         self.settling -= 1
         self.bytes_left += reservation.size
+        if self.returning:
+            self.returning.discard(reservation)
         self._freed.set()

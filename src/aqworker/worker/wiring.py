@@ -150,12 +150,11 @@ class Parts:
         )
 
         # Fetch.
-        self._triage = Triage(
+        self._triage = triage = Triage(
             settings, tasks, backend, revocations, held_runs, settler, outages, supervisor
         )
-        admit = self._triage.admit
         self.queue_consumers = consumers = QueueConsumers(
-            broker, settings, held_runs, pauses, admit, tasks.check_queue, outages, supervisor
+            broker, settings, held_runs, pauses, triage, tasks.check_queue, outages, supervisor
         )
         settler.overdue_answers.on_closed_queues = consumers.hold_off
         self._permits = permits = Permits(backend, Budget(settings.worker_prefetch_bytes), outages)

@@ -20,6 +20,7 @@ from aqworker.worker.run.slots import Slots
 logger = logging.getLogger("aqworker")
 
 DEFAULT_COROUTINES = 100
+DEFAULT_PREFETCH_MULTIPLIER = 2
 MAX_POOL_SIZE = 1024
 MAX_COROUTINES = 2**20
 
@@ -58,12 +59,13 @@ class Capacity:
 
     @property
     def prefetch_count(self) -> int:
-        return sum(map(self.consumers.window, self._used_tracks()))
+        return sum(map(self.consumers.width, self._used_tracks()))
 
     @property
     def demand(self) -> int:
-        slots = self.slots[lanes.POOL if self.has_pool else lanes.INLINE]
-        return slots.busy + len(slots.queued)
+        """A window that is wide because its tasks are short is no call for more slots."""
+        slots = self.slots[track := lanes.POOL if self.has_pool else lanes.INLINE]
+        return slots.busy + min(slots.waiting, self.consumers.window(track))
 
     async def start(self) -> None:
         bounds = self.settings.worker_autoscale
@@ -130,16 +132,18 @@ class Capacity:
         if self.consumers.window(self._used_tracks()[0]) + by < 1:
             raise InvalidArgument(f"the prefetch count cannot change by {by}")
         self._extra_prefetch += by
+        self.consumers.fix_windows()
         self.apply()
 
     def apply(self) -> None:
         self.pool.resize(self.pool_size)
+        multiplier = self.settings.worker_prefetch_multiplier or DEFAULT_PREFETCH_MULTIPLIER
         # An autoscaler has to see one more task than fits, to know that it should grow.
-        lookahead = self.autoscaler is not None and self.settings.worker_prefetch_multiplier == 1
+        lookahead = self.autoscaler is not None and multiplier == 1
         for track, size in ((lanes.INLINE, self.coroutines), (lanes.POOL, self.pool_size)):
             self.slots[track].resize(size)
             # Even with no pool its track is read, so that a task which no worker knows is reported.
-            window = max(1, size) * self.settings.worker_prefetch_multiplier + lookahead
+            window = max(1, size) * multiplier + lookahead
             if track == self._used_tracks()[0]:
                 window = max(1, window + self._extra_prefetch)
             self.consumers.set_window(track, window)

@@ -11,23 +11,19 @@ from typing import NoReturn
 
 from aqworker.client import lanes
 from aqworker.config.settings import Settings
-from aqworker.drivers.broker import Binding, Broker, Budget, Consumer, Delivery, Lane
+from aqworker.drivers.broker import Binding, Broker, Budget, Lane
 from aqworker.errors import InvalidArgument
-from aqworker.runtime.batching import MAX_BYTES
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
 from aqworker.runtime.timing import stop
+from aqworker.worker.fetch.fetcher import Fetcher
 from aqworker.worker.fetch.pauses import Pauses
-from aqworker.worker.reservations import PrefetchWindow, Reservation
+from aqworker.worker.fetch.triage import Triage
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.run.outcomes import Interrupted
 from aqworker.worker.run.runs import Run
 
 logger = logging.getLogger("aqworker")
-
-
-class _BrokerWindow(PrefetchWindow):
-    consumer: Consumer
 
 
 @dataclass
@@ -38,7 +34,7 @@ class QueueConsumers:
     settings: Settings
     held_runs: HeldRuns
     pauses: Pauses
-    admit: Callable[[Reservation], None]
+    triage: Triage
     check_queue: Callable[[str], None]
     outages: Outages
     supervisor: Supervisor
@@ -49,9 +45,9 @@ class QueueConsumers:
         self.paused: list[str] = []
         """Those of them that are paused."""
         self.bindings: dict[str, Binding] = {}
-        self._windows = {track: self._new_window(track) for track in lanes.TRACKS}
-        self._fetching_since: dict[_BrokerWindow, float] = {}
-        self._fetchers: dict[str, asyncio.Task[NoReturn]] = {}
+        self._fetchers = {track: self._new_fetcher(track) for track in lanes.TRACKS}
+        self._windows = {track: each.window for track, each in self._fetchers.items()}
+        self._fetching: dict[str, asyncio.Task[NoReturn]] = {}
         self._changing = asyncio.Lock()
         self._closed = self._suspended = False
         self._held_off: frozenset[str] = frozenset()
@@ -68,11 +64,16 @@ class QueueConsumers:
         return [] if self._closed else list(self.queues)
 
     def window(self, track: str) -> int:
+        """Return the usual size of a track's window."""
         return self._windows[track].size
 
+    def width(self, track: str) -> int:
+        """Return its present size, which is larger while the track's tasks are short."""
+        return self._windows[track].width
+
     def room(self, track: str) -> int:
-        """Return how many more deliveries a track's window takes now."""
-        return self._windows[track].room()
+        """Return how many more deliveries a track's window takes now, up to its usual size."""
+        return min(self._windows[track].room(), self.window(track))
 
     async def until_room(self, track: str) -> None:
         await self._windows[track].until_room()
@@ -83,14 +84,18 @@ class QueueConsumers:
 
     def unresponsive_for(self) -> float:
         """How long a fetch has given no sign of life. May be called from any thread."""
-        now, fetching = time.monotonic(), list(self._fetching_since.items())
-        return max((now - max(at, each.consumer.looked_at) for each, at in fetching), default=0)
+        now, fetching = time.monotonic(), [(f, f.fetching_since) for f in self._fetchers.values()]
+        return max((now - max(at, f.consumer.looked_at) for f, at in fetching if at), default=0)
 
     def set_window(self, track: str, window: int) -> None:
         if window != self._windows[track].size:
             self._windows[track].size = window
-            if track in self._fetchers and not self._closed:
-                self._restart(track, assigned=False)
+            self._restart_if_fetching(track)
+
+    def fix_windows(self) -> None:
+        """From now on, keep every window at its usual size."""
+        for fetcher in self._fetchers.values():
+            fetcher.stop_adapting()
 
     def suspend(self, suspended: bool) -> None:
         """Fetch nothing for now, and give back what has not begun."""
@@ -117,19 +122,21 @@ class QueueConsumers:
     async def stop(self) -> None:
         """Fetch no more. If the broker is down, it takes the prefetch back after the exit."""
         self._closed, self.stopped_at = True, time.monotonic()
+        self.fix_windows()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.broker_connection_timeout):
-                await stop(*self._fetchers.values())
+                await stop(*self._fetching.values())
                 async with self._changing:
                     self.held_runs.close()
                     await self._stop_fetchers()
-                    assignments = (each.consumer.assign([], 0) for each in self._windows.values())
+                    assignments = (f.consumer.assign([], 0) for f in self._fetchers.values())
                     await asyncio.gather(*assignments, return_exceptions=True)
 
     async def close(self) -> None:
         self._closed = True
+        self.fix_windows()
         await self._stop_fetchers()
-        await asyncio.gather(*(each.consumer.close() for each in self._windows.values()))
+        await asyncio.gather(*(each.consumer.close() for each in self._fetchers.values()))
 
     async def _set_queues(self, change: Callable[[list[str]], Sequence[str]]) -> None:
         """If the broker refuses, the queues stay as they were."""
@@ -137,7 +144,7 @@ class QueueConsumers:
             if self._closed:
                 raise InvalidArgument("the worker is shutting down")
             queues = list(dict.fromkeys(change(self.queues)))
-            if queues == self.queues and self._fetchers:
+            if queues == self.queues and self._fetching:
                 return
             await self._stop_fetchers()
             assigned = False
@@ -164,7 +171,7 @@ class QueueConsumers:
     def _reassign(self) -> None:
         """Nothing starts from a closed queue once this returns, though the broker learns later."""
         self._accept_open_queues()
-        for track in list(self._fetchers):
+        for track in list(self._fetching):
             self._restart(track, assigned=False)
 
     def _accept_open_queues(self) -> None:
@@ -176,16 +183,19 @@ class QueueConsumers:
                 logger.warning("the queue %r is resumed", queue)
         self.held_runs.accept_only(frozenset(self._open_among(self.queues)))
 
-    def _new_window(self, track: str) -> _BrokerWindow:
+    def _new_fetcher(self, track: str) -> Fetcher:
         size = self.settings.worker_prefetch_bytes
         if track == lanes.SUSPECT:  # halved, since a suspect's message is copied into its child too
             size = max(1, size // 2)
         consumer = self.broker.consume(functools.partial(self._on_lost, track))
-        consumer.budget = Budget(size, has_slack=self.settings.worker_prefetch_multiplier > 1)
-        return _BrokerWindow(track, consumer)
+        multiplier = self.settings.worker_prefetch_multiplier
+        consumer.budget = Budget(size, has_slack=multiplier != 1)
+        restart = functools.partial(self._restart_if_fetching, track)
+        adapts = multiplier is None and track != lanes.SUSPECT
+        return Fetcher(track, consumer, self.triage, self.held_runs, self.outages, restart, adapts)
 
     async def _stop_fetchers(self) -> None:
-        fetchers, self._fetchers = self._fetchers, {}
+        fetchers, self._fetching = self._fetching, {}
         await stop(*fetchers.values())
 
     async def _assign_all(self, queues: list[str]) -> None:
@@ -203,10 +213,14 @@ class QueueConsumers:
         window = self.window(track)
         levels, queues = self.settings._priority_range, self._open_among(queues)
         wanted = [lane for queue in queues for lane in lanes.of_track(queue, track, levels(queue))]
-        return self._windows[track].consumer.assign(wanted, window)
+        return self._fetchers[track].consumer.assign(wanted, window)
+
+    def _restart_if_fetching(self, track: str) -> None:
+        if track in self._fetching and not self._closed:
+            self._restart(track, assigned=False)
 
     def _restart(self, track: str, assigned: bool) -> None:
-        previous = self._fetchers.get(track)
+        previous = self._fetching.get(track)
         if previous is not None:
             previous.cancel()
 
@@ -214,22 +228,9 @@ class QueueConsumers:
             await stop(previous)
             if not assigned:
                 await self.outages.retry_until_available(lambda: self._assign(track, self.queues))
-            while True:
-                await self._fetch_and_admit(self._windows[track])
+            await self._fetchers[track].run()
 
-        self._fetchers[track] = self.supervisor.spawn(keep_fetching())
-
-    async def _fetch_and_admit(self, window: _BrokerWindow) -> None:
-        async def fetch() -> list[Delivery]:
-            self._fetching_since[window] = time.monotonic()
-            try:
-                return await window.consumer.fetch(room, min(max(1, window.bytes_left), MAX_BYTES))
-            finally:
-                del self._fetching_since[window]
-
-        room = await window.until_room()
-        for reservation in window.reserve(await self.outages.retry_until_available(fetch)):
-            self.admit(reservation)
+        self._fetching[track] = self.supervisor.spawn(keep_fetching())
 
     def _on_lost(self, track: str) -> None:
         """The broker has taken a track's messages back, and will deliver them again."""
@@ -239,6 +240,7 @@ class QueueConsumers:
 
         window = self._windows[track]
         self.held_runs.give_back(lost)
+        self._fetchers[track].narrow()
         if self.settings.worker_cancel_long_running_tasks_on_connection_loss:
             self.held_runs.cancel(lambda run: lost(run) and run.task.stoppable, Interrupted())
         if not self.settings.worker_enable_prefetch_count_reduction:

@@ -9,7 +9,7 @@ from aqworker.client import lanes
 from aqworker.config import units
 from aqworker.flow_control.waiters import sequence_of
 from aqworker.formats.message import Message, due_since
-from aqworker.worker.reservations import Reservation
+from aqworker.worker.reservations import PrefetchWindow, Reservation
 from aqworker.worker.run.batches.batch_run import BatchRun
 from aqworker.worker.run.batches.blame import IsFinal
 from aqworker.worker.run.batches.held_batches import HeldBatches
@@ -119,6 +119,18 @@ class HeldRuns:
 
     def give_back(self, which: Which = everything) -> None:
         self.end_unbegun(which, Interrupted())
+
+    def give_back_surplus(self, window: PrefetchWindow) -> None:
+        """Give back the runs that would start last, until a window is no longer overfull."""
+        self._recall()
+        queued = [
+            run
+            for run in reversed(self.slots[window.track].queued)
+            if run.reservation.window is window and run not in self.batches.parts
+        ]
+        surplus = set(_jobs(queued[: max(0, window.active - window.size)]))
+        window.returning.update(run.reservation for run in surplus)
+        self.give_back(surplus.__contains__)
 
     def give_back_outdated(self) -> None:
         """After a reload, these runs arrive again, and then wait as their tasks now say."""

@@ -88,6 +88,19 @@ class ConsumerChannel:
                 del self.prefetch[lane]
                 self.retired.pop(lane, None)
 
+    async def refit(self, lane: Lane, even_if_not_full: bool) -> None:
+        """Like `retire`, but first hold the acks back, so that a busy consumer becomes full."""
+        async with self._acking:
+            if lane not in self.consumers:
+                return
+            (prefetch := self.prefetch[lane]).expect_refill()
+            while prefetch.is_refilling:  # noqa: ASYNC110
+                await asyncio.sleep(REFILL_TIME / 50)
+            if prefetch.is_full or even_if_not_full:
+                await self._cancel(lane)
+                self.retired[lane] = prefetch.fitting_count()
+        self._wake()
+
     def holds(self, tag: int) -> bool:
         return self.is_open and tag in self._unsettled
 

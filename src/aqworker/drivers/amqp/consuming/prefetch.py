@@ -7,7 +7,8 @@ slots, a lane's first message is taken alone, so that large messages do not arri
 
 A new consumer is also the way past deliveries that are set aside, which the server still counts.
 That is slow, so while a batch is gathered each consumer is wider than the window. Such a consumer
-is replaced as soon as it is full.
+is replaced as soon as it is full. While tasks are short, one lane's consumer is stretched beyond
+the window for as long as that lasts.
 
 The server pushes from every priority alike, and refills a consumer only after an ack. So an urgent
 lane whose inbox is empty may still have a backlog, if its consumer is full or has just been full.
@@ -27,15 +28,20 @@ _SMALL_WINDOW = 8
 class Prefetch:
     def __init__(self, window: int, budget: Budget, count: int | None = None) -> None:
         self._budget = budget.size
-        self._adapts = window > _SMALL_WINDOW
-        probes = self._adapts and budget.has_slack
+        self._window = window
+        probes = window > _SMALL_WINDOW and budget.has_slack
         self.count = count or (1 if probes else window)
-        self._widest = window - 1 if probes else window
+        self._usual = window - 1 if probes else window
+        self.extra = 0
         self._sizes: dict[int, int] = {}  # of the unacked deliveries, by tag
         self._total = 0
         self._aside: set[int] = set()
         self._refilled_by = 0.0
         self._lookahead = 0
+
+    @property
+    def widest(self) -> int:
+        return min(self._usual + self.extra, MAX_COUNT)
 
     @property
     def is_full(self) -> bool:
@@ -55,10 +61,12 @@ class Prefetch:
         return self.may_have_backlog and not self.is_full
 
     def fitting_count(self) -> int:
-        return min(self._widest, self._count_by_size()) if self._adapts else self._widest
+        adapts = self._window + self.extra > _SMALL_WINDOW
+        return min(self.widest, self._count_by_size()) if adapts else self.widest
 
     def widened(self, count: int) -> int:
-        """Return the next consumer's count, given the one that fits."""
+        """Return the next consumer's count, given the one that fitted when this one retired."""
+        count = min(count, self.widest)
         return max(count, min(count + self._lookahead, self._count_by_size(), MAX_COUNT))
 
     def look_further(self) -> None:
@@ -74,7 +82,7 @@ class Prefetch:
         if len(self._sizes) < self.count:
             return False
         fitting = self.fitting_count()
-        return self.count < fitting == self._widest or self.count > min(2 * fitting, self._widest)
+        return self.count < fitting == self.widest or self.count > min(2 * fitting, self.widest)
 
     def set_aside(self, tag: int) -> None:
         if tag in self._sizes:

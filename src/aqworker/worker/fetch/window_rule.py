@@ -1,0 +1,95 @@
+"""How much wider than usual a prefetch window should be. Nothing here does I/O.
+
+Short tasks would leave the slots idle while the next ones are fetched. So the window should hold as
+many as finish in a few round trips. That depends on the rate at which they finish, which takes no
+timing of any task. The rate is low while the window is narrow, so the window widens in steps.
+
+A window never narrows in steps. Once it holds too long a stretch of work it is reset, and widens
+again if the tasks call for that. RabbitMQ needs a new consumer for every change.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
+
+_ROUND_TRIPS = 4
+"""Half a window runs while the other half is fetched, and that may take twice the usual time."""
+_LEAST_WORK, _MOST_WORK = 0.02, 0.25
+"""The seconds of work that a window is widened to hold."""
+_TOO_MUCH_WORK = 2 * _MOST_WORK
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 0.1
+_LEAST_PROOF, _MOST_PROOF = 32, 4096
+
+
+class Limits(NamedTuple):
+    most_extra: int
+    patience: int
+    """A reset goes by the mean of this many rates. A stall of the process lowers only one."""
+
+
+class WindowRule:
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+        self.extra = 0
+        """How many places the window should have beyond its usual size."""
+        self._most_extra, self._clock = limits.most_extra, clock
+        self._measured_at = clock()
+        self._rates: deque[float] = deque(maxlen=limits.patience)
+        self._fetch_times: deque[float] = deque(maxlen=16)
+        self._has_backlog = False
+        self._lead = 0.0
+        """How many more tasks have lately finished than the usual window is enough for."""
+        self._proof = _LEAST_PROOF
+        """The lead that it takes to widen the window."""
+
+    @property
+    def interval(self) -> float:
+        """The seconds from one measurement to the next."""
+        return min(max(_SHORTEST_INTERVAL, self._round_trip), _LONGEST_INTERVAL)
+
+    @property
+    def is_due(self) -> bool:
+        return self._clock() - self._measured_at >= self.interval
+
+    def on_fetch(self, seconds: float, is_full: bool) -> None:
+        """A fetch that got less than it asked for shows no backlog, and may have waited."""
+        if is_full:
+            self._fetch_times.append(seconds)
+            self._has_backlog = True
+
+    def measure(self, size: int, finished: int, settling: int) -> None:
+        """Take the usual size, the runs finished since the last call, and those yet unacked."""
+        now = self._clock()
+        elapsed, self._measured_at = max(now - self._measured_at, _SHORTEST_INTERVAL), now
+        rate = finished / elapsed
+        self._rates.append(rate)
+        # A store that is slow to write gets as many again to write next.
+        wanted = max(rate * _LEAST_WORK, rate * self._round_trip * _ROUND_TRIPS, 2 * settling)
+        wanted = min(wanted, rate * _MOST_WORK)
+        # Long tasks that started together also end together, but only one in each slot.
+        proof = max(self._proof, 2 * size)
+        enough = finished * size / wanted if wanted else size * elapsed / _MOST_WORK
+        self._lead = min(max(0, self._lead + finished - enough), proof)
+        width = size + self.extra
+        if self._has_backlog and self._lead == proof and wanted > width:
+            width = int(min(max(wanted, 2 * width), rate * _MOST_WORK))
+            self.extra = min(width - size, self._most_extra)
+            self._rates.clear()
+        elif len(self._rates) == self._rates.maxlen and fmean(self._rates) * _TOO_MUCH_WORK < width:
+            self.extra = 0
+        self._has_backlog = False
+
+    def distrust(self) -> None:
+        """Do not widen on the strength of the tasks that have finished so far."""
+        self._lead = 0
+
+    def reset(self, has_surplus: bool) -> None:
+        """Where short and long tasks alternate, each surplus makes the next widening harder."""
+        self.extra, self._lead = 0, 0
+        self._proof = min(4 * self._proof, _MOST_PROOF) if has_surplus else _LEAST_PROOF
+
+    @property
+    def _round_trip(self) -> float:
+        """The quickest of the last fetches, since the others also waited for the event loop."""
+        return min(self._fetch_times, default=0)
