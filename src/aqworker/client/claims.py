@@ -23,7 +23,6 @@ from aqworker.formats.records import CLAIMED_STEP, decode_record
 from aqworker.runtime.best_effort import BestEffort
 
 POLL = 0.02
-_AT_ONCE = 0.001
 
 
 class Claims:
@@ -82,12 +81,12 @@ class Claims:
             await self._store.write([entry])
         return True
 
-    async def withdraw(self, entries: list[Entry]) -> None:
+    async def withdraw(self, pending: list[Entry]) -> None:
         """Make jobs UNKNOWN again. If a task arrived after all, its worker writes it anew."""
         with contextlib.suppress(TimeoutError, AqworkerError):
             async with asyncio.timeout(1):
-                await self._store.write([replace(e, ttl=_AT_ONCE, arguments=None) for e in entries])
-                large = [entry.arguments.name for entry in entries if entry.arguments]
+                await self._store.write(list(map(entries.expiring, pending)))
+                large = [entry.arguments.name for entry in pending if entry.arguments]
                 await self._store.expire_beside(Space.ARGUMENTS, large, 0)
 
     async def _stored_holder(self, key: Entry) -> Holder | None:

@@ -25,6 +25,7 @@ UNFINISHED_TTL = 30 * units.DAY
 """How long a record outlives its job's due time. The task itself waits for ever."""
 
 _FREED_KEY_TTL = 600.0  # long enough to outlast a late confirmation from the sender
+_AT_ONCE = 0.001
 _ENDED_STEP = 2**40  # later than any step of a job
 _JOB = Space.JOB  # every job passes here, and Python 3.11 is slow to look up an enum's member
 
@@ -89,6 +90,11 @@ def of_failed(record: Record, ttl: float) -> Entry:
     has_any = stored.args_size or record.hides_arguments
     arguments = _arguments(record, stored, with_body=True) if has_any else None
     return replace(entry, listing=listing, arguments=arguments)
+
+
+def expiring(entry: Entry) -> Entry:
+    """Return an entry whose write deletes what it replaces, since a store has no other delete."""
+    return replace(entry, ttl=_AT_ONCE, arguments=None)
 
 
 def without_listing(entry: Entry) -> Entry:

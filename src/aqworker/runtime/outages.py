@@ -17,6 +17,23 @@ T = TypeVar("T")
 _REMINDER_INTERVAL = 30.0
 
 
+class OutageLog:
+    def __init__(self) -> None:
+        self._reported_at = -math.inf
+        self._awaits_return = False
+
+    def report(self, error: BrokerUnavailable) -> None:
+        now = time.monotonic()
+        if now - self._reported_at > _REMINDER_INTERVAL:
+            logger.warning("%s. Trying again until it works", str(error).rstrip("."))
+            self._reported_at, self._awaits_return = now, not isinstance(error, ServerRefused)
+
+    def note_available(self) -> None:
+        if self._awaits_return:
+            self._awaits_return = False
+            logger.warning("connected again")
+
+
 class Outages:
     def __init__(
         self,
@@ -25,8 +42,7 @@ class Outages:
     ) -> None:
         self._waits_out = waits_out
         self._probe = probe
-        self._reported_at = -math.inf
-        self._awaits_return = False
+        self._log = OutageLog()
         self.problem: str | None = None
         """What went wrong, until the servers answer again."""
 
@@ -44,29 +60,21 @@ class Outages:
                 if isinstance(error, but) or not self._waits_out(error):
                     raise
                 self.problem = problem = str(error)
-                self._report(error)
+                self._log.report(error)
             else:
                 if self._probe and problem and problem == self.problem:  # the probe came too soon
-                    self.note_available()
+                    self._note_available()
                 return result
         raise AssertionError("a Backoff never ends")
 
-    def note_available(self) -> None:
+    def _note_available(self) -> None:
         """The servers have answered, so any outage is over."""
         self.problem = None
-        if self._awaits_return:
-            self._awaits_return = False
-            logger.warning("connected again")
+        self._log.note_available()
 
     async def _probe_servers(self) -> None:
         """An operation may go on to wait for hours, so it cannot show that an outage is over."""
         if self._probe is not None:
             with contextlib.suppress(BrokerUnavailable):
                 await self._probe()
-                self.note_available()
-
-    def _report(self, error: BrokerUnavailable) -> None:
-        now = time.monotonic()
-        if now - self._reported_at > _REMINDER_INTERVAL:
-            logger.warning("%s. Trying again until it works", str(error).rstrip("."))
-            self._reported_at, self._awaits_return = now, not isinstance(error, ServerRefused)
+                self._note_available()

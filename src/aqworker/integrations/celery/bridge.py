@@ -13,8 +13,8 @@ from aqworker.errors import ImproperlyConfigured, read
 from aqworker.formats.message import Message
 from aqworker.formats.records import Record
 from aqworker.integrations.celery import jobs, loading, typed_values
-from aqworker.integrations.celery.control import Mailbox
-from aqworker.integrations.celery.events import Events
+from aqworker.integrations.celery.control import ControlListener
+from aqworker.integrations.celery.events import CeleryEvents
 from aqworker.integrations.celery.intake import Intake
 from aqworker.integrations.celery.results import Results
 from aqworker.worker.wiring import Owner, Parts
@@ -83,11 +83,11 @@ class CeleryBridge:
         if registering := typed_values.modules():  # which the pool's processes need too
             worker.settings.imports = (*worker.settings.imports, *self._modules, *registering)
         self._results = results = Results(celery_app, worker, parts)
-        self._events = events = Events(celery_app, worker, parts)
+        self._events = events = CeleryEvents(celery_app, worker, parts)
         self._intake = intake = Intake(celery_app, sources, worker, parts, results.refuse, events)
         async with intake, results, events:
-            self._mailbox = Mailbox(celery_app, worker, parts, intake, results, events)
-            async with self._mailbox:
+            self._control = ControlListener(celery_app, worker, parts, intake, results, events)
+            async with self._control:
                 yield
 
     @contextlib.asynccontextmanager
@@ -95,7 +95,7 @@ class CeleryBridge:
         """For the worker: take Celery's messages, for the length of this block."""
         async with self._intake.taking():
             self._events.go_online()
-            self._mailbox.open()
+            self._control.open()
             yield
 
     async def answer(self, message: Message, record: Record) -> None:

@@ -11,7 +11,7 @@ from kombu import Connection
 
 from aqworker.errors import BrokerUnavailable, ServerRefused
 from aqworker.integrations.celery.outages import BROKER, as_outage, without_passwords
-from aqworker.integrations.celery.threads import Thread
+from aqworker.integrations.celery.threads import CallThread
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class ThreadedConnection:
 
     def __init__(self, name: str, new: Callable[[], Connection]) -> None:
         self._connection = LazyConnection(new)
-        self._thread = Thread(name)
+        self._thread = CallThread(name)
 
     @classmethod
     def for_read(cls, name: str, app: Celery) -> Self:

@@ -48,7 +48,7 @@ _FIELDS_BY_OUTCOME = {
 """Celery has no event for a job that is released or suspended. It is simply received again."""
 
 
-class Events:
+class CeleryEvents:
     """Publishes events for all the worker's jobs, since Celery's tools list native jobs too."""
 
     def __init__(self, celery_app: Celery, worker: Owner, parts: Parts) -> None:
@@ -75,7 +75,7 @@ class Events:
         try:
             if self._heartbeats is not None:
                 await stop(self._heartbeats)
-                self.beat("worker-offline")
+                self.send_heartbeat("worker-offline")
             if self._publishing is not None:
                 await asyncio.wait([self._publishing], timeout=self._flush_timeout)
         finally:
@@ -83,7 +83,7 @@ class Events:
             await self._connection.close()
 
     def go_online(self) -> None:
-        self.beat("worker-online")
+        self.send_heartbeat("worker-online")
         self._heartbeats = self._parts.supervisor.spawn(self._keep_beating())
 
     def enable(self, enabled: bool) -> None:
@@ -91,7 +91,7 @@ class Events:
             self.enabled = enabled
             (self._parts.observers.append if enabled else self._parts.observers.remove)(self)
 
-    def beat(self, type: str = "worker-heartbeat") -> None:
+    def send_heartbeat(self, type: str = "worker-heartbeat") -> None:
         vitals = self._parts.presence.vitals()
         self._send(type, {name: vitals[name] for name in _HEARTBEAT_FIELDS})
 
@@ -146,7 +146,7 @@ class Events:
     async def _keep_beating(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._interval)
-            self.beat()
+            self.send_heartbeat()
 
     def _send(self, type: str, event: Event) -> None:
         self._waiting.append(event | {"type": type, "timestamp": time.time()})

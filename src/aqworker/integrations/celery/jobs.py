@@ -1,6 +1,6 @@
 """A Celery message as an aqworker job: where the job waits, and what it keeps of the message."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import kombu
 from celery.app.task import Context
@@ -14,6 +14,14 @@ SYSTEM = "celery"
 PREFIX = "celery."
 NO_REQUEST = Foreign(SYSTEM, Raw(b"null"))
 """For a call that `celery.map` makes. It keeps its result and its exception, and has no sender."""
+
+
+def is_name(value: object) -> TypeGuard[str]:
+    """Whether a value from Celery can be the id of a job or the name of a task."""
+    try:
+        return bool(names.name(value))
+    except ValueError:
+        return False
 
 
 def queue_for(celery_queue: str) -> str:

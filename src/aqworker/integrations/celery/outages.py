@@ -1,11 +1,6 @@
 """Telling an outage of Celery's servers from an error that waiting cannot cure."""
 
-import logging
 import re
-import threading
-import time
-from collections.abc import Callable
-from typing import TypeVar
 
 import amqp.exceptions
 import kombu.exceptions
@@ -20,10 +15,6 @@ from aqworker.errors import (
     PermanentRefusal,
     ServerRefused,
 )
-
-logger = logging.getLogger("aqworker")
-
-T = TypeVar("T")
 
 BROKER = "Celery's broker"
 BACKEND = "Celery's result backend"
@@ -44,8 +35,7 @@ _OUTAGES = (
 )
 
 _DATABASE_OUTAGES = frozenset({"OperationalError", "InterfaceError"})
-"""The names that Python's database API gives them, which SQLAlchemy and Django keep."""
-_PAUSE = 0.5
+"""The class names of connection errors in Python's database API, SQLAlchemy and Django."""
 
 
 def as_outage(error: BaseException, server: str = BROKER) -> BrokerUnavailable | None:
@@ -58,7 +48,7 @@ def as_outage(error: BaseException, server: str = BROKER) -> BrokerUnavailable |
 
 
 def as_result_outage(error: BaseException) -> BrokerUnavailable | None:
-    """Like `as_outage`, for storing a result, which waits out any fault of a server's own."""
+    """Like `as_outage`, for storing a result. A full or read-only server counts as an outage."""
     if isinstance(error, BackendError) and (cause := error.__cause__ or error.__context__):
         return as_result_outage(cause)
     if isinstance(error, BrokerUnavailable):
@@ -100,31 +90,3 @@ def _is_refusal(error: BaseException) -> bool:
     if isinstance(error, EnqueueFailed):
         return not isinstance(error, PermanentRefusal)
     return isinstance(error, amqp.exceptions.MessageNacked)
-
-
-class BlockingRetry:
-    """Blocks through an outage, for calls made inside Celery, which would fail the chord on one."""
-
-    def __init__(self) -> None:
-        self._is_closed = False
-
-    def close(self) -> None:
-        self._is_closed = True
-
-    def until_available(self, send: Callable[[], T], on: type[Exception] = Exception) -> T:
-        """Repeat a call for as long as it raises an outage of this class."""
-        is_logged = False
-        while not self._is_closed:
-            try:
-                return send()
-            except on as error:
-                if (outage := as_result_outage(error)) is None:
-                    raise
-                if not is_logged:
-                    is_logged = True
-                    logger.warning("%s. Trying again until it works", str(outage).rstrip("."))
-            time.sleep(_PAUSE)
-        # The worker has stopped, and the next one repeats the answer. If this raised, Celery would
-        # delete the chord's results, which that worker needs. So the daemon thread stays here.
-        threading.Event().wait()
-        raise AssertionError("nothing sets the event")

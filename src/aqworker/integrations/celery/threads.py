@@ -17,7 +17,7 @@ T = TypeVar("T")
 _CLOSE_WAIT = 2.0
 
 
-class Thread:
+class CallThread:
     """Makes calls one at a time and in order, since a kombu connection must stay on one thread.
 
     It is a daemon, so a call that waits for a silent server cannot keep the process from exiting.

@@ -22,6 +22,6 @@ class AqworkerConfig(AppConfig):
         test_databases.note_real_names()
         connection_created.connect(test_databases.on_connection)
         connection_created.connect(connections.on_connection)
-        # Django would show a mistake with a traceback, so our command does this for itself.
+        # `manage.py aqworker` prepares the app later, to report a mistake without a traceback.
         if sys.argv[1:2] != ["aqworker"]:
             startup.prepare_app()

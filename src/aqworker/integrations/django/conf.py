@@ -14,7 +14,7 @@ from aqworker.integrations.django.options import ProjectOptions
 
 AUTODISCOVER = f"{__package__}.autodiscover"
 
-_OF_SERVERS = re.compile(r"(broker|store|outbox)_(url|credentials)|redis_.*|control_queue_.*")
+_SERVER_SETTING = re.compile(r"(broker|store|outbox)_(url|credentials)|redis_.*|control_queue_.*")
 
 
 class _Url:
@@ -44,17 +44,17 @@ class Overlay:
         """Read nothing until `conf` is first used, which then raises if AQWORKER is wrong."""
         self._conf = conf
         self._lock = threading.Lock()
-        self._laid: dict[str, object] = {}
+        self._applied: dict[str, object] = {}
         self._base: Settings | None = None
         self._values = vars(conf)
 
         def read_first(_: Settings, name: str) -> object:
             with self._lock:
                 if self._base is None:
-                    self._begin(ProjectOptions.read(), base())
+                    self._apply_first(ProjectOptions.read(), base())
             return getattr(conf, name)
 
-        # As with Django's own lazy objects, but once it is read it costs nothing.
+        # Lazy like Django's settings. The first read swaps the class, so later reads cost nothing.
         _set_class(conf, type("Settings", (DjangoSettings,), {"__getattribute__": read_first}))
 
     def refresh(self) -> None:
@@ -62,17 +62,17 @@ class Overlay:
         if self._base is None:
             return
         wanted = _lay_over(self._base, ProjectOptions.read())
-        changes = {key: value for key, value in wanted.items() if value != self._laid[key]}
+        changes = {key: value for key, value in wanted.items() if value != self._applied[key]}
         if self._conf.broker in Backend.stand_in_outboxes:  # the app must not leave its harness
-            changes = {k: v for k, v in changes.items() if not _OF_SERVERS.fullmatch(k)}
+            changes = {k: v for k, v in changes.items() if not _SERVER_SETTING.fullmatch(k)}
         for key, value in changes.items():
             self._conf._check_not_held(key, str(value) if type(value) is DatabaseUrl else value)
         self._values.update(changes)
-        self._laid |= changes
+        self._applied |= changes
 
-    def _begin(self, options: ProjectOptions, base: Settings) -> None:
-        self._laid = _lay_over(base, options)
-        self._values.update(self._laid)
+    def _apply_first(self, options: ProjectOptions, base: Settings) -> None:
+        self._applied = _lay_over(base, options)
+        self._values.update(self._applied)
         _set_class(self._conf, DjangoSettings)
         self._base = base
 
@@ -82,7 +82,7 @@ def _lay_over(base: Settings, options: ProjectOptions) -> dict[str, object]:
     conf.update(**options.settings)
     conf.imports = (AUTODISCOVER, *conf.imports)
     values = dict(vars(conf))
-    if database := options.database:  # it does each job that no other server is given
+    if database := options.database:  # it is the outbox, broker or store if no URL names one
         values["outbox_url"] = conf.outbox_url or database
         values["broker_url"] = conf.broker_url or database
         if conf.broker_url and not parse_url(conf.broker_url).can_store:

@@ -12,17 +12,23 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from aqworker.config import readers
 from aqworker.errors import ImproperlyConfigured, read
 
-_FOR_DJANGO_ALONE = frozenset(
+_DJANGO_ONLY_OPTIONS = frozenset(
     (
         *("assume_role", "isolation_level", "pool", "server_side_binding"),
         *("context", "cursor_factory", "connection_factory", "prepare_threshold"),
     )
 )
 """The OPTIONS that do not say how to connect."""
-_PLACE = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
+_LIBPQ_NAMES = {
+    "NAME": "dbname",
+    "USER": "user",
+    "PASSWORD": "password",
+    "HOST": "host",
+    "PORT": "port",
+}
 
-unused_names: dict[str, str] = {}
-"""Each alias's real name, until a test run shows that it means to use that database."""
+guarded_names: dict[str, str] = {}
+"""Each alias's real database name. Tests are kept from it, unless they connect to it themselves."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,9 @@ class DatabaseUrl:
 
     def __str__(self) -> str:
         database = connections.settings[self.alias]
-        options = {k: v for k, v in database["OPTIONS"].items() if k not in _FOR_DJANGO_ALONE}
-        options |= {name: database[key] for key, name in _PLACE.items() if database[key]}
-        if _is_testing() and str(database["NAME"]) == unused_names.get(self.alias):
+        options = {k: v for k, v in database["OPTIONS"].items() if k not in _DJANGO_ONLY_OPTIONS}
+        options |= {name: database[key] for key, name in _LIBPQ_NAMES.items() if database[key]}
+        if _is_testing() and str(database["NAME"]) == guarded_names.get(self.alias):
             options["dbname"] = database["TEST"]["NAME"] or f"test_{database['NAME']}"
         if role := database["OPTIONS"].get("assume_role"):
             escaped = re.sub(r"([\\ ])", r"\\\1", role)
@@ -57,11 +63,11 @@ class DatabaseUrl:
 
 def note_use(alias: str) -> None:
     if _is_testing():
-        unused_names.pop(alias, None)
+        guarded_names.pop(alias, None)
 
 
 def _is_testing() -> bool:
-    """A runner creates no database for tests that ask for none, but it always leaves this mark."""
+    """Whether Django's test environment is set up, which holds even if it made no database."""
     utils = sys.modules.get("django.test.utils")
     return hasattr(getattr(utils, "_TestState", None), "saved_data")
 

@@ -45,19 +45,19 @@ class ProjectOptions:
 
 def named_app() -> str | None:
     """Return where the project's own app is, if it has one."""
-    return _one("app", _reference)
+    return _read_key("app", _reference)
 
 
 def max_connections() -> int:
     """Return how many of a process's tasks may be connected to database servers at once."""
-    return _one("database_connections", units.count) or _MAX_CONNECTIONS
+    return _read_key("database_connections", units.count) or _MAX_CONNECTIONS
 
 
-def _one(wanted: str, reader: Callable[[object], T]) -> T | None:
+def _read_key(wanted: str, reader: Callable[[object], T]) -> T | None:
     """Read one key. A mistake in another is for `ProjectOptions` to find."""
     given = _given()
     for key, value in given.items() if isinstance(given, Mapping) else ():
-        if _plain(key) == wanted and value is not None:
+        if _normalized(key) == wanted and value is not None:
             return _read(wanted, reader, value)
     return None
 
@@ -77,7 +77,7 @@ def _entries() -> dict[str, object]:
     known = [*_OWN_KEYS, *(each.name for each in fields(Settings))]
     entries: dict[str, object] = {}
     for typed, value in given.items():
-        key = _SHORT_KEYS.get(_plain(typed), _plain(typed))
+        key = _SHORT_KEYS.get(_normalized(typed), _normalized(typed))
         if key not in known:
             meant = key.removeprefix("celery_").removeprefix("aqworker_")
             hint = names.suggestion(_FROM_CELERY.get(meant, meant).upper(), map(str.upper, known))
@@ -88,7 +88,7 @@ def _entries() -> dict[str, object]:
     return entries
 
 
-def _plain(key: object) -> str:
+def _normalized(key: object) -> str:
     return str(key).strip().lower()
 
 

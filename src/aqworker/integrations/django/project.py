@@ -41,7 +41,7 @@ def project_app() -> App:
 
 
 def adopt_named_app() -> None:
-    """The project's code imports its own app from its own module, and so never asks for it here."""
+    """Adopt the App that AQWORKER names now, since the project may never ask for it here."""
     if (reference := options.named_app()) and project_app() is not _import_app(reference):
         raise ImproperlyConfigured(
             f"AQWORKER['APP'] names {reference}, but `app` was imported from {__package__} before "
@@ -61,7 +61,7 @@ def _adopt_named(app: App) -> Adopted:
 
 def _adopt_new() -> Adopted:
     def from_variables() -> Settings:
-        """Read them only now, because it may be settings.py that loads an env file."""
+        """Read the environment late, because settings.py may load an env file."""
         app._variables = set(environment.settings())
         return Settings.load({}, Project(tasks=app.tasks))
 

@@ -25,7 +25,7 @@ def set_up() -> None:
 
 
 def show_djangos_errors() -> None:
-    """Django's own console handler is mute without DEBUG, yet the worker would count on it."""
+    """Remove Django's DEBUG-only handler, which would hide errors from the worker's own log."""
     logger = logging.getLogger("django")
     for handler in [] if settings.DEBUG else list(logger.handlers):
         if any(isinstance(each, RequireDebugTrue) for each in handler.filters):

@@ -1,4 +1,4 @@
-"""What a test runner's databases need, which it creates, renames and drops with no signal."""
+"""Following a test runner's databases, which it creates, renames and drops with no signal."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _real_names: dict[str, object] = {}
 
 def note_real_names() -> None:
     _real_names.update(_names())
-    database_url.unused_names.update(_names())
+    database_url.guarded_names.update(_names())
 
 
 def on_connection(connection: BaseDatabaseWrapper, **_: object) -> None:

@@ -3,14 +3,14 @@
 import kombu
 import pytest
 
-from aqworker.integrations.celery.control import mailbox
+from aqworker.integrations.celery.control import listener
 from tests.support.celery_tools import PATIENCE, ask_one
 
 pytestmark = [pytest.mark.libraries, pytest.mark.on("redis", also=["amqp"])]
 
 
 async def test_control_changes_the_worker(app, site, echo, caplog, monkeypatch):
-    monkeypatch.setattr(mailbox, "_CHANGE_WAIT", PATIENCE)
+    monkeypatch.setattr(listener, "_CHANGE_WAIT", PATIENCE)
     celery_app = site.make_app(worker_pool_restarts=True)
     async with site.worker(app, celery_app=celery_app, worker_concurrency=2) as worker:
         control = site.app.control

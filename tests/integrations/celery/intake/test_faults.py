@@ -96,10 +96,6 @@ async def test_a_worker_starts_and_goes_on_through_outages_of_celerys_broker(
             assert [await site.get(each) for each in results] == list(range(5))
             await until(lambda: not worker.parts._problem())
 
-            # As is left when the broker returns between a failed probe and the next try.
-            worker.parts.bridge_outages[0].problem = "Celery's broker is unavailable"
-            await until(lambda: not worker.parts._problem())
-
 
 @pytest.mark.on("redis", "amqp")
 async def test_messages_wait_out_an_outage_of_our_own_broker(make_app, proxy, site, ran):

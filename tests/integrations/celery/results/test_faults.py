@@ -80,7 +80,7 @@ async def test_an_answer_that_is_repeated_fires_nothing_early_or_twice(
 async def test_a_chord_whose_worker_died_while_sending_its_body_is_sent_later(
     site, sums, held, caplog, monkeypatch
 ):
-    monkeypatch.setattr(chords, "_SENDING", 1)
+    monkeypatch.setattr(chords, "_BODY_SEND_TIME", 1)
     worker = site.worker(sums)
     (bridge,) = worker.bridges
     bridge.answer = answer_twice(bridge.answer)
@@ -98,7 +98,7 @@ async def test_a_chord_whose_worker_died_while_sending_its_body_is_sent_later(
 async def test_a_repeat_leaves_the_body_to_an_older_celery_that_is_sending_it(
     site, sums, ran, monkeypatch
 ):
-    monkeypatch.setattr(chords, "_SENDING", 600)
+    monkeypatch.setattr(chords, "_BODY_SEND_TIME", 600)
     worker, backend = site.worker(sums), await site.call(lambda: site.app.backend)
     (bridge,), answered = worker.bridges, asyncio.Event()
     joined = await start(site, chord([site.s("echo", 1).set(task_id="member")], site.s("note")))

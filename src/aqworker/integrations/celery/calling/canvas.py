@@ -24,7 +24,7 @@ _IGNORED = TaskMeta(unavailable="its task has ignore_result set")
 
 
 @dataclass
-class Sent:
+class SentTasks:
     """The tasks behind one handle."""
 
     id: str
@@ -69,12 +69,12 @@ class InterceptingApp(Celery):
         super().__init__(set_as_current=False, fixups=[])
         self.conf = original.conf
 
-    def send(self, signature: dict[str, Any], options: dict[str, Any]) -> Sent:
+    def send(self, signature: dict[str, Any], options: dict[str, Any]) -> SentTasks:
         self.set_current()  # for this thread alone. A nested signature has no other app
         self.parent_id = options.get("parent_id")
         result = Signature.from_dict(signature, app=self).apply_async(**options)
         earlier: dict[str, WatchedTask] = {}
-        return Sent(result.id, _shape_of(result, earlier), list(earlier.values()))
+        return SentTasks(result.id, _shape_of(result, earlier), list(earlier.values()))
 
     @property
     def tasks(self) -> Any:

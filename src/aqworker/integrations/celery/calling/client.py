@@ -11,17 +11,17 @@ from celery.canvas import Signature
 
 from aqworker.config import names
 from aqworker.errors import InvalidArgument, read
-from aqworker.integrations.celery.calling.canvas import Sent, as_plain_data
+from aqworker.integrations.celery.calling.canvas import SentTasks, as_plain_data
 from aqworker.integrations.celery.calling.handles import CeleryJob
 from aqworker.integrations.celery.calling.options import CeleryOptions, for_celery, lineage
-from aqworker.integrations.celery.calling.session import Session
+from aqworker.integrations.celery.calling.session import ClientSession
 from aqworker.integrations.celery.calling.task_meta import WatchedTask
 from aqworker.runtime import green
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_inherited: list[Session] = []
+_inherited: list[ClientSession] = []
 """A parent's sessions, kept from the garbage collector, whose clean-up would act on its sockets."""
 
 
@@ -36,7 +36,7 @@ class CeleryClient:
         if not isinstance(app, Celery):
             raise InvalidArgument(f"CeleryClient needs a Celery app, not {type(app).__name__}")
         self._app = app
-        self._current: Session | None = None
+        self._current: ClientSession | None = None
         self._lock = green.new_lock()
 
     @overload
@@ -50,7 +50,7 @@ class CeleryClient:
     def job(self, id: str) -> CeleryJob[Any]:
         """Return a handle for the task with this id, whoever has sent it."""
         id = read("the id", names.name, names.as_text(id))
-        return CeleryJob(Sent(id, WatchedTask(id)), self._session)
+        return CeleryJob(SentTasks(id, WatchedTask(id)), self._session)
 
     async def send(
         self, signature: Signature[Any], **options: Unpack[CeleryOptions]
@@ -84,13 +84,13 @@ class CeleryClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _session(self) -> Session:
+    def _session(self) -> ClientSession:
         if (session := self._current) is not None and session.pid == os.getpid():
             return session
         with self._lock:
             if self._current is None or self._current.pid != os.getpid():
                 _inherited.extend(filter(None, [self._current]))
-                self._current = Session(self._app)
+                self._current = ClientSession(self._app)
             return self._current
 
 

@@ -11,8 +11,8 @@ from aqworker.client.portal import refuse_on_loop
 from aqworker.client.waiting import waiting_elsewhere
 from aqworker.config import units
 from aqworker.errors import BrokerUnavailable, read
-from aqworker.integrations.celery.calling.canvas import Sent, Shape
-from aqworker.integrations.celery.calling.session import Session
+from aqworker.integrations.celery.calling.canvas import SentTasks, Shape
+from aqworker.integrations.celery.calling.session import ClientSession
 from aqworker.integrations.celery.calling.task_meta import WatchedTask
 from aqworker.runtime.timing import Deadline
 
@@ -25,7 +25,7 @@ _POLL_TIMEOUT = 10.0
 class CeleryJob(Generic[R_co]):
     """A task or workflow that was sent to Celery. `CeleryClient.job(id)` makes one anywhere."""
 
-    def __init__(self, sent: Sent, session: Callable[[], Session]) -> None:
+    def __init__(self, sent: SentTasks, session: Callable[[], ClientSession]) -> None:
         self._sent, self._session = sent, session
         self._wanted, self._tasks = sent.wanted, sent.tasks
 

@@ -12,7 +12,7 @@ from aqworker.integrations.celery.connections import LazyConnection, transport_o
 _USUAL_TIMEOUT = 4.0
 
 
-class Publisher:
+class TaskPublisher:
     """Every method blocks, and all must be called on one thread."""
 
     def __init__(self, app: Celery) -> None:
@@ -21,7 +21,7 @@ class Publisher:
         self.confirmed: list[str] = []
         """The ids of the tasks that the broker has taken, since `begin`."""
         self.unconfirmed: list[str] = []
-        """The id of a task that has left, and that the broker has not confirmed."""
+        """The id of a task that was published, and that the broker has not confirmed."""
 
     def begin(self) -> None:
         self.confirmed, self.unconfirmed = [], []
@@ -65,7 +65,7 @@ class Publisher:
 
 
 class _Producer(kombu.Producer):
-    def __init__(self, channel: Any, id: str, publisher: Publisher, timeout: float) -> None:
+    def __init__(self, channel: Any, id: str, publisher: TaskPublisher, timeout: float) -> None:
         super().__init__(channel, auto_declare=False)
         self._id, self._publisher, self._timeout = id, publisher, timeout
 

@@ -17,7 +17,7 @@ from celery.backends.rpc import RPCBackend
 from aqworker.errors import ResultUnavailable
 from aqworker.integrations.celery import databases
 from aqworker.integrations.celery.calling import rows
-from aqworker.integrations.celery.calling.publisher import Publisher
+from aqworker.integrations.celery.calling.publisher import TaskPublisher
 from aqworker.integrations.celery.calling.task_meta import SAFE_CONTENT, TaskMeta, WatchedTask
 from aqworker.integrations.celery.outages import BACKEND, describe_error, raise_if_outage
 
@@ -95,7 +95,7 @@ class ReplyQueue:
     refers to it. The queue is read with no consumer, and so outlasts a lost connection.
     """
 
-    def __init__(self, app: Celery, publisher: Publisher) -> None:
+    def __init__(self, app: Celery, publisher: TaskPublisher) -> None:
         self.name = str(uuid.uuid4())
         self._app, self._publisher = app, publisher
         self._expected = weakref.WeakValueDictionary[str, WatchedTask]()

@@ -14,8 +14,13 @@ from celery.result import ResultSet
 
 from aqworker.errors import EnqueueFailed, ImproperlyConfigured, InvalidArgument
 from aqworker.integrations.celery import databases
-from aqworker.integrations.celery.calling.canvas import InterceptingApp, Sent, Shape, as_plain_data
-from aqworker.integrations.celery.calling.publisher import Publisher
+from aqworker.integrations.celery.calling.canvas import (
+    InterceptingApp,
+    SentTasks,
+    Shape,
+    as_plain_data,
+)
+from aqworker.integrations.celery.calling.publisher import TaskPublisher
 from aqworker.integrations.celery.calling.reading import ReplyQueue
 from aqworker.integrations.celery.calling.task_meta import TaskMeta, WatchedTask
 from aqworker.integrations.celery.outages import (
@@ -37,16 +42,18 @@ _BAD_CALLS = (
 )
 
 
-class Sender:
+class SignatureSender:
     """Every method blocks, and all must be called on one thread."""
 
     def __init__(self, app: Celery) -> None:
         self._app = app
-        self._publisher = Publisher(app)
+        self._publisher = TaskPublisher(app)
         self.reply_queue = ReplyQueue(app, self._publisher)
         self._outage, self._outage_at = "", -math.inf
 
-    def send(self, signature: dict[str, Any], options: dict[str, Any], asked_at: float) -> Sent:
+    def send(
+        self, signature: dict[str, Any], options: dict[str, Any], asked_at: float
+    ) -> SentTasks:
         """`asked_at` is when the caller began to wait, by the monotonic clock."""
         if self._app.conf.task_always_eager:
             return self._run_here(signature, options)
@@ -73,7 +80,7 @@ class Sender:
             databases.close_django_connections()
             self._publisher.connection.close()
 
-    def _send(self, signature: dict[str, Any], options: dict[str, Any]) -> Sent:
+    def _send(self, signature: dict[str, Any], options: dict[str, Any]) -> SentTasks:
         self._publisher.begin()
         try:
             self.reply_queue.prepare()
@@ -111,7 +118,7 @@ class Sender:
             outcome = "Only a part was sent" if accepted else "Nothing was sent"
         return EnqueueFailed(f"{why}. {outcome}", accepted=accepted, unconfirmed=unconfirmed)
 
-    def _run_here(self, signature: dict[str, Any], options: dict[str, Any]) -> Sent:
+    def _run_here(self, signature: dict[str, Any], options: dict[str, Any]) -> SentTasks:
         """Do as Celery does under `task_always_eager`, which applications set in their tests."""
         self._app.set_current()
         result: Any = Signature.from_dict(signature, app=self._app).apply(**options)
@@ -123,4 +130,4 @@ class Sender:
                 result.id, TaskMeta(result.state, result.result, result.traceback or "")
             )
 
-        return Sent(result.id, shape_of(result))
+        return SentTasks(result.id, shape_of(result))

@@ -12,29 +12,29 @@ from celery import Celery
 
 from aqworker.client.portal import Portal
 from aqworker.errors import ResultUnavailable
-from aqworker.integrations.celery.calling.canvas import Sent
+from aqworker.integrations.celery.calling.canvas import SentTasks
 from aqworker.integrations.celery.calling.polling import Poller
 from aqworker.integrations.celery.calling.reading import StoredResults, uses_reply_queue
-from aqworker.integrations.celery.calling.sender import Sender
+from aqworker.integrations.celery.calling.sender import SignatureSender
 from aqworker.integrations.celery.calling.task_meta import WatchedTask
 from aqworker.integrations.celery.outages import BACKEND
-from aqworker.integrations.celery.threads import Thread
+from aqworker.integrations.celery.threads import CallThread
 
 
-class Session:
+class ClientSession:
     """Nothing connects, and no thread starts, before it is needed."""
 
     def __init__(self, app: Celery) -> None:
         self.pid = os.getpid()
         self.portal = Portal()
         self._app = app
-        self._sender, self._broker = Sender(app), Thread("calls")
-        self._stored, self._backend = StoredResults(app), Thread("call-results", BACKEND)
+        self._sender, self._broker = SignatureSender(app), CallThread("calls")
+        self._stored, self._backend = StoredResults(app), CallThread("call-results", BACKEND)
         self._uses_reply_queue: bool | None = None
         self._pollers: dict[asyncio.AbstractEventLoop, Poller] = {}
         self._is_closed = False
 
-    async def send(self, signature: dict[str, Any], options: dict[str, Any]) -> Sent:
+    async def send(self, signature: dict[str, Any], options: dict[str, Any]) -> SentTasks:
         # In the caller's context, from which handlers of Celery's signals may take a trace.
         send = functools.partial(self._sender.send, signature, options, time.monotonic())
         return await self._broker.call(contextvars.copy_context().run, send)

@@ -1,5 +1,5 @@
 """Obeying Celery's remote control: `celery inspect` and `control`, `app.control`, and Flower."""
 
-from aqworker.integrations.celery.control.mailbox import Mailbox
+from aqworker.integrations.celery.control.listener import ControlListener
 
-__all__ = ["Mailbox"]
+__all__ = ["ControlListener"]

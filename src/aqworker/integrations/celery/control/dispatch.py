@@ -18,8 +18,8 @@ from aqworker.control.responder import error_reply, without_url_passwords
 from aqworker.errors import InvalidArgument
 from aqworker.integrations.celery.control.control import control
 from aqworker.integrations.celery.control.inspection import inspection
-from aqworker.integrations.celery.control.node import Node
-from aqworker.integrations.celery.threads import Thread
+from aqworker.integrations.celery.control.node import CommandContext
+from aqworker.integrations.celery.threads import CallThread
 
 _COMMANDS = control.commands | inspection.commands
 _OLD_NAMES = {meta.alias: name for name, meta in Panel.meta.items() if meta.alias}
@@ -42,7 +42,7 @@ class _State:
         )
 
 
-async def obey(node: Node, thread: Thread) -> bytes:
+async def obey(node: CommandContext, thread: CallThread) -> bytes:
     """Return the reply to a node's request. The Celery app's own commands run on `thread`."""
     request = node.request
     try:
@@ -51,7 +51,7 @@ async def obey(node: Node, thread: Thread) -> bytes:
         return _encode(node, error_reply(request.method, error))
 
 
-def _encode(node: Node, reply: object) -> bytes:
+def _encode(node: CommandContext, reply: object) -> bytes:
     return without_url_passwords(json.dumps({node.name: _plain(reply)}).encode())
 
 
@@ -64,7 +64,9 @@ def _plain(value: object) -> object:
     return msgspec.to_builtins(value, builtin_types=_KOMBU_TYPES, str_keys=True, enc_hook=repr)
 
 
-async def _run(node: Node, name: str, arguments: dict[str, Any], thread: Thread) -> object:
+async def _run(
+    node: CommandContext, name: str, arguments: dict[str, Any], thread: CallThread
+) -> object:
     if command := _COMMANDS.get(_OLD_NAMES.get(name, name)):
         return await command.run(node, _accepted(command, arguments))
     own = [each for each in node.parts.responder.commands if not each.startswith("_")]

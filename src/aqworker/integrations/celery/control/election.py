@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aqworker.config import names
 from aqworker.drivers.backend import Backend
 from aqworker.drivers.store import Entry, Space
-from aqworker.integrations.celery.control.requests import Request
+from aqworker.integrations.celery.control.requests import ControlRequest
 from aqworker.runtime.timing import together
 
 _CLAIM_TTL = 30.0
@@ -20,11 +20,12 @@ class Election:
     audience: str
     """Tells apart Celery apps whose requests reach different workers."""
 
-    async def is_won(self, request: Request, duty: str) -> bool:
+    async def is_won(self, request: ControlRequest, duty: str) -> bool:
         """Whether this worker is the one, among those that ask, to do a duty for a request."""
-        return (await self.among([request], duty))[0]
+        return (await self.are_won([request], duty))[0]
 
-    async def among(self, requests: Sequence[Request], duty: str) -> list[bool]:
+    async def are_won(self, requests: Sequence[ControlRequest], duty: str) -> list[bool]:
+        """Like `is_won`, for each of several requests."""
         if self.backend.store.keeps_records:
             return await together([self._claim(request, duty) for request in requests])
         # With no store, the holder of a lock does every such duty. A request for only some workers
@@ -34,7 +35,7 @@ class Election:
         has_lock = is_wanted and await self.backend.broker.try_lock(lock)
         return [has_lock or not request.is_for_all for request in requests]
 
-    async def _claim(self, request: Request, duty: str) -> bool:
+    async def _claim(self, request: ControlRequest, duty: str) -> bool:
         """Safe to repeat, since the claim says whose it is."""
         store, id = self.backend.store, names.digest(request.fingerprint, duty)
         token = names.digest(self.member)

@@ -14,7 +14,7 @@ from aqworker.formats import previews
 from aqworker.formats.message import Message
 from aqworker.integrations.celery.control.arguments import read_ids
 from aqworker.integrations.celery.control.censoring import censored
-from aqworker.integrations.celery.control.node import Node, unique_name
+from aqworker.integrations.celery.control.node import CommandContext, unique_name
 from aqworker.integrations.celery.jobs import request_of
 from aqworker.runtime.timing import as_iso
 from aqworker.task_options import TaskSpec
@@ -31,17 +31,17 @@ _TASK_OPTIONS = {each.name for each in dataclasses.fields(TaskSpec) if each.init
 
 
 @inspection
-def ping(node: Node) -> Info:
+def ping(node: CommandContext) -> Info:
     return {"ok": "pong"}
 
 
 @inspection
-def clock(node: Node) -> Info:
+def clock(node: CommandContext) -> Info:
     return {"clock": node.clock.value}
 
 
 @inspection
-def hello(node: Node, from_node: object, revoked: object = None) -> Info | None:
+def hello(node: CommandContext, from_node: object, revoked: object = None) -> Info | None:
     """Exchange revocations with a worker that is starting."""
     if from_node == unique_name(node.parts):
         return None
@@ -50,28 +50,28 @@ def hello(node: Node, from_node: object, revoked: object = None) -> Info | None:
 
 
 @inspection
-def heartbeat(node: Node) -> None:
+def heartbeat(node: CommandContext) -> None:
     """Celery has this among the control commands, but its reply is None."""
-    node.events.beat()
+    node.events.send_heartbeat()
 
 
 @inspection
-def election(node: Node) -> None:
+def election(node: CommandContext) -> None:
     """This worker does not stand in the elections of Celery's gossip."""
 
 
 @inspection
-def active(node: Node, safe: object = False) -> list[Info]:
+def active(node: CommandContext, safe: object = False) -> list[Info]:
     return [_describe(node, run, bool(safe)) for run in node.parts.held_runs.active()]
 
 
 @inspection
-def reserved(node: Node) -> list[Info]:
+def reserved(node: CommandContext) -> list[Info]:
     return [_describe(node, run) for run in node.parts.held_runs.reserved()]
 
 
 @inspection
-async def scheduled(node: Node) -> list[Info]:
+async def scheduled(node: CommandContext) -> list[Info]:
     """Delayed tasks wait in the broker. Each is listed by one of the workers that are asked."""
     parts = node.parts
     queues = list(parts.queue_consumers.queues)
@@ -91,7 +91,7 @@ async def scheduled(node: Node) -> list[Info]:
 
 
 @inspection
-async def query_task(node: Node, ids: object) -> dict[str, tuple[str, Info]]:
+async def query_task(node: CommandContext, ids: object) -> dict[str, tuple[str, Info]]:
     wanted, held_runs = set(read_ids(ids)), node.parts.held_runs
     found = {
         run.message.id: (state, _describe(node, run))
@@ -109,12 +109,12 @@ async def query_task(node: Node, ids: object) -> dict[str, tuple[str, Info]]:
 
 
 @inspection
-async def revoked(node: Node) -> Any:
+async def revoked(node: CommandContext) -> Any:
     return await node.run_own("revoked", {})
 
 
 @inspection
-def registered(node: Node, taskinfoitems: object = None) -> list[str]:
+def registered(node: CommandContext, taskinfoitems: object = None) -> list[str]:
     """As in Celery, an attribute that a task does not have is left out."""
     asked = taskinfoitems if isinstance(taskinfoitems, list) and taskinfoitems else ["rate_limit"]
     options = [name for name in asked if isinstance(name, str) and name in _TASK_OPTIONS]
@@ -128,7 +128,7 @@ def registered(node: Node, taskinfoitems: object = None) -> list[str]:
 
 
 @inspection
-def active_queues(node: Node) -> list[Info]:
+def active_queues(node: CommandContext) -> list[Info]:
     if node.parts.queue_consumers.is_closed:
         return []
     declared = node.celery_app.amqp.queues
@@ -136,7 +136,7 @@ def active_queues(node: Node) -> list[Info]:
 
 
 @inspection
-async def stats(node: Node) -> Info:
+async def stats(node: CommandContext) -> Info:
     with node.celery_app.connection_for_read() as connection:  # which does not connect
         broker = {name: value for name, value in connection.info().items() if name != "password"}
     from_celery = {"broker": censored(broker), "clock": str(node.clock.value)}
@@ -144,13 +144,13 @@ async def stats(node: Node) -> Info:
 
 
 @inspection
-def conf(node: Node, with_defaults: object = False) -> Info:
+def conf(node: CommandContext, with_defaults: object = False) -> Info:
     table: Info = censored(node.celery_app.conf.table(bool(with_defaults), censored=False))
     return table
 
 
 @inspection
-async def report(node: Node) -> Info:
+async def report(node: CommandContext) -> Info:
     lines = [
         (await node.run_own("report", {}))["ok"],
         "",
@@ -161,7 +161,7 @@ async def report(node: Node) -> Info:
     return {"ok": "\n".join(lines)}
 
 
-def _describe(node: Node, run: Run, as_text: bool = False) -> Info:
+def _describe(node: CommandContext, run: Run, as_text: bool = False) -> Info:
     info = _as_celery(describe(run, node.name), run.message)
     if as_text:
         info["args"], info["kwargs"] = previews.arguments_as_text(run.message)

@@ -11,22 +11,22 @@ from aqworker.control.wire import own_label
 from aqworker.formats.codec import encode_untyped
 from aqworker.integrations.celery.control.election import Election
 from aqworker.integrations.celery.control.pidbox import clock_in
-from aqworker.integrations.celery.control.requests import MAX_SIZE, Request
+from aqworker.integrations.celery.control.requests import MAX_SIZE, ControlRequest
 from aqworker.integrations.celery.control.revoking import Revocations
-from aqworker.integrations.celery.events import Events
+from aqworker.integrations.celery.events import CeleryEvents
 from aqworker.integrations.celery.intake import Intake
 from aqworker.worker.wiring import Parts
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class CommandContext:
     celery_app: Celery
     parts: Parts
     intake: Intake
-    events: Events
+    events: CeleryEvents
     revocations: Revocations
     election: Election
-    request: Request
+    request: ControlRequest
 
     @property
     def name(self) -> str:

@@ -21,7 +21,7 @@ from aqworker.formats.message import Undecodable
 from aqworker.formats.records import clip
 from aqworker.integrations.celery.connections import ThreadedConnection
 from aqworker.integrations.celery.control import requests
-from aqworker.integrations.celery.control.requests import JSON, Greeting, Request
+from aqworker.integrations.celery.control.requests import JSON, ControlRequest, Greeting
 from aqworker.integrations.celery.outages import as_outage
 from aqworker.runtime.timing import mark_retrieved
 
@@ -50,11 +50,11 @@ class Pidbox:
         self._subscribed: Connection | None = None
         self._arrived: list[kombu.Message] = []
 
-    async def receive(self) -> list[Request]:
+    async def receive(self) -> list[ControlRequest]:
         """Return the requests that arrive within a moment. After this, later ones are heard too."""
         return await self._inbound.call(self._receive)
 
-    async def reply(self, request: Request, body: bytes) -> None:
+    async def reply(self, request: ControlRequest, body: bytes) -> None:
         exchange = self._mailbox.reply_exchange
         if request.reply_to is not None and request.reply_to.exchange == exchange.name:
             key, ticket = request.reply_to.routing_key, request.ticket
@@ -97,7 +97,7 @@ class Pidbox:
     async def close(self) -> None:
         await asyncio.gather(self._inbound.close(), self._outbound.close())
 
-    def _receive(self, connection: Connection) -> list[Request]:
+    def _receive(self, connection: Connection) -> list[ControlRequest]:
         if connection is not self._subscribed:
             self._subscribe(connection)
         try:

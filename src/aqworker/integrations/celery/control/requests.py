@@ -26,7 +26,7 @@ class ReplyTo(msgspec.Struct, frozen=True):
     routing_key: _Short
 
 
-class Request(msgspec.Struct):
+class ControlRequest(msgspec.Struct):
     method: _Short
     arguments: dict[str, Any] | None = None
     destination: list[str] | None = None
@@ -60,8 +60,8 @@ class Greeting(msgspec.Struct):
     revoked: Any = None
 
 
-def read_request(message: kombu.Message) -> Request:
-    request = _read(message, Request)
+def read_request(message: kombu.Message) -> ControlRequest:
+    request = _read(message, ControlRequest)
     request.fingerprint = names.digest(repr(message.body), clock_of(message))
     return request
 

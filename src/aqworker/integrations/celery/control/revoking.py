@@ -25,9 +25,9 @@ from aqworker.errors import AqworkerError, PermanentRefusal
 from aqworker.formats import revocations
 from aqworker.formats.message import Stamp
 from aqworker.formats.records import IDLE_STATES, JobState
-from aqworker.integrations.celery.control.arguments import is_id
 from aqworker.integrations.celery.control.election import Election
-from aqworker.integrations.celery.control.requests import Request
+from aqworker.integrations.celery.control.requests import ControlRequest
+from aqworker.integrations.celery.jobs import is_name
 from aqworker.runtime.batching import MAX_ITEMS, Batcher
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
@@ -42,7 +42,7 @@ _REPLY_WAIT = 0.5
 
 
 class _Revocation(NamedTuple):
-    request: Request
+    request: ControlRequest
     keys: Sequence[str]
     ids: Sequence[str] = ()
     stamps: Headers | None = None
@@ -60,7 +60,7 @@ class Revocations:
 
     def __post_init__(self) -> None:
         self._to_save = Batcher[_Revocation, list[str]](self._save)
-        # Apart, so that an outage of Celery's backend keeps no revocation from being stored.
+        # Separate, so that an outage of Celery's backend does not delay storing a revocation.
         self._to_mark = Batcher[list[str], None](self._mark)
         self._to_learn = self.supervisor.batch_queue(self._learn)
         self.until_learnt = self._to_learn.catch_up
@@ -78,14 +78,14 @@ class Revocations:
         return self.revoker.cache.has_any(keys)
 
     def ids(self) -> list[str]:
-        """Return the ids of which every job is revoked, oldest first."""
+        """Return the revoked ids, oldest first, without those revoked for one token only."""
         return _ids_among(self.revoker.lifetimes())
 
     async def stored_ids(self) -> list[str]:
         return _ids_among(reversed(await self._stored()))
 
     async def revoke_ids(
-        self, request: Request, ids: Sequence[str], signal: Signals | None
+        self, request: ControlRequest, ids: Sequence[str], signal: Signals | None
     ) -> list[Run]:
         """Return the runs that had begun here.
 
@@ -95,7 +95,7 @@ class Revocations:
         return await self._revoke(_Revocation(request, _keys_of(ids), ids), signal)
 
     async def revoke_stamps(
-        self, request: Request, stamps: Headers, signal: Signals | None
+        self, request: ControlRequest, stamps: Headers, signal: Signals | None
     ) -> list[Run]:
         keys = stamp_keys(stamps)
         if request.is_for_all:
@@ -109,7 +109,7 @@ class Revocations:
 
     async def _learn(self, batch: list[list[object]]) -> None:
         """Known ids keep their time of expiry, or workers' restarts would keep them for ever."""
-        ids = (id for each in batch for id in each if is_id(id))
+        ids = (id for each in batch for id in each if is_name(id))
         known = self.revoker.lifetimes()
         if not (keys := [key for key in _keys_of(ids) if key not in known]):
             return
@@ -124,9 +124,9 @@ class Revocations:
                 await self._revoke_waiting_jobs(new_ids)
 
     async def _revoke_waiting_jobs(self, ids: list[str]) -> None:
-        """Make revocations last for those of these jobs that are here. Most never were."""
+        """Revoke the jobs that wait in aqworker's queues. Most ids belong to no such job."""
         if not self.backend.store.keeps_records:
-            await self._outlast_delays(ids)
+            await self._extend_past_delays(ids)
             return
         records = await records_of(self.backend, list(map(KnownJob, ids)))
         if waiting := [each.id for each in records if each and each.state in IDLE_STATES]:
@@ -152,7 +152,7 @@ class Revocations:
         """Return for each request the ids that this worker is to mark in Celery's backend."""
         lifetimes = self._lifetimes(key for each in batch for key in each.keys)
         await self._retry(self._store, lifetimes)
-        elect = functools.partial(self.election.among, duty="revoke")
+        elect = functools.partial(self.election.are_won, duty="revoke")
         won = await self._retry(elect, [each.request for each in batch])
         ours = list(compress(batch, won))
         for stamps in filter(None, (each.stamps for each in ours)):
@@ -165,7 +165,7 @@ class Revocations:
     async def _revoke_jobs(self, ids: list[str]) -> set[str]:
         """Return the jobs that will never start. Workers report the end of any other."""
         if not self.backend.store.keeps_records:
-            await self._outlast_delays(ids)
+            await self._extend_past_delays(ids)
         await self.app.control.revoke(ids)
         return set(ids) - await self._started_among(ids)
 
@@ -173,8 +173,8 @@ class Revocations:
         await self._retry(self.mark_revoked, [id for ids in batch for id in ids])
         return [None] * len(batch)
 
-    async def _outlast_delays(self, ids: list[str]) -> None:
-        """With no record to say when a job is due, it may be the last of all that are delayed."""
+    async def _extend_past_delays(self, ids: list[str]) -> None:
+        """With no store, a job's due time is unknown. So keep its revocation past every delay."""
         if delay := await self.backend.broker.longest_delay():
             lifetime = delay + self.revoker.cache.usual_lifetime
             await self._store(dict.fromkeys(_keys_of(ids), lifetime))

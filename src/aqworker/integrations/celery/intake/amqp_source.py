@@ -16,7 +16,7 @@ import kombu
 from kombu.transport import native_delayed_delivery as delays
 
 from aqworker.integrations.celery.intake import envelopes
-from aqworker.integrations.celery.intake.sources import Quotas, Returned, Taken
+from aqworker.integrations.celery.intake.sources import Quotas, ReturnedMessage, TakenMessage
 from aqworker.runtime.batching import MAX_BYTES
 
 _HIGHEST_PRIORITY = 9
@@ -38,7 +38,7 @@ class AmqpSource:
         self._delay_queue_type = delay_queue_type
         self._bytes_read = 0
         self._consumers: dict[str, _Consumer] = {}
-        self._arrived: list[Taken] = []
+        self._arrived: list[TakenMessage] = []
         self._auto_deleted: set[str] = set()
         """The queues that RabbitMQ deletes with their last consumer, such as a Broadcast."""
 
@@ -64,7 +64,7 @@ class AmqpSource:
         elif self._delay_queue_type and bound.exchange.type != "direct":
             delays.bind_queue_to_native_delayed_delivery_exchange(self._connection, queue)
 
-    def take(self, quotas: Quotas) -> list[Taken]:
+    def take(self, quotas: Quotas) -> list[TakenMessage]:
         self._cancel_excess(quotas)
         self._read()
         arrived, self._arrived, taken = self._arrived, [], []
@@ -83,7 +83,7 @@ class AmqpSource:
         has_some = any(self._is_wanted(each, quotas) for each in self._arrived)
         return None if has_some else [self._connection.connection.sock]
 
-    def ack(self, done: Sequence[Taken], quotas: Quotas) -> bool:
+    def ack(self, done: Sequence[TakenMessage], quotas: Quotas) -> bool:
         if done[0].receipt.channel is not self._channel:  # the connection was lost meanwhile
             return False
         self._cancel_excess(quotas)
@@ -105,7 +105,7 @@ class AmqpSource:
         self._cancel_excess({})  # or py-amqp warns of each message that arrives during the close
         self._channel.close()
 
-    def republish(self, queue: str, messages: Iterable[Returned]) -> None:
+    def republish(self, queue: str, messages: Iterable[ReturnedMessage]) -> None:
         with self._connection.channel() as channel:
             channel.tx_select()  # whose commit confirms them all
             for body, headers, properties in messages:
@@ -139,8 +139,8 @@ class AmqpSource:
             binding.declare(queue.channel)
             binding.bind(queue)
 
-    def _is_wanted(self, arrived: Taken, quotas: Quotas) -> bool:
-        """There was room when it was sent, unless its consumer is one that is never cancelled."""
+    def _is_wanted(self, arrived: TakenMessage, quotas: Quotas) -> bool:
+        """Other consumers are cancelled in time, so only an auto-deleted queue can overshoot."""
         queue = arrived.queue
         return bool(quotas.get(queue)) if queue in self._auto_deleted else queue in quotas
 
@@ -155,7 +155,7 @@ class AmqpSource:
                 self._consumers[queue] = _Consumer(tag, prefetch)
 
     def _cancel_excess(self, quotas: Quotas) -> None:
-        """Cancel the consumers whose prefetch is too large, or far too small. It cannot change."""
+        """Cancel the consumers whose prefetch, which is fixed, is too large or far too small."""
         shares = _shares(quotas)
         for queue, (tag, prefetch) in list(self._consumers.items()):
             if (
@@ -175,7 +175,9 @@ class AmqpSource:
         envelope, delivery = envelopes.of_amqp(message), message.delivery_info
         self._bytes_read += len(envelope)
         receipt = _Receipt(self._channel, delivery["delivery_tag"])
-        self._arrived.append(Taken(queue, envelope, receipt, redelivered=delivery["redelivered"]))
+        self._arrived.append(
+            TakenMessage(queue, envelope, receipt, redelivered=delivery["redelivered"])
+        )
 
 
 def _shares(quotas: Quotas) -> Quotas:

@@ -1,6 +1,5 @@
 """Turning a Celery message into a job, or into the reason why it cannot be one. No I/O."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from aqworker.formats.message import VERSION, Message, Stamp, encode
 from aqworker.integrations.celery import jobs
 from aqworker.integrations.celery.intake import envelopes, payloads
 from aqworker.integrations.celery.intake.envelopes import Unreadable
-from aqworker.integrations.celery.intake.sources import Taken
+from aqworker.integrations.celery.intake.sources import TakenMessage
 from aqworker.integrations.celery.intake.time_limits import TimeLimits
 from aqworker.worker.run.loaded_tasks import LoadedTask, LoadedTasks
 
@@ -46,7 +45,7 @@ class _Options(msgspec.Struct):
 
 @dataclass(slots=True)
 class NewJob:
-    taken: Taken
+    taken: TakenMessage
     request: Context
     message: Message
     lane: Lane
@@ -55,15 +54,15 @@ class NewJob:
 
 
 @dataclass(slots=True)
-class Refusal:
-    taken: Taken
+class RefusedMessage:
+    taken: TakenMessage
     queue: str
     """Where its dead letter goes."""
     error: AqworkerError
     request: Context | None = None
-    """None unless it has an id, under which its sender may be waiting."""
+    """None if the message has no id, in which case no sender can be waiting for it."""
     message: Message | None = None
-    """It has no arguments. None unless the id and the task's name are fit for a job."""
+    """The job without its arguments. None if the id or the task's name is not valid."""
 
 
 @dataclass
@@ -76,7 +75,9 @@ class Converter:
     def __post_init__(self) -> None:
         self._time_limits = TimeLimits(self.celery_app)
 
-    def convert(self, taken: Taken, source: kombu.Queue, queue: str) -> NewJob | Refusal:
+    def convert(
+        self, taken: TakenMessage, source: kombu.Queue, queue: str
+    ) -> NewJob | RefusedMessage:
         """`queue` is where the jobs from `source` wait."""
         request: dict[str, Any] = {}
         try:
@@ -98,7 +99,7 @@ class Converter:
 
     def _job(
         self,
-        taken: Taken,
+        taken: TakenMessage,
         request: dict[str, Any],
         payload: payloads.Payload,
         source: kombu.Queue,
@@ -123,9 +124,9 @@ class Converter:
         )
 
     def _refusal(
-        self, taken: Taken, request: dict[str, Any], queue: str, error: AqworkerError
-    ) -> Refusal:
-        refusal = Refusal(taken, queue, error)
+        self, taken: TakenMessage, request: dict[str, Any], queue: str, error: AqworkerError
+    ) -> RefusedMessage:
+        refusal = RefusedMessage(taken, queue, error)
         minimal = {"task": ""} | {k: request[k] for k in _REPLY_FIELDS if _is_label(request.get(k))}
         if "id" not in minimal:
             return refusal
@@ -203,9 +204,7 @@ def _size(message: Message) -> int:
 
 def _name(value: object) -> str | None:
     """The store keeps its own entries under ids that begin with a zero byte."""
-    with contextlib.suppress(ValueError):
-        return None if "\0" in (name := names.name(value)) else name
-    return None
+    return value if jobs.is_name(value) and "\0" not in value else None
 
 
 def _is_label(value: object) -> bool:

@@ -16,7 +16,7 @@ from aqworker.errors import ImproperlyConfigured, ServerRefused
 from aqworker.integrations.celery.connections import ThreadedConnection
 from aqworker.integrations.celery.intake.amqp_source import AmqpSource
 from aqworker.integrations.celery.intake.redis_source import RedisSource
-from aqworker.integrations.celery.intake.sources import Quotas, Source
+from aqworker.integrations.celery.intake.sources import MessageSource, Quotas
 from aqworker.runtime.timing import mark_retrieved
 
 P = ParamSpec("P")
@@ -102,7 +102,7 @@ class Feed:
                     self._wakeup_reader.recv(4096)
 
 
-def _source_for(celery_app: Celery) -> Source:
+def _source_for(celery_app: Celery) -> MessageSource:
     with celery_app.connection_for_read() as unopened:
         driver = unopened.transport.driver_type
     if driver == "redis":

@@ -1,7 +1,7 @@
 """Returning jobs to Celery's queues when a worker stops, since the next worker may be Celery's.
 
-That is done for the jobs that are due and have not had a turn, which are those that the worker had
-taken ahead. A job that is delayed, retrying or suspended stays in aqworker's queue.
+Only prefetched jobs that have never started go back. A job that is delayed, retrying or suspended
+stays in aqworker's queue.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 import kombu
 from kombu.utils import json
-from msgspec.structs import replace
 
 from aqworker.client import copies, entries, lanes
 from aqworker.config.settings import Settings
@@ -25,7 +24,7 @@ from aqworker.formats.message import Message, decode_or_none
 from aqworker.formats.records import JobState, record_of
 from aqworker.integrations.celery import jobs
 from aqworker.integrations.celery.intake.feed import Feed
-from aqworker.integrations.celery.intake.sources import Returned
+from aqworker.integrations.celery.intake.sources import ReturnedMessage
 from aqworker.runtime.timing import Deadline
 
 logger = logging.getLogger("aqworker")
@@ -33,7 +32,6 @@ logger = logging.getLogger("aqworker")
 _PAGE, _MAX_JOBS = 200, 2000
 _FETCH_TIMEOUT = 2.0
 """If no job comes for this long, other workers have taken the rest."""
-_EXPIRE_NOW = 0.001
 _CANVAS = ("callbacks", "errbacks", "chain", "chord")
 _NO_HEADERS = (*_CANVAS, "reply_to", "correlation_id", "delivery_info", "compression")
 
@@ -44,10 +42,10 @@ class HandBack:
     settings: Settings
     feed: Feed
     cutoff: float
-    """The loop's time after which no page is begun. One that is cut short is in both queues."""
+    """No page is begun after this loop time, since a page cut short is left in both queues."""
 
     async def move(self, source: kombu.Queue, queue: str, released: int) -> None:
-        """The worker has just `released` so many jobs to `queue`, which RabbitMQ may not count."""
+        """The worker has just requeued `released` jobs, which RabbitMQ may not count yet."""
         if ready := max(released, (await self._depth(queue)).ready):
             async with asyncio.timeout_at(self.cutoff):
                 await self.feed.declare(source)
@@ -59,7 +57,7 @@ class HandBack:
                 await consumer.close()
 
     async def warn_of_rest(self, queue: str) -> None:
-        """Jobs are counted in the order in which they move, so that none slips between."""
+        """Count suspended, delayed and then ready jobs, so that a job that moves on is seen."""
         store = self.backend.store
         left = await store.journals.count(queue)
         if (await self._depth(queue)).delayed is None:  # RabbitMQ can only list them
@@ -94,7 +92,7 @@ class HandBack:
                 await consumer.settle([(each, RELEASE) for each in held.values()])
 
     async def _return(self, page: Sequence[Delivery], source: kombu.Queue) -> list[Delivery]:
-        """Return the deliveries that are done with."""
+        """Republish the jobs that never started, and return the deliveries that can be acked."""
         store, expires = self.backend.store, self.settings.result_expires
         fresh = [(each, job) for each in page if (job := _never_started(each))]
         revoked = await store.revoked_among([k for _, j in fresh for k in revocations.covering(j)])
@@ -108,7 +106,7 @@ class HandBack:
             last = [record_of(job, JobState.PENDING) for job in firsts]
             rows = [entries.of_record(each, expires, history=False) for each in last]
             with contextlib.suppress(AqworkerError):
-                await store.write_in_batches([replace(row, ttl=_EXPIRE_NOW) for row in rows])
+                await store.write_in_batches(list(map(entries.expiring, rows)))
         return [each for each, _ in fresh]
 
 
@@ -129,7 +127,7 @@ def _never_started(delivery: Delivery) -> Message | None:
     return job if request is not None and request.id == job.id else None
 
 
-def _as_sent(job: Message) -> Returned:
+def _as_sent(job: Message) -> ReturnedMessage:
     """Rebuild a message, in version 2 of Celery's protocol."""
     request = jobs.fields_of(job)
     canvas = {name: request.get(name) for name in _CANVAS}
@@ -141,4 +139,4 @@ def _as_sent(job: Message) -> Returned:
         "delivery_mode": 2,
     }
     body = json.dumps([read_plain(job.args), read_plain(job.kwargs), canvas])
-    return Returned(body, headers, {k: v for k, v in properties.items() if v is not None})
+    return ReturnedMessage(body, headers, {k: v for k, v in properties.items() if v is not None})

@@ -26,14 +26,14 @@ from aqworker.formats.letters import DeadLetterHeader, DeathReason
 from aqworker.formats.message import Message, encode, new_id
 from aqworker.formats.records import Failure, JobState
 from aqworker.integrations.celery.intake import tokens
-from aqworker.integrations.celery.intake.conversion import NewJob, Refusal
+from aqworker.integrations.celery.intake.conversion import NewJob, RefusedMessage
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import together
 
 logger = logging.getLogger("aqworker")
 
 
-class Listener(Protocol):
+class IntakeEvents(Protocol):
     """Is told of messages that will not run soon, or at all, so that it can send their events."""
 
     def on_delayed(self, message: Message, queue: str) -> None: ...
@@ -47,9 +47,9 @@ class HandOver:
     outages: Outages
     refuse: Callable[[Context, Exception], Awaitable[None]]
     is_revoked: Callable[[Context], bool]
-    listener: Listener
+    listener: IntakeEvents
 
-    async def __call__(self, batch: Sequence[NewJob | Refusal]) -> None:
+    async def __call__(self, batch: Sequence[NewJob | RefusedMessage]) -> None:
         """Return once Celery's broker can forget these messages. Outages are waited out."""
         retry, taken = self.outages.retry_until_available, [each.taken for each in batch]
         chosen = await retry(lambda: tokens.choose(self.backend.store, taken))
@@ -57,7 +57,7 @@ class HandOver:
         for each, token in zip(batch, chosen, strict=True):
             if each.message is not None:
                 each.message.token = token
-            if isinstance(each, Refusal):
+            if isinstance(each, RefusedMessage):
                 refusals.append(each)
             elif self.is_revoked(each.request):
                 revoked.append(each.request)
@@ -74,13 +74,13 @@ class HandOver:
         return entries.of_record(record, settings.result_expires, _delay(job), settings.history)
 
     async def _record(self, records: list[Entry]) -> None:
-        """If an unfinished job has the id, that keeps its record, and this one runs without."""
+        """If an unfinished job has the same id, it keeps its record and the new job has none."""
         if (store := self.backend.store).keeps_records:
             with contextlib.suppress(PermanentRefusal):
                 await together([store.claim(each) for each in records])
                 await store.write_in_batches(records)  # which history and large arguments need
 
-    async def _publish(self, jobs: list[NewJob], refusals: list[Refusal]) -> None:
+    async def _publish(self, jobs: list[NewJob], refusals: list[RefusedMessage]) -> None:
         """Afterwards `jobs` has those that are still to be published."""
         batch = []
         for job in jobs:
@@ -90,7 +90,9 @@ class HandOver:
         failed = []
         for job, error in zip(jobs, errors, strict=True):
             if isinstance(error, TooLargeForServer):
-                refusals.append(Refusal(job.taken, job.lane.queue, error, job.request, job.message))
+                refusals.append(
+                    RefusedMessage(job.taken, job.lane.queue, error, job.request, job.message)
+                )
             elif error is not None:
                 failed.append((job, error))
             elif job.message.eta:
@@ -98,7 +100,7 @@ class HandOver:
         jobs[:] = [job for job, _ in failed]
         raise_first(error for _, error in failed)
 
-    async def _dead_letter(self, refusal: Refusal) -> None:
+    async def _dead_letter(self, refusal: RefusedMessage) -> None:
         message, retry = refusal.message, self.outages.retry_until_available
         failure = Failure(type(refusal.error).__name__, records.clip(str(refusal.error)))
         header = DeadLetterHeader(

@@ -17,11 +17,11 @@ from aqworker.errors import AqworkerError, ImproperlyConfigured, InvalidArgument
 from aqworker.integrations.celery import jobs
 from aqworker.integrations.celery.intake import tokens
 from aqworker.integrations.celery.intake.backpressure import Backpressure
-from aqworker.integrations.celery.intake.conversion import Converter, NewJob, Refusal
+from aqworker.integrations.celery.intake.conversion import Converter, NewJob, RefusedMessage
 from aqworker.integrations.celery.intake.feed import Feed
 from aqworker.integrations.celery.intake.hand_back import HandBack
-from aqworker.integrations.celery.intake.hand_over import HandOver, Listener
-from aqworker.integrations.celery.intake.sources import Quotas, Taken
+from aqworker.integrations.celery.intake.hand_over import HandOver, IntakeEvents
+from aqworker.integrations.celery.intake.sources import Quotas, TakenMessage
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker.wiring import Owner, Parts
@@ -47,7 +47,7 @@ class Intake:
         worker: Owner,
         parts: Parts,
         refuse: Callable[[Context, Exception], Awaitable[None]],
-        listener: Listener,
+        listener: IntakeEvents,
     ) -> None:
         self.is_revoked: Callable[[Context], bool] = lambda request: False
         self._celery_app, self._worker, self._parts = celery_app, worker, parts
@@ -202,8 +202,8 @@ class Intake:
             if self._backpressure.is_open(each.queue)
         }
 
-    async def _take(self, quotas: Quotas) -> list[NewJob | Refusal]:
-        def take(routes: Mapping[str, _Route]) -> list[NewJob | Refusal]:
+    async def _take(self, quotas: Quotas) -> list[NewJob | RefusedMessage]:
+        def take(routes: Mapping[str, _Route]) -> list[NewJob | RefusedMessage]:
             taken = self._feed.source.take(
                 {name: quotas[name] for name in quotas if name in routes}
             )
@@ -213,7 +213,7 @@ class Intake:
             lambda: self._feed.call(take, self._open_routes())
         )
 
-    async def _ack(self, done: list[Taken], quotas: Quotas) -> None:
+    async def _ack(self, done: list[TakenMessage], quotas: Quotas) -> None:
         ack = functools.partial(self._feed.call, self._feed.source.ack, done, quotas)
         if await self._outages.retry_until_available(ack):
             with contextlib.suppress(AqworkerError):  # they expire
@@ -239,5 +239,4 @@ class Intake:
         keep_alive = functools.partial(self._feed.call, self._feed.source.keep_alive)
         while True:
             await self._outages.retry_until_available(keep_alive)
-            self._outages.note_available()  # the broker may have returned just after a probe
             await asyncio.sleep(_KEEP_ALIVE_INTERVAL)

@@ -18,7 +18,7 @@ import redis
 from kombu.utils import json
 from kombu.utils.scheduling import cycle_by_name
 
-from aqworker.integrations.celery.intake.sources import Quotas, Returned, Taken
+from aqworker.integrations.celery.intake.sources import Quotas, ReturnedMessage, TakenMessage
 from aqworker.runtime.batching import MAX_BYTES
 
 HOLD = 5
@@ -59,7 +59,7 @@ class RedisSource:
             listener.psubscribe(self._key(self._channel._get_subscribe_topic(queue.name)))
             listener.get_message(timeout=None)  # the confirmation
 
-    def take(self, quotas: Quotas) -> list[Taken]:
+    def take(self, quotas: Quotas) -> list[TakenMessage]:
         with_room = [queue for queue, quota in quotas.items() if quota]
         heard = [
             each for queue in with_room for each in self._read_broadcasts(queue, quotas[queue])
@@ -79,7 +79,7 @@ class RedisSource:
         sockets = [each.watch() for each in watchers]
         return [*filter(None, sockets), *(each.connection._sock for each in listeners)]
 
-    def ack(self, done: Sequence[Taken], quotas: Quotas) -> bool:
+    def ack(self, done: Sequence[TakenMessage], quotas: Quotas) -> bool:
         if tags := [each.receipt for each in done if each.receipt]:
             unacked, index = self._unacked
             self._redis.pipeline().hdel(unacked, *tags).zrem(index, *tags).execute()
@@ -93,7 +93,7 @@ class RedisSource:
         if self._held:
             self._renew_and_restore(self._backdating - HOLD)
 
-    def republish(self, queue: str, messages: Iterable[Returned]) -> None:
+    def republish(self, queue: str, messages: Iterable[ReturnedMessage]) -> None:
         channel, pipeline = self._channel, self._redis.pipeline()
         for body, headers, properties in reversed(list(messages)):
             priority = properties.get("priority")
@@ -115,7 +115,7 @@ class RedisSource:
     def urgency(self, priority: int, queue: kombu.Queue) -> float:
         return 1 - min(priority, _LOWEST_PRIORITY) / _LOWEST_PRIORITY
 
-    def _pop(self, queues: list[str], quotas: Quotas) -> list[Taken]:
+    def _pop(self, queues: list[str], quotas: Quotas) -> list[TakenMessage]:
         if not queues:
             return []
         if set(queues) != set(self._order.items):
@@ -129,18 +129,18 @@ class RedisSource:
             self._held.add(tag)
             self._lists_used.add(lists[number - 1])
             queue = queues[(number - 1) % len(queues)]
-            taken.append(Taken(queue, envelope, tag, _unique_tag(envelope)))
+            taken.append(TakenMessage(queue, envelope, tag, _unique_tag(envelope)))
         if taken:
             self._order.rotate(taken[0].queue)
         return taken
 
-    def _read_broadcasts(self, queue: str, quota: int) -> list[Taken]:
+    def _read_broadcasts(self, queue: str, quota: int) -> list[TakenMessage]:
         """Redis keeps no broadcast, so there is nothing to acknowledge."""
-        heard: list[Taken] = []
+        heard: list[TakenMessage] = []
         listener = self._broadcasts.get(queue)
         while listener and len(heard) < quota and (news := listener.get_message()):
             if news["type"] == "pmessage":
-                heard.append(Taken(queue, news["data"], None))
+                heard.append(TakenMessage(queue, news["data"], None))
         return heard
 
     def _renew_and_restore(self, backdating: float) -> None:

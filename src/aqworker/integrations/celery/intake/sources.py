@@ -12,7 +12,7 @@ Quotas = Mapping[str, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Taken:
+class TakenMessage:
     """A message that Celery's broker delivers again unless it is acknowledged."""
 
     queue: str
@@ -24,7 +24,7 @@ class Taken:
     redelivered: bool = False
 
 
-class Returned(NamedTuple):
+class ReturnedMessage(NamedTuple):
     """A message that was acknowledged, and is to be in its queue again."""
 
     body: str
@@ -32,20 +32,20 @@ class Returned(NamedTuple):
     properties: dict[str, Any]
 
 
-class Source(Protocol):
+class MessageSource(Protocol):
     def open(self, connection: kombu.Connection) -> None:
-        """Use this connection from now on. After any error, `close` is called before this is."""
+        """Use this connection from now on. After an error, `close` is called first."""
 
     def declare(self, queue: kombu.Queue) -> None:
         """Create and bind a queue, as a Celery worker does before it consumes one."""
 
-    def take(self, quotas: Quotas) -> list[Taken]:
+    def take(self, quotas: Quotas) -> list[TakenMessage]:
         """Return messages that are there now, the most urgent first."""
 
     def watch(self, quotas: Quotas) -> list[socket.socket] | None:
         """Return sockets that become readable when a message comes, or None if one has come."""
 
-    def ack(self, done: Sequence[Taken], quotas: Quotas) -> bool:
+    def ack(self, done: Sequence[TakenMessage], quotas: Quotas) -> bool:
         """Forget messages, and say whether that worked. `quotas` are those of the next `take`."""
 
     def keep_alive(self) -> None:
@@ -54,7 +54,7 @@ class Source(Protocol):
     def requeue_unacked(self) -> None:
         """Return every message that has not been acknowledged to its queue."""
 
-    def republish(self, queue: str, messages: Iterable[Returned]) -> None:
+    def republish(self, queue: str, messages: Iterable[ReturnedMessage]) -> None:
         """Add JSON messages to a queue, at its head if that can be done. Wait for the server."""
 
     def close(self) -> None:

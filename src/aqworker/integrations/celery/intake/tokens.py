@@ -8,27 +8,28 @@ apart. There the token is random, and the store has it for as long as the messag
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from aqworker.client.entries import expiring
 from aqworker.config import units
 from aqworker.drivers.store import Entry, Space, Store
 from aqworker.formats.message import new_id
-from aqworker.integrations.celery.intake.sources import Taken
+from aqworker.integrations.celery.intake.sources import TakenMessage
 from aqworker.runtime.timing import together
 
-_EXPIRE_NOW = 0.001
 
-
-async def choose(store: Store, batch: Sequence[Taken]) -> list[str]:
+async def choose(store: Store, batch: Sequence[TakenMessage]) -> list[str]:
     """Return a token for each message. Safe to repeat."""
 
-    async def noted(taken: Taken) -> bytes | None:
+    async def noted(taken: TakenMessage) -> bytes | None:
         return await store.read(_key(taken), Space.COPY)
 
-    doubtful = {_key(each): each for each in batch if each.redelivered and store.keeps_records}
-    earlier = dict(zip(doubtful, await together(list(map(noted, doubtful.values()))), strict=True))
+    redelivered = {_key(each): each for each in batch if each.redelivered and store.keeps_records}
+    earlier = dict(
+        zip(redelivered, await together(list(map(noted, redelivered.values()))), strict=True)
+    )
 
-    def token(taken: Taken) -> str:
+    def token(taken: TakenMessage) -> str:
         if taken.unique_tag:
             return _digest(taken)
         # Of several equal messages, only one can be the one that was noted.
@@ -36,29 +37,28 @@ async def choose(store: Store, batch: Sequence[Taken]) -> list[str]:
         return first.decode() if first else new_id()
 
     tokens = list(map(token, batch))
-    await _note(store, list(zip(batch, tokens, strict=True)), units.DAY)
+    await store.write_in_batches(_notes(store, zip(batch, tokens, strict=True)))
     return tokens
 
 
-async def forget(store: Store, acknowledged: Sequence[Taken]) -> None:
-    await _note(store, [(each, "") for each in acknowledged], _EXPIRE_NOW)
+async def forget(store: Store, acknowledged: Sequence[TakenMessage]) -> None:
+    notes = _notes(store, ((each, "") for each in acknowledged))
+    await store.write_in_batches(list(map(expiring, notes)))
 
 
-async def _note(store: Store, tokens: Sequence[tuple[Taken, str]], ttl: float) -> None:
-    if store.keeps_records:
-        await store.write_in_batches(
-            [
-                Entry(_key(taken), "", 1, False, ttl, token.encode(), space=Space.COPY)
-                for taken, token in tokens
-                if not taken.unique_tag
-            ]
-        )
+def _notes(store: Store, tokens: Iterable[tuple[TakenMessage, str]]) -> list[Entry]:
+    """Return the entries that keep the tokens of the messages that have no tag."""
+    return [
+        Entry(_key(taken), "", 1, False, units.DAY, token.encode(), space=Space.COPY)
+        for taken, token in tokens
+        if store.keeps_records and not taken.unique_tag
+    ]
 
 
-def _key(taken: Taken) -> str:
+def _key(taken: TakenMessage) -> str:
     return f"celery:{_digest(taken)}"
 
 
-def _digest(taken: Taken) -> str:
+def _digest(taken: TakenMessage) -> str:
     identity = b"%a%b" % (taken.queue, taken.unique_tag or taken.envelope)
     return hashlib.sha256(identity).hexdigest()[:32]

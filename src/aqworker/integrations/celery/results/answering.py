@@ -17,18 +17,18 @@ from aqworker.integrations.celery import databases
 from aqworker.integrations.celery.jobs import request_of
 from aqworker.integrations.celery.outages import (
     BACKEND_OR_BROKER,
-    BlockingRetry,
     as_result_outage,
     describe_error,
     raise_if_outage,
 )
 from aqworker.integrations.celery.results import built_ins, chords, reports, storing
 from aqworker.integrations.celery.results.backends import Backends
-from aqworker.integrations.celery.results.endings import Ending
+from aqworker.integrations.celery.results.blocking_retry import BlockingRetry
+from aqworker.integrations.celery.results.endings import StepEnding
 from aqworker.integrations.celery.results.errbacks import Errbacks
-from aqworker.integrations.celery.results.reports import Report
+from aqworker.integrations.celery.results.reports import StateReport
 from aqworker.integrations.celery.results.values import value_of
-from aqworker.integrations.celery.threads import Thread
+from aqworker.integrations.celery.threads import CallThread
 from aqworker.runtime.batching import Batcher
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import mark_retrieved, spawn, stop
@@ -58,11 +58,12 @@ class Results:
         # Not the worker's own, which gives up without `broker_connection_retry`, and makes the
         # worker read as unhealthy although its other tasks run.
         self._outages = Outages(lambda _: True)
-        self._threads = [Thread(f"results-{n}", BACKEND_OR_BROKER) for n in range(_THREADS + 1)]
-        self._idle = asyncio.LifoQueue[Thread]()
-        for thread in self._threads[1:]:
+        self._batch_thread = CallThread("results-batches", BACKEND_OR_BROKER)
+        self._threads = [CallThread(f"results-{n}", BACKEND_OR_BROKER) for n in range(_THREADS)]
+        self._idle = asyncio.LifoQueue[CallThread]()
+        for thread in self._threads:
             self._idle.put_nowait(thread)
-        self._batches = Batcher[Report, None](self._store_together)
+        self._batches = Batcher[StateReport, None](self._store_together)
         self._is_batching = False
         self._starts: dict[str, asyncio.Task[None]] = {}
 
@@ -83,7 +84,8 @@ class Results:
         self._retry.close()
         await stop(*self._starts.values())
         await self._batches.close()
-        await asyncio.gather(*(each.close(self._backends.disconnect) for each in self._threads))
+        threads = self._batch_thread, *self._threads
+        await asyncio.gather(*(each.close(self._backends.disconnect) for each in threads))
 
     async def answer(self, message: Message, record: Record) -> None:
         """Return once Celery has a job's new state. No outage or bad result makes this raise."""
@@ -106,7 +108,7 @@ class Results:
             await self._on_thread(functools.partial(storing.mark_revoked, self._backends, id))
 
     def on_begin(self, run: Run) -> None:
-        """Store STARTED, if the app tracks that. It is tried only once, since it is soon stale."""
+        """Store STARTED, if the app tracks that. It is not retried, since it is soon stale."""
         job = run.message
         if job.foreign is None or job.id in self._starts or (request := request_of(job)) is None:
             return
@@ -136,9 +138,9 @@ class Results:
             problem = f"Celery's result backend cannot be used: {describe_error(error)}"
             raise ImproperlyConfigured(problem) from None
 
-    async def _deliver(self, report: Report, size: int = 0) -> None:
+    async def _deliver(self, report: StateReport, size: int = 0) -> None:
         if report.ends_step:
-            ending = Ending(self._backends, self._retry, report)
+            ending = StepEnding(self._backends, self._retry, report)
             await self._until_done(self._on_thread, ending.carry_out)
         elif report.is_stored(self._celery_app):
             await self._until_done(self._store, report, size)
@@ -146,14 +148,14 @@ class Results:
     def _until_done(self, attempt: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
         return self._outages.retry_until_available(lambda: attempt(*args))
 
-    async def _store(self, report: Report, size: int = 0) -> None:
+    async def _store(self, report: StateReport, size: int = 0) -> None:
         if self._is_batching:
             await self._batches.submit(report, size)
         else:
             await self._on_thread(lambda: storing.store(self._backends, report))
 
-    async def _store_together(self, batch: list[Report]) -> list[None]:
-        await self._threads[0].call(storing.store_together, self._backends, batch)
+    async def _store_together(self, batch: list[StateReport]) -> list[None]:
+        await self._batch_thread.call(storing.store_together, self._backends, batch)
         return [None] * len(batch)
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
@@ -174,7 +176,7 @@ class Results:
         finally:
             self._idle.put_nowait(thread)
 
-    def _run_backend_task(self, job: Message, report: Report) -> None:
+    def _run_backend_task(self, job: Message, report: StateReport) -> None:
         """Do the work of a built-in task that needs Celery's backend."""
         try:
             backend = self._backends.usual

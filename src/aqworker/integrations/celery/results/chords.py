@@ -12,12 +12,13 @@ from celery.exceptions import ChordError
 from celery.result import result_from_tuple
 
 from aqworker.errors import BrokerUnavailable
-from aqworker.integrations.celery.outages import BlockingRetry, describe_error, raise_if_outage
+from aqworker.integrations.celery.outages import describe_error, raise_if_outage
 from aqworker.integrations.celery.results import django_chords
 from aqworker.integrations.celery.results.backends import CeleryBackend
+from aqworker.integrations.celery.results.blocking_retry import BlockingRetry
 from aqworker.integrations.celery.results.reports import TaskRequest
 
-_SENDING = 5
+_BODY_SEND_TIME = 5
 """The seconds that a worker gets to send a chord's body, which is what Celery 5.7 allows."""
 
 
@@ -37,7 +38,7 @@ def count_again(
 
     From 5.7 on, Celery keeps the set `.d` of the members that it has counted. Before, it counts
     distinct entries in a sorted set, or with `result_chord_ordered` off every entry in a list.
-    `.c` is 5.7's claim on sending the body, and `.l` is ours on seeing whether anyone does.
+    `.c` is 5.7's claim on sending the body. `.l` is our lock while we check for a lost body.
     """
     redis: CeleryBackend = backend
     client, key = redis.client, functools.partial(redis.get_key_for_group, member.group)
@@ -52,7 +53,7 @@ def count_again(
     if first is None:
         count(backend, member, state, result, retry)
     elif _awaits_body(redis, key) and (not is_list or client.exists(key(".d"))):
-        if not client.set(key(".l"), 1, nx=True, ex=3 * _SENDING):
+        if not client.set(key(".l"), 1, nx=True, ex=3 * _BODY_SEND_TIME):
             raise _claimed(member)
         try:
             if client.exists(key(".c")):
@@ -84,7 +85,7 @@ def _is_abandoned(redis: CeleryBackend, key: Callable[[str], bytes]) -> bool:
 
     To count a member meanwhile would send the body again, perhaps with no results at all.
     """
-    deadline = time.monotonic() + _SENDING
+    deadline = time.monotonic() + _BODY_SEND_TIME
     while _awaits_body(redis, key):
         if time.monotonic() >= deadline:
             return True

@@ -13,7 +13,7 @@ from typing import Any
 
 _CLAIMED = 2**30
 """A counter above this is claimed. Members go on counting it down, and never reach its end."""
-_SENDING = 5
+_CLAIM_TIME = 5
 """The seconds for which a claim is respected."""
 
 
@@ -35,7 +35,7 @@ def count(backend: Any, group: str, body: Any, is_repeat: bool) -> None:
 
 
 def repeatable_start(backend: Any) -> Callable[..., None]:
-    """Return an `apply_chord` for a step that may be sent twice. Theirs fails the second time."""
+    """Return an `apply_chord` that is idempotent. The library's fails for a step sent twice."""
     start = backend.apply_chord
 
     def apply_chord(header: tuple[str, Any], body: Any, **options: Any) -> None:
@@ -48,14 +48,14 @@ def repeatable_start(backend: Any) -> Callable[..., None]:
 
 
 def _claim(counter: Any) -> bool:
-    """Return False if another worker has seen to the body meanwhile."""
+    """Return False if another worker has sent the body meanwhile."""
     if counter.filter(count__lt=_CLAIMED).update(count=_CLAIMED + _CLAIMED // 2):
         return True
     seen, since = None, 0.0
     while (now := counter.values_list("count", flat=True).first()) is not None:
         if now != seen:
             seen, since = now, time.monotonic()
-        is_abandoned = time.monotonic() - since > _SENDING
+        is_abandoned = time.monotonic() - since > _CLAIM_TIME
         if is_abandoned and counter.filter(count=now).update(count=now + 1):  # only one succeeds
             return True
         time.sleep(0.05)

@@ -16,18 +16,19 @@ from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 
 from aqworker.integrations.celery import databases
-from aqworker.integrations.celery.outages import BlockingRetry, raise_if_outage
+from aqworker.integrations.celery.outages import raise_if_outage
 from aqworker.integrations.celery.results import chords, storing
 from aqworker.integrations.celery.results.backends import Backends, CeleryBackend
-from aqworker.integrations.celery.results.reports import Report, TaskRequest
+from aqworker.integrations.celery.results.blocking_retry import BlockingRetry
+from aqworker.integrations.celery.results.reports import StateReport, TaskRequest, lineage_from
 
 _Action = Callable[[], object]
 
 
-class Ending:
-    """Remembers how far it has come, so that an outage repeats only the action that it cut off."""
+class StepEnding:
+    """Keeps a list of the actions left, so that after an outage only the failed one is repeated."""
 
-    def __init__(self, backends: Backends, retry: BlockingRetry, report: Report) -> None:
+    def __init__(self, backends: Backends, retry: BlockingRetry, report: StateReport) -> None:
         self._backends, self._retry, self._report = backends, retry, report
         self._request = report.request
         self._to_do: deque[_Action] = deque([self._plan])
@@ -61,14 +62,14 @@ class Ending:
         report = self._report
         result, traceback = report.content()
         # Even if this is no repeat, the read shows that the backend is up before anything is sent.
-        was_stored = self._finds_stored() and report.is_repeat
+        was_stored = self._is_in_backend() and report.is_repeat
         if report.state == states.SUCCESS:
             self._plan_success(result, was_stored)
         else:
             self._plan_failure(result, traceback, was_stored)
 
-    def _finds_stored(self) -> bool:
-        """An older result is that of another task, whose sender chose the same id."""
+    def _is_in_backend(self) -> bool:
+        """A result from before the job was sent belongs to another task with the same id."""
         report = self._report
         if not report.is_stored(self._backends.app):
             return False
@@ -98,7 +99,10 @@ class Ending:
         self._then(self._plan_for_later_steps, error, was_stored)
 
     def _plan_for_later_steps(self, error: Exception, was_stored: bool) -> None:
-        """Their callers would wait for ever. Celery itself leaves out revocations and groups."""
+        """End the later steps too, or their callers would wait for ever.
+
+        Celery does that after a failure, but not after a revocation or for the members of a group.
+        """
         report = self._report
         if report.state == states.FAILURE and self._request.errbacks:
             self._then(self._call_errbacks, error)
@@ -106,7 +110,7 @@ class Ending:
             later = _request_for(step)
             if later.id is not None:
                 self._then(
-                    storing.store, self._backends, Report(later, report.state, report.content)
+                    storing.store, self._backends, StateReport(later, report.state, report.content)
                 )
             if not is_member:
                 self._then(self._count, later, error, was_stored)
@@ -119,7 +123,7 @@ class Ending:
         if app.conf.task_inherit_parent_priority:
             options["priority"] = (request.delivery_info or {}).get("priority")
         step, options = copy.deepcopy((step, options))  # Celery changes them as it sends
-        lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
+        lineage = lineage_from(request)
         if (sent := app.signature(step).apply_async((result,), **lineage, **options)) is not None:
             request.children.append(sent)
 

@@ -10,7 +10,9 @@ from typing import Any
 from kombu.exceptions import OperationalError
 
 from aqworker.errors import TaskFailed
-from aqworker.integrations.celery.outages import BlockingRetry, describe_error
+from aqworker.integrations.celery.outages import describe_error
+from aqworker.integrations.celery.results.blocking_retry import BlockingRetry
+from aqworker.integrations.celery.results.reports import lineage_from
 from aqworker.tasks import Task
 from aqworker.worker.run.loaded_tasks import LoadedTasks
 
@@ -22,7 +24,7 @@ _SHOWN = ("id", "task", "args", "kwargs", "retries", "root_id", "parent_id", "gr
 class Errbacks:
     """Celery sends most errbacks as tasks, with the failed id.
 
-    One that takes `(request, exc, traceback)` it calls in the worker where the failure happened.
+    An errback that takes `(request, exc, traceback)` is called in the worker where the task failed.
     If that errback is an aqworker task, it is enqueued here, with a dict and a `TaskFailed`.
     """
 
@@ -48,7 +50,7 @@ class Errbacks:
             alone.errbacks, alone.delivery_info = [errback], request.delivery_info or {}
             as_raised = backend.exception_to_python(backend.prepare_exception(error))
             call = functools.partial(type(backend)._call_task_errbacks, backend)
-            # Its own errors are no outage of ours, whatever their class.
+            # Only a failure to publish is retried. The errback may raise ConnectionError itself.
             self._retry.until_available(
                 lambda: call(alone, as_raised, traceback), on=OperationalError
             )
@@ -58,7 +60,7 @@ class Errbacks:
             args = [shown, failed, traceback, *errback.args]
             self._retry.until_available(lambda: self._enqueue(errback.task, args, errback.kwargs))
         else:
-            lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
+            lineage = lineage_from(request)
             self._retry.until_available(lambda: errback.apply_async((request.id,), **lineage))
 
     def _enqueue(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:

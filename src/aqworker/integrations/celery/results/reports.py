@@ -22,7 +22,7 @@ TaskRequest = Any
 
 
 @dataclass(slots=True)
-class Report:
+class StateReport:
     request: TaskRequest
     state: str
     content: Callable[[], tuple[Any, str]]
@@ -33,7 +33,7 @@ class Report:
 
     @property
     def ends_step(self) -> bool:
-        """Whether other tasks depend on it."""
+        """Whether the task has ended, and a chain, chord, callback or errback follows it."""
         request = self.request
         if self.state not in states.READY_STATES:
             return False
@@ -41,7 +41,7 @@ class Report:
         return bool(request.chain or request.chord or linked)
 
     def is_stored(self, celery_app: Celery) -> bool:
-        """The message has the last word on `ignore_result`, since its sender may be waiting."""
+        """The message's `ignore_result` overrides the task's, since its sender may be waiting."""
         task: Any = celery_app.tasks.get(self.request.task)
         conf = celery_app.conf
         if (ignored := vars(self.request).get("ignore_result")) is None:
@@ -53,12 +53,17 @@ class Report:
         )
 
     def add_arguments(self) -> None:
-        """Put them in the request, as operators may see them."""
+        """Put the job's arguments in the request, with any hidden ones masked."""
         if self.job is not None:
             self.request.args, self.request.kwargs = map(value_of, masking.shown(self.job))
 
 
-def of_record(job: Message, record: Record, worker: str) -> Report | None:
+def lineage_from(parent: TaskRequest) -> dict[str, str]:
+    """Return the options that make a task the child of this one."""
+    return {"parent_id": parent.id, "root_id": parent.root_id or parent.id}
+
+
+def of_record(job: Message, record: Record, worker: str) -> StateReport | None:
     """Return None for a state that Celery lacks, such as that of a job which sleeps."""
     if (request := request_of(job)) is None:
         return None
@@ -76,25 +81,25 @@ def of_record(job: Message, record: Record, worker: str) -> Report | None:
     return report(state, lambda: exception_for(quoted, failure, is_final))
 
 
-def of_start(request: TaskRequest, job: Message, worker: str, pid: int) -> Report:
+def of_start(request: TaskRequest, job: Message, worker: str, pid: int) -> StateReport:
     return _of_job(
         request, job, worker, states.STARTED, lambda: ({"pid": pid, "hostname": worker}, "")
     )
 
 
-def of_error(request: TaskRequest, error: Exception) -> Report:
+def of_error(request: TaskRequest, error: Exception) -> StateReport:
     """For a task that has no job."""
     state = states.REVOKED if isinstance(error, TaskRevokedError) else states.FAILURE
     # Until its message is acked, Celery's broker may deliver it again.
-    return Report(request, state, lambda: (error, ""), is_repeat=True)
+    return StateReport(request, state, lambda: (error, ""), is_repeat=True)
 
 
 def _of_job(
     request: TaskRequest, job: Message, worker: str, state: str, content: Callable[[], Any]
-) -> Report:
+) -> StateReport:
     assert job.foreign is not None
     request.hostname, request.retries = worker, job.attempt - 1
     is_replay = job.id != request.id
     # A job with a journal can have two messages, and a purge can leave two notices.
     is_repeat = bool(job.deaths or is_replay or job.journal or job.foreign.ending)
-    return Report(request, state, content, job, is_repeat)
+    return StateReport(request, state, content, job, is_repeat)

@@ -14,7 +14,7 @@ from kombu.exceptions import EncodeError
 
 from aqworker.integrations.celery.outages import describe_error, raise_if_outage
 from aqworker.integrations.celery.results.backends import Backends, CeleryBackend
-from aqworker.integrations.celery.results.reports import Report, TaskRequest
+from aqworker.integrations.celery.results.reports import StateReport, TaskRequest
 
 logger = logging.getLogger("aqworker")
 
@@ -22,8 +22,8 @@ _ENDED = states.READY_STATES
 _WAITING = frozenset({states.PENDING, states.RECEIVED, states.RETRY, states.REJECTED})
 
 
-def store(backends: Backends, report: Report) -> None:
-    """Raises only BrokerUnavailable. If the backend will not take the report, it is told why."""
+def store(backends: Backends, report: StateReport) -> None:
+    """Raises only BrokerUnavailable. A result that the backend refuses is stored as a failure."""
     try:
         write(backends, report, *report.content())
     except Exception as error:
@@ -33,7 +33,7 @@ def store(backends: Backends, report: Report) -> None:
             _store_error(backends, report, error)
 
 
-def write(backends: Backends, report: Report, result: object, traceback: str = "") -> None:
+def write(backends: Backends, report: StateReport, result: object, traceback: str = "") -> None:
     request = report.request
     if not report.is_stored(backends.app):
         return
@@ -78,8 +78,8 @@ def log_store_error(request: TaskRequest, error: Exception) -> None:
     logger.error(template, request.task, request.id, describe_error(error))
 
 
-def _store_error(backends: Backends, report: Report, error: Exception) -> None:
-    failed = Report(report.request, states.FAILURE, report.content)
+def _store_error(backends: Backends, report: StateReport, error: Exception) -> None:
+    failed = StateReport(report.request, states.FAILURE, report.content)
     failed.request.args = failed.request.kwargs = None
     try:
         write(backends, failed, store_error_for(error))
@@ -93,7 +93,7 @@ def can_pipeline(backend: CeleryBackend) -> bool:
     return type(backend) in (RedisBackend, SentinelBackend)
 
 
-def store_together(backends: Backends, reports: Sequence[Report]) -> None:
+def store_together(backends: Backends, reports: Sequence[StateReport]) -> None:
     """Store reports in Redis in two round trips, where Celery would make two for each."""
     try:
         with _pipelined(backends.usual, [each.request.id for each in reports]):

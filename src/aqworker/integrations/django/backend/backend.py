@@ -70,7 +70,7 @@ class AqworkerBackend(BaseTaskBackend):
         _add_once(app._finders, _declare_project_tasks)
         _add_once(app._row_sources, _leftovers)
         with contextlib.suppress(ImproperlyConfigured):  # which the system checks report
-            _add_once(app.conf._spreads, _spread_of)
+            _add_once(app.conf._spreads, _priority_spread)
             for queue in self._options.queues:
                 if queue != DEFAULT_TASK_QUEUE_NAME:
                     _add_once(app._client.router.queues_of_tasks, queue)
@@ -232,7 +232,7 @@ def _job_id(result_id: object) -> str | None:
     return id if id.isprintable() else None
 
 
-def _spread_of(conf: Settings, queue: str) -> int:
+def _priority_spread(conf: Settings, queue: str) -> int:
     """Return how many priorities a queue needs on either side of 0."""
     senders = [each for each in _backends().values() if each._sends_to(queue, conf)]
     return max((each._options.priority_levels // 2 for each in senders), default=0)

@@ -69,7 +69,7 @@ def _add(app: App, task: DjangoTask, alias: str, options: BackendOptions) -> Dec
         raise InvalidTask(f"{name} is declared twice with different options. Write two functions")
     has_own_queue = task.backend == alias and task.queue_name != tasks.DEFAULT_TASK_QUEUE_NAME
     given = {"name": name, "queue": task.queue_name if has_own_queue else None}
-    runner = DjangoTaskRunner(results.altered(task, backend=alias))
+    runner = DjangoTaskRunner(results.with_changes(task, backend=alias))
     function = runner.as_function()
     try:
         spec = TaskSpec.of(function, options.of_task(name, task) | given)

@@ -40,9 +40,9 @@ class TaskWithOptions(DjangoTask):
     hide_arguments: bool | None = None
 
 
-_OF_DJANGO = {each.name for each in fields(tasks.Task)}
-_OF_A_TASK = [each.name for each in fields(TaskWithOptions) if each.name not in _OF_DJANGO]
-_OF_ALL_TASKS = [name for name in _OF_A_TASK if name != "aliases"]
+_DJANGO_FIELDS = {each.name for each in fields(tasks.Task)}
+_TASK_OPTIONS = [each.name for each in fields(TaskWithOptions) if each.name not in _DJANGO_FIELDS]
+_SHARED_OPTIONS = [name for name in _TASK_OPTIONS if name != "aliases"]
 _READERS: dict[str, Callable[[object], Any]] = readers_of(TaskSpec) | {
     "priority_levels": priorities.read_levels,
     "wait_for_commit": lambda value: _databases(value),
@@ -66,10 +66,10 @@ class BackendOptions:
         label = f"TASKS[{alias!r}]['QUEUES']"
         queues = read(label, _queues, params.get("QUEUES", ()), ImproperlyConfigured)
         label, own = f"TASKS[{alias!r}]['OPTIONS']", ["priority_levels", "wait_for_commit"]
-        given = _entries(label, params.get("OPTIONS", {}), [*_OF_ALL_TASKS, *own, "tasks"])
+        given = _entries(label, params.get("OPTIONS", {}), [*_SHARED_OPTIONS, *own, "tasks"])
         label += "['tasks']"
         by_pattern = {
-            str(pattern).strip(): _entries(f"{label}[{pattern!r}]", options, _OF_A_TASK)
+            str(pattern).strip(): _entries(f"{label}[{pattern!r}]", options, _TASK_OPTIONS)
             for pattern, options in _as_dict(label, given.pop("tasks", {})).items()
         }
         terms = {name: given.pop(name) for name in own if name in given}
@@ -79,7 +79,7 @@ class BackendOptions:
         """The decorator beats the first pattern that matches, and that beats the other OPTIONS."""
         matching = (each for glob, each in self.by_pattern.items() if fnmatchcase(name, glob))
         shared, own = {**self.for_all, **next(matching, {})}, keywords_of(task)
-        # What many tasks share applies to those that it suits, as the app's settings do.
+        # A shared option is skipped where it cannot apply, as the app's settings are.
         if iscoroutinefunction(task.func):
             shared.pop("executor", None)
         if (shared | own).get("executor") == "thread":
@@ -89,7 +89,9 @@ class BackendOptions:
 
 def keywords_of(task: DjangoTask) -> dict[str, object]:
     """Return what a task's decorator says about how aqworker is to run it."""
-    given = {name: getattr(task, name) for name in _OF_A_TASK if isinstance(task, TaskWithOptions)}
+    given = {
+        name: getattr(task, name) for name in _TASK_OPTIONS if isinstance(task, TaskWithOptions)
+    }
     return {name: value for name, value in given.items() if value is not None}
 
 

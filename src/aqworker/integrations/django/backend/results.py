@@ -84,7 +84,7 @@ def result_of(declared: DjangoTask, record: Record, arguments: Decoded | None = 
     return _with(result, args=args, kwargs=kwargs, _return_value=returned)
 
 
-def stand_in_for(record: Record) -> Exception:
+def exception_for(record: Record) -> Exception:
     """Return an exception for a job that has failed though none was raised."""
     id, failure = record.id, record.safe_failure or record.failure or REVOKED
     if record.state is JobState.REVOKED:
@@ -94,7 +94,7 @@ def stand_in_for(record: Record) -> Exception:
     return TaskFailed(id, failure.type, failure.message)
 
 
-def altered(task: DjangoTask, **changes: object) -> DjangoTask:
+def with_changes(task: DjangoTask, **changes: object) -> DjangoTask:
     """Like `using`, with no check against today's settings, since an old result must still open."""
     values = {each.name: getattr(task, each.name) for each in fields(task)}
     return _with(object.__new__(type(task)), **values | changes)
@@ -105,11 +105,11 @@ def _as_enqueued(declared: DjangoTask, record: Record) -> DjangoTask:
         memo = msgspec.json.decode(record.memo, type=Memo)
     except msgspec.DecodeError:  # a job from `app.send` or a schedule has none
         return declared
-    return altered(declared, **msgspec.structs.asdict(memo))
+    return with_changes(declared, **msgspec.structs.asdict(memo))
 
 
 def _arguments(record: Record) -> Decoded:
-    """What is left of abridged arguments could be mistaken for the whole, and enqueued again."""
+    """Abridged arguments read as expired, since a caller could mistake them for the whole."""
     args, kwargs = read_plain(record.args or NO_ARGS), read_plain(record.kwargs)
     if record.args_size:
         return [EXPIRED_ARGUMENT] * len(args), dict.fromkeys(kwargs, EXPIRED_ARGUMENT)

@@ -74,10 +74,10 @@ class DjangoTaskRunner:
         """Send `task_finished` from the worker, for a task that had no chance to."""
 
         def announce() -> None:
-            result, error = results.result_of(self.task, record), results.stand_in_for(record)
+            result, error = results.result_of(self.task, record), results.exception_for(record)
             TaskSignal(task_finished, self.sender_of(result), result, error).send()
             for each in connections.all(initialized_only=True):
-                if not each.allow_thread_sharing:  # as a test's does
+                if not each.allow_thread_sharing:  # a connection that a test has lent stays open
                     each.close()
 
         try:

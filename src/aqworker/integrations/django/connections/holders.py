@@ -52,12 +52,12 @@ class ConnectionHolder:
         self._wrappers: list[Wrapper] = []
         self._cursors: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unused_cursors = 0
-        """Those that have run no statement yet. `callproc` and `copy` leave one for good."""
+        """Cursors that have run no statement. One used for `callproc` or `copy` stays counted."""
         self._has_session_state = False
         self._idle_since: float | None = 0.0
         self._is_in_django = False
         self._runs_the_task = False
-        """Whether this is a plain function's own thread, which goes on while it is idle here."""
+        """Whether this thread runs a plain task function, which keeps running between queries."""
 
     @classmethod
     def of_this_thread(cls) -> "ConnectionHolder":
@@ -150,7 +150,7 @@ class ConnectionHolder:
             elif wrapper.in_atomic_block:
                 wrappers.close(wrapper)
             else:
-                wrappers.keep_if_sound(wrapper)
+                wrappers.close_if_obsolete(wrapper)
         self._has_session_state, self._unused_cursors = False, 0
         self._cursors.clear()
 
@@ -196,7 +196,7 @@ class ConnectionHolder:
         if (cursor := more[-1]["cursor"]) not in self._cursors:
             self._cursors.add(cursor)
             self._unused_cursors = max(0, self._unused_cursors - 1)
-        self._has_session_state = self._has_session_state or wrappers.may_outlast_itself(sql)
+        self._has_session_state = self._has_session_state or wrappers.may_leave_session_state(sql)
         self.statement = object()
         try:
             return execute(sql, *more)
@@ -204,7 +204,7 @@ class ConnectionHolder:
             self.statement = None
 
     def _set_up(self, wrapper: Wrapper, connect: Callable[[], None]) -> None:
-        """What is run on every new connection is no state of one task's."""
+        """Connect. The statements that set up every new connection are not session state."""
         before = self._has_session_state, self._unused_cursors
         connect()
         self._has_session_state, self._unused_cursors = before
@@ -218,16 +218,20 @@ class ConnectionHolder:
         if self.job is not None:
             sizes = filter(None, map(wrappers.pool_size, self._wrappers))
             limit = min([options.max_connections(), *sizes])
-            other = _quota.enter(self, limit, self._check_wanted)
-            if other and (spare := other._surrender(wrapper.alias)) and spare.give_to(wrapper):
+            other = _quota.enter(self, limit, self._raise_if_cancelled)
+            if (
+                other
+                and (spare := other._give_up_connections(wrapper.alias))
+                and spare.give_to(wrapper)
+            ):
                 return spare.connection
         return connect(parameters)
 
-    def _check_wanted(self) -> None:
+    def _raise_if_cancelled(self) -> None:
         if self.is_cancelled:
             raise OperationalError("cancelled while it waited for a connection")
 
-    def _surrender(self, alias: str) -> Detached | None:
+    def _give_up_connections(self, alias: str) -> Detached | None:
         """Give up the connections of a holder that is seized. It connects again when it has to."""
         spare = None
         try:

@@ -21,13 +21,13 @@ def on_connection(connection: Wrapper, **_: object) -> None:
     check: Callable[[], None] = functools.partial(getattr(type(connection), _HOOK), connection)
     opened = connection.connection
 
-    def close_if_anothers() -> None:
-        is_anothers = connection.connection is opened and _running_attempt() not in (None, attempt)
-        if is_anothers and not (connection.in_atomic_block or connection.allow_thread_sharing):
+    def close_if_inherited() -> None:
+        is_inherited = connection.connection is opened and _running_attempt() not in (None, attempt)
+        if is_inherited and not (connection.in_atomic_block or connection.allow_thread_sharing):
             wrappers.close(connection)
         check()
 
-    setattr(connection, _HOOK, close_if_anothers)
+    setattr(connection, _HOOK, close_if_inherited)
 
 
 def _running_attempt() -> tuple[str, int] | None:

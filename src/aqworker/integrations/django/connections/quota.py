@@ -20,20 +20,20 @@ _URGENT_AFTER = 1.0
 _LONG_WAIT = 30.0
 
 
-class Holder(Protocol):
+class QuotaHolder(Protocol):
     @property
     def job(self) -> object:
         """The job that the thread works for, or None."""
 
     @property
     def is_exempt(self) -> bool:
-        """Whether it cannot be seized, and waits for another job, which may be in the line."""
+        """Whether it keeps its connection while it waits for a job, which may need a place too."""
 
     def seize(self, *, is_urgent: bool) -> bool:
-        """Keep its thread from its connections, if it can do without them. Say whether it can."""
+        """Lock the holder's connections if its thread can spare them, and return whether it can."""
 
 
-H = TypeVar("H", bound=Holder)
+H = TypeVar("H", bound=QuotaHolder)
 
 
 class Quota(Generic[H]):

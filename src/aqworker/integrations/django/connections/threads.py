@@ -52,28 +52,28 @@ class TaskThread:
 
     def submit(self, function: Callable[[], object]) -> Future[object]:
         with _lock:
-            if self._has_ended:  # it has left something running, which is now a task apart
-                return _call_apart(copy.copy(self._job), function)
+            if self._has_ended:  # the task has left work running, which counts as another task
+                return _call_on_another_thread(copy.copy(self._job), function)
             if self._thread is threading.current_thread():  # a call has used `asyncio.run`
-                return _call_apart(self._job, function)
+                return _call_on_another_thread(self._job, function)
             self._thread = self._thread or _Thread.take_for(self._job)
             return self._thread.submit(function)
 
 
-def _call_apart(job: CurrentJob, function: Callable[[], object]) -> Future[object]:
+def _call_on_another_thread(job: CurrentJob, function: Callable[[], object]) -> Future[object]:
     call = (thread := _Thread.take_for(job)).submit(function)
     thread.release()
     return call
 
 
 class _Call(Future[object]):
-    def __init__(self, on_too_late: Callable[["_Call"], None]) -> None:
+    def __init__(self, on_abandoned: Callable[["_Call"], None]) -> None:
         super().__init__()
-        self._on_too_late = on_too_late
+        self._on_abandoned = on_abandoned
 
     def cancel(self) -> bool:
         if not (is_cancelled := super().cancel()) and self.running():
-            self._on_too_late(self)
+            self._on_abandoned(self)
         return is_cancelled
 
 
@@ -148,12 +148,14 @@ class _Thread(threading.Thread):
 
     def _on_abandoned(self, call: _Call) -> None:
         name = "aqworker-django-cancel"
-        threading.Thread(target=self._cut_short, args=[call], name=name, daemon=True).start()
+        threading.Thread(
+            target=self._cancel_slow_queries, args=[call], name=name, daemon=True
+        ).start()
 
-    def _cut_short(self, call: _Call) -> None:
+    def _cancel_slow_queries(self, call: _Call) -> None:
         """Cancel the slow queries of a call that nobody awaits, which would keep its connection.
 
-        Quick ones go through, since the call may yet have to record what it has done.
+        Quick queries still run, since the call may have to record what it has done.
         """
         holder, seen = self._holder, None
         assert holder is not None

@@ -13,17 +13,17 @@ _ORDINARY = re.compile(
     r"(\s|\(|/\*.*?\*/|--.*?\n)*+(SELECT|INSERT|UPDATE|DELETE|WITH|SAVEPOINT|RELEASE|ROLLBACK)\b",
     re.IGNORECASE | re.DOTALL,
 )
-_LASTING = ("advisory_lock", "get_lock", "set_config", "into temp", ";")
+_STATEFUL = ("advisory_lock", "get_lock", "set_config", "into temp", ";")
 _SOURCE = re.compile(r'\bfrom\s++(?:[\w."]++\s*+(\())?')
 _CALL = re.compile(r"\b(?!pg_)\w++\(")
 
 
-def may_outlast_itself(sql: object) -> bool:
+def may_leave_session_state(sql: object) -> bool:
     """Whether a statement may leave something in its session: a setting, a lock or a table."""
     if not (isinstance(sql, str) and _ORDINARY.match(sql)):
         return True
     lowered = sql.lower().rstrip("; \n")
-    return any(word in lowered for word in _LASTING) or _calls_a_function(lowered)
+    return any(word in lowered for word in _STATEFUL) or _calls_a_function(lowered)
 
 
 def _calls_a_function(lowered: str) -> bool:
@@ -52,12 +52,12 @@ def can_be_detached(wrapper: Wrapper) -> bool:
 
 
 def check_before_next_use(wrapper: Wrapper) -> None:
-    """Whatever CONN_HEALTH_CHECKS says: a user can repeat a request, but a job would be dead."""
+    """Ignore CONN_HEALTH_CHECKS: a user can repeat a failed request, but a job would be lost."""
     wrapper.health_check_enabled, wrapper.health_check_done = True, False
 
 
-def keep_if_sound(wrapper: Wrapper) -> None:
-    """Do what Django does between requests. A failure here is no task's."""
+def close_if_obsolete(wrapper: Wrapper) -> None:
+    """Do what Django does between requests. An error here fails no task."""
     try:
         wrapper.close_if_unusable_or_obsolete()
     except Exception:

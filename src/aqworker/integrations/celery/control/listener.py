@@ -12,14 +12,14 @@ from aqworker.formats.message import Undecodable
 from aqworker.integrations.celery.control import dispatch
 from aqworker.integrations.celery.control.control import control
 from aqworker.integrations.celery.control.election import Election
-from aqworker.integrations.celery.control.node import Node, unique_name
+from aqworker.integrations.celery.control.node import CommandContext, unique_name
 from aqworker.integrations.celery.control.pidbox import Pidbox, log_ignored
-from aqworker.integrations.celery.control.requests import Request
+from aqworker.integrations.celery.control.requests import ControlRequest
 from aqworker.integrations.celery.control.revoking import Revocations
-from aqworker.integrations.celery.events import Events
+from aqworker.integrations.celery.events import CeleryEvents
 from aqworker.integrations.celery.intake import Intake
 from aqworker.integrations.celery.results import Results
-from aqworker.integrations.celery.threads import Thread
+from aqworker.integrations.celery.threads import CallThread
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.timing import spawn, stop
 from aqworker.worker.wiring import Owner, Parts
@@ -36,7 +36,7 @@ _CHANGE_WAIT = 5.0
 """How long a change waits for the one before it."""
 
 
-class Mailbox:
+class ControlListener:
     def __init__(
         self,
         celery_app: Celery,
@@ -44,7 +44,7 @@ class Mailbox:
         parts: Parts,
         intake: Intake,
         results: Results,
-        events: Events,
+        events: CeleryEvents,
     ) -> None:
         self._app, self._parts, self._intake, self._events = celery_app, parts, intake, events
         conf = celery_app.conf
@@ -61,7 +61,7 @@ class Mailbox:
         )
         intake.is_revoked = self._revocations.covers
         self._pidbox = Pidbox(celery_app, worker.hostname)
-        self._commands_thread = Thread("commands")
+        self._commands_thread = CallThread("commands")
         self._outages = Outages(lambda _: True)
         self._listening: asyncio.Task[NoReturn] | None = None
         self._mingling: asyncio.Task[None] | None = None
@@ -100,7 +100,7 @@ class Mailbox:
         """The worker has started, so it can obey every command."""
         self._is_open.set()
 
-    async def _listen(self, requests: list[Request]) -> NoReturn:
+    async def _listen(self, requests: list[ControlRequest]) -> NoReturn:
         while True:
             for request in filter(self._is_addressed, requests):
                 await self._start_serving(request)
@@ -113,7 +113,7 @@ class Mailbox:
                 await stop(self._mingling)
                 self._mingling = spawn(self._mingle(self._revocations.ids()))
 
-    def _is_addressed(self, request: Request) -> bool:
+    def _is_addressed(self, request: ControlRequest) -> bool:
         identity = self._parts.identity
         try:
             return request.addresses({identity.member.name, identity.label})
@@ -121,7 +121,7 @@ class Mailbox:
             log_ignored(str(error))
             return False
 
-    async def _start_serving(self, request: Request) -> None:
+    async def _start_serving(self, request: ControlRequest) -> None:
         while len(self._in_progress) >= _MAX_IN_PROGRESS:  # the rest wait in the broker
             await asyncio.wait(self._in_progress, return_when=asyncio.FIRST_COMPLETED)
         task = spawn(self._serve(request, self._last_change))
@@ -130,7 +130,7 @@ class Mailbox:
         self._in_progress.add(task)
         task.add_done_callback(self._in_progress.discard)
 
-    async def _serve(self, request: Request, earlier: asyncio.Task[None] | None) -> None:
+    async def _serve(self, request: ControlRequest, earlier: asyncio.Task[None] | None) -> None:
         """Celery's callers seldom wait for replies, and count on commands keeping their order."""
         if request.method not in _REVOKING:
             await self._is_open.wait()
@@ -138,7 +138,7 @@ class Mailbox:
                 seconds = _CHANGE_WAIT if request.method in _CHANGES else _SHORT_WAIT
                 await asyncio.wait([earlier], timeout=seconds)
         parts = self._parts
-        node = Node(
+        node = CommandContext(
             self._app, parts, self._intake, self._events, self._revocations, self._election, request
         )
         reply = await dispatch.obey(node, self._commands_thread)
