@@ -18,6 +18,7 @@ from aqworker import (
 )
 from aqworker.integrations.celery import CeleryClient
 from tests.support.celery_queues import take_all
+from tests.support.celery_tools import until_answers
 from tests.support.pickles import Touch
 from tests.support.proxy import Proxy
 from tests.support.waiting import lines, until
@@ -34,7 +35,8 @@ async def store(site, id, value, state="SUCCESS"):
 async def test_a_revoked_or_expired_task_raises_also_for_the_steps_after_it(site, celery, log):
     note = celery.task("note")
     expired = await note.options(expires=datetime.datetime.now(datetime.UTC)).enqueue(str(log))
-    worker = await site.start_celery_worker()
+    worker = await site.start_celery_worker("--hostname=theirs@test")
+    await until_answers(site, "theirs@test")
     later = await celery.send(site.s("note", str(log)) | site.s("echo"), countdown="1h")
     await worker.logs("received")
     await later.revoke()

@@ -4,14 +4,16 @@ import pickle
 
 import pytest
 
-from tests.support.celery_tools import ask, ask_one, until_listed
+from aqworker.integrations.celery.control import listener
+from tests.support.celery_tools import PATIENCE, ask, ask_one, until_listed
 from tests.support.pickles import Touch
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.libraries, pytest.mark.on("redis", also=["amqp"])]
 
 
-async def test_requests_reach_the_workers_that_they_name(app, site, echo):
+async def test_requests_reach_the_workers_that_they_name(app, site, echo, monkeypatch):
+    monkeypatch.setattr(listener, "_CHANGE_WAIT", PATIENCE)
     async with (
         site.worker(app, hostname="web@one"),
         site.worker(app, hostname="web@one") as namesake,

@@ -7,6 +7,7 @@ from celery.result import ResultSet
 from aqworker import JobState
 from aqworker.control.api import Control
 from aqworker.formats import revocations
+from aqworker.integrations.celery.control import pidbox
 from tests.support.celery_tools import (
     ask,
     ask_one,
@@ -77,7 +78,9 @@ async def test_one_of_several_workers_concludes_a_revocation(
         return await revoke(self, ids)
 
     monkeypatch.setattr(Control, "revoke", counted)
-    async with site.worker(app), site.worker(app), site.worker(app):
+    # Replies come by name, and workers that share one take a while to tell themselves apart.
+    one, two, three = (site.worker(app, hostname=f"{n}@test") for n in range(3))
+    async with one, two, three:
         first, second, spared = [await site.send("hold", name) for name in "abc"]
         await until(lambda: len(ran) == 3)
         replies = await ask(site, "revoke", 3, task_id=first.id, terminate=True, signal=None)
@@ -128,8 +131,9 @@ async def test_celerys_tools_revoke_a_native_job(app, site, hold):
 
 @pytest.mark.parametrize("oldest", [False, True], ids=["newest", "oldest"])
 async def test_revocations_are_shared_with_celerys_workers_at_their_start(
-    app, site, echo, make_backend, oldest
+    app, site, echo, make_backend, monkeypatch, oldest
 ):
+    monkeypatch.setattr(pidbox, "_GREETING_POLLS", 600)  # Celery's worker may be slow to reply
     store = make_backend().store
 
     async def revoked_on(node):

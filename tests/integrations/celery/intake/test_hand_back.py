@@ -9,7 +9,7 @@ from aqworker import JobState
 from aqworker.integrations.celery import CeleryBridge
 from aqworker.integrations.celery.intake import hand_back
 from tests.support.celery_queues import depth, send_many, until_depth
-from tests.support.waiting import until, until_letters
+from tests.support.waiting import until, until_letters, until_state
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ async def test_a_worker_that_stops_hands_back_what_it_has_not_started(app, site,
 
     await until_depth(site, 1)
     assert (await app.queues.stats("celery.celery"))["celery.celery"].ready == 0
-    assert (await app.job(result.parent.id).status()).state is JobState.UNKNOWN
+    await until_state(app.job(result.parent.id), JobState.UNKNOWN)  # when its record has expired
     async with site.worker(app):
         assert await site.get(result) == value
 

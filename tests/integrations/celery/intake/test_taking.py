@@ -62,7 +62,7 @@ async def test_only_the_named_queues_are_taken(app, site, echo):
     async with site.worker(app, ["emails"]):
         assert await site.get(await site.send("echo", 1, queue="emails")) == 1
 
-    assert await depth(site, "reports") == 1
+    await until_depth(site, 1, "reports")
     async with site.worker(app, ["reports"]):
         assert await site.get(left) == 0
 
@@ -74,6 +74,7 @@ async def test_the_most_urgent_go_first_in_each_transports_own_direction(
     site.settings["task_queue_max_priority"] = 9
     for priority in 3, 0, 9, 6:
         await site.send("hold", priority, priority=priority)
+    await until_depth(site, 4)  # Celery's producer does not wait for RabbitMQ
     opened.set()
 
     async with site.worker(app, **ONE_AT_A_TIME):

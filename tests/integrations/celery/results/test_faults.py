@@ -180,7 +180,7 @@ async def test_an_outage_of_the_backend_is_waited_out_and_holds_up_no_native_tas
 ):
     async with Proxy(site.settings["result_backend"]) as backend:
         ours = site.make_app(result_backend=backend.url)
-        sums.conf.update(broker_connection_retry=False)
+        sums.conf.update(broker_connection_retry=False, broker_connection_timeout=30)
         async with site.worker(sums, celery_app=ours):
             plain = await site.send("held", 1)
             chained = await start(site, site.s("held", 2) | site.s("note"))

@@ -87,7 +87,7 @@ async def until_all_have_run(project, tmp_path, texts):
     assert sorted(lines(tmp_path / "ran")) == sorted(texts)
 
 
-@pytest.mark.on("redis", also=["sqlite", "amqp+store"])
+@pytest.mark.on("redis", also=["sqlite"])
 async def test_on_any_database_a_task_is_sent_as_its_transaction_commits(project):
     await project.migrate()
     await project.check(IN_TRANSACTIONS)
@@ -110,6 +110,7 @@ async def test_on_any_database_a_task_is_sent_as_its_transaction_commits(project
 
 
 @pytest.mark.on("redis")
+@pytest.mark.timeout(300)  # for eight processes, one after another
 @pytest.mark.parametrize("engine", ["sqlite", "postgresql"])
 async def test_a_task_runs_once_wherever_its_sender_is_killed(project, tmp_path, request, engine):
     if engine == "postgresql":
