@@ -66,10 +66,8 @@ class Setbacks:
                 journal.add(Kind.WAIVED, name)
         for setback in self._causes.setbacks:
             name, step = setback.name, journal.history.steps[setback.name]
-            if step.is_run:  # its work is sent only once, so its failure stays until a resume
-                blamed = journal.holder.job if setback in causes else None
-                if blamed != step.blamed_by:
-                    journal.add(Kind.BLAMED, name, job=blamed or "")
+            if step.is_run:
+                self._blame(setback, is_cause=setback in causes)
             if setback not in causes:
                 continue
             if setback in self._kept_back:
@@ -85,6 +83,14 @@ class Setbacks:
         self._causes.clear()
         self._interruptions.clear()
         self._kept_back.clear()
+
+    def _blame(self, run: Setback, is_cause: bool) -> None:
+        """A run's work is sent only once, so its failure stays until a later job resumes it."""
+        job, before = self._journal.holder.job, self._journal.history.steps[run.name].blamed_by
+        if run in self._interruptions and before not in (None, job):
+            return  # this job was cut off before it had resumed the work, and has yet to
+        if (blamed := job if is_cause else None) != before:
+            self._journal.add(Kind.BLAMED, run.name, job=blamed or "")
 
     def _keep(self, setback: Setback, kind: Kind, **fields: Any) -> None:
         self._kept_back[setback] = JournalEntry(v=VERSION, kind=kind, name=setback.name, **fields)
