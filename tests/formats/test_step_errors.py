@@ -13,7 +13,8 @@ import pytest
 from msgspec import Raw
 
 from aqworker import TaskFailed
-from aqworker.formats.step_errors import encode_error, rebuild_error
+from aqworker.formats.message import Undecodable
+from aqworker.formats.step_errors import describe_error, encode_error, rebuild_error
 
 
 class Declined(Exception):
@@ -132,3 +133,10 @@ def test_odd_errors_are_stored_too() -> None:
 def test_only_exceptions_are_made() -> None:
     raw = Raw(b'{"classes": ["builtins:SystemExit", "subprocess:Popen"], "text": "no"}')
     assert type(rebuild_error(raw)) is Exception
+
+
+@pytest.mark.parametrize("stored", [b"0", b'{"classes":[],"text":""}', b"{"])
+@pytest.mark.parametrize("read", [rebuild_error, describe_error])
+def test_what_is_not_a_stored_error_is_undecodable(read, stored):
+    with pytest.raises(Undecodable, match="not the error of a step"):
+        read(Raw(stored))

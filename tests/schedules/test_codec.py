@@ -91,6 +91,8 @@ def test_a_task_that_was_renamed_or_moved_since_is_sent_as_it_is_declared_now():
     [
         (b'"v":1', b'"v":2', "format version 2"),
         (b"Asia/Tokyo", b"Asia/Atlantis", "Atlantis"),
+        (b'"Asia/Tokyo"', b"9" * 18, "too large"),
+        (b'"inline"', b"[]", "Expected `str`"),
         (b"expires", b"shiny", "'shiny' is not an option"),
         (b"0 9 * * *", b"often", "cron"),
         (b"{", b"", "not a saved schedule"),

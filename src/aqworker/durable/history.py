@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, assert_never
 
 from aqworker.formats.journal import JournalEntry, Kind
+from aqworker.formats.message import Undecodable
 
 
 class Placed(NamedTuple):
@@ -52,6 +53,9 @@ class History:
         self._untaken: defaultdict[str, dict[int, None]] = defaultdict(dict)
 
     def add(self, entry: JournalEntry, size: int) -> None:
+        """Raises Undecodable, and adds nothing, if the entry contradicts those before it."""
+        if entry.kind is Kind.RECEIVED and entry.position not in self.signals:
+            raise Undecodable(f"the wait {entry.name!r} has taken a signal that is not there")
         placed = Placed(self.length, entry)
         self.length, self.size = self.length + 1, self.size + size
         match entry.kind:

@@ -1,10 +1,11 @@
 """A job's journal, as the run that holds it reads and writes it."""
 
 import asyncio
+import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from aqworker.client import Client
@@ -167,6 +168,14 @@ class Journal:
         self._unwritten_size -= size
         self._absorb(found)
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Fail the job, with no retry, if the block meets a damaged entry."""
+        try:
+            yield
+        except Undecodable as error:
+            self.fail(f"the job's journal cannot be read: {error}")
+
     async def _read_up_to(self, length: int) -> None:
         self._absorb(await self._read(length))
 
@@ -179,14 +188,13 @@ class Journal:
         while self.history.length + len(found) < length:
             if not (page := await self.request(next_page)):
                 self.require(Ownership.SUPERSEDED)  # another run has finished the job
-            try:
+            with self.reading():
                 found += [(decode_entry(body), len(body)) for body in page]
-            except Undecodable as error:
-                self.fail(f"the job's journal cannot be read: {error}")
         return found
 
     def _absorb(self, found: list[tuple[JournalEntry, int]]) -> None:
-        for entry, size in found:
-            self.history.add(entry, size)
-            if self.on_entry is not None:
-                self.on_entry(entry)
+        with self.reading():
+            for entry, size in found:
+                self.history.add(entry, size)
+                if self.on_entry is not None:
+                    self.on_entry(entry)

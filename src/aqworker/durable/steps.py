@@ -96,7 +96,9 @@ class Steps:
         if not (is_new and self._is_in_root() and self.order.is_empty):
             await self.order.turn(position)
         if entry.kind is Kind.RAISED:
-            raise self.setbacks.on_error(name, rebuild_error(entry.value))
+            with self.journal.reading():
+                replayed = rebuild_error(entry.value)
+            raise self.setbacks.on_error(name, replayed)
         return self._or_fail(lambda: codec.decode(label, entry.value))
 
     async def repeat_interruption(self, name: str) -> None:

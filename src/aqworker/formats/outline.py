@@ -56,6 +56,10 @@ class GroupShape(_Shape, tag="group", frozen=True):
     catches: bool = False
     """Whether it has `return_exceptions`."""
 
+    def __post_init__(self) -> None:
+        if not all(0 <= kind < len(self.kinds) and count > 0 for kind, count in self.runs):
+            raise ValueError("a group has a run of no members, or of a kind that it lacks")
+
     def members(self) -> Iterator[tuple["Shape", int]]:
         """Yield each member's shape, and the number at which it begins."""
         number = self.first

@@ -7,15 +7,15 @@ import contextlib
 import types
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Meta, Raw
 
 from aqworker.formats import validation_errors
 from aqworker.formats.codec import value_codec
 from aqworker.formats.codec.classes import class_name, imported_class
-from aqworker.formats.message import encode
+from aqworker.formats.message import Undecodable, encode
 from aqworker.formats.records import Failure, clip, text_of
 
 _ROOM = 64 * 1024
@@ -31,7 +31,7 @@ _LOST = object()
 
 
 class _Stored(msgspec.Struct, omit_defaults=True):
-    classes: list[str]
+    classes: Annotated[list[str], Meta(min_length=1)]
     """The exception's class, and then its bases."""
     text: str
     args: list[Raw] = []
@@ -50,14 +50,24 @@ def encode_error(error: Exception) -> Raw:
 
 
 def rebuild_error(raw: Raw) -> Exception:
-    """Make the exception again, as its own class or else as the nearest bases that can be made."""
-    return _rebuild(msgspec.json.decode(raw, type=_Stored))
+    """Make the exception again, as its own class or else as the nearest bases that can be made.
+
+    Raises Undecodable if `raw` is not from `encode_error`.
+    """
+    return _rebuild(_read(raw))
 
 
 def describe_error(raw: Raw) -> Failure:
-    """Return a stored exception's type and text, without making it again."""
-    stored = msgspec.json.decode(raw, type=_Stored)
+    """Return a stored exception's type and text, without making it again. Raises Undecodable."""
+    stored = _read(raw)
     return Failure(stored.classes[0].rpartition(":")[2].rpartition(".")[2], stored.text)
+
+
+def _read(raw: Raw) -> _Stored:
+    try:
+        return msgspec.json.decode(raw, type=_Stored)
+    except (ValueError, RecursionError) as error:
+        raise Undecodable(f"it is not the error of a step: {error}") from None
 
 
 class _Writer:

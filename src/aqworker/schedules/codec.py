@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo
 
+import msgspec
+
 from aqworker.calls import Call, OpenCall, TaskRef, Work
 from aqworker.chains import Chain, Workflow
 from aqworker.client import Client
@@ -35,6 +37,7 @@ from aqworker.tasks import Task
 FindTask = Callable[[str], Task[..., Any] | None]
 
 _OF_THIS_PROCESS = ("client", "find_codec")
+_TYPES = {field.name: field.type for field in dataclasses.fields(TaskRef)}
 
 
 class ScheduleCodec:
@@ -61,7 +64,7 @@ class ScheduleCodec:
             schedule = SavedSchedule(row.name, work, terms.cron, zone, terms.every, terms.grace)
             if row.position.last:
                 schedule.last = datetime.fromtimestamp(row.position.last / 1000, schedule.zone)
-        except (ImproperlyConfigured, ValueError, TypeError, LookupError) as error:
+        except (ImproperlyConfigured, ValueError, TypeError, LookupError, OverflowError) as error:
             raise Undecodable(f"the saved schedule {row.name!r} cannot be read: {error}") from None
         return schedule
 
@@ -105,7 +108,8 @@ class ScheduleCodec:
     def _ref(self, saved: Mapping[str, Any]) -> TaskRef:
         """A schedule outlives deploys, so the task as it is declared now has the last word."""
         if (task := self._find_task(saved["name"])) is None:
-            return TaskRef(self._client, lambda name: None, **saved)
+            checked = {name: msgspec.convert(each, _TYPES[name]) for name, each in saved.items()}
+            return TaskRef(self._client, lambda name: None, **checked)
         ref = task._ref()
         return dataclasses.replace(ref, hide_arguments=True) if saved.get("hide_arguments") else ref
 

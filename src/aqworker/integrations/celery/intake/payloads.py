@@ -88,7 +88,7 @@ def read(envelope: Envelope, accepted: Collection[str], max_size: int) -> Payloa
         raise Unreadable(f"its body is malformed: {_safely(error)}") from None
     try:
         return _version_1(body) if isinstance(body, dict) else _version_2(body)
-    except msgspec.ValidationError as error:
+    except ValueError as error:
         raise Unreadable(f"its body is not that of a Celery task: {error}") from None
 
 
