@@ -184,7 +184,7 @@ class Call(Work[R_co]):
     async def enqueue(self) -> Job[R_co]:
         """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
         draft = self._draft(message.new_id())
-        await self._task.client.send(Plan([draft], transaction=self._options.transaction))
+        await self._task.client.send_one(draft, self._options.transaction)
         return self._job(draft)
 
     def enqueue_sync(self) -> Job[R_co]:
@@ -239,11 +239,18 @@ class Call(Work[R_co]):
         )
         if (ignore := ref.ignore_result) is None:
             ignore = ref.client.settings.task_ignore_result
-        # Every job passes here, and setting a field is far quicker than passing it by keyword.
-        envelope = Message(v=message.VERSION, id=id, task=ref.name)
-        envelope.args, envelope.kwargs = self._arguments.args, self._arguments.kwargs
-        envelope.sent, envelope.tracked, envelope.priority = time.time(), not ignore, priority
-        envelope.hidden, envelope.by_name = ref.hide_arguments, ref.limited is None
+        envelope = Message(
+            v=message.VERSION,
+            id=id,
+            task=ref.name,
+            args=self._arguments.args,
+            kwargs=self._arguments.kwargs,
+            sent=time.time(),
+            tracked=not ignore,
+            priority=priority,
+            hidden=ref.hide_arguments,
+            by_name=ref.limited is None,
+        )
         if parent := running_job.get():
             envelope.root, envelope.parent = parent.root_id, parent.id
             envelope.depth = parent._message.depth + 1

@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 from aqworker.client.commit import Publish
 from aqworker.client.deferred import Block, Deferred
-from aqworker.client.plans import Plan
+from aqworker.client.plans import Draft, Plan
 from aqworker.client.portal import Portal
 from aqworker.client.producer import Producer
 from aqworker.client.routing import Router
@@ -22,6 +22,7 @@ from aqworker.client.sessions import Session, Sessions
 from aqworker.config.settings import Settings
 from aqworker.config.urls import parse_url
 from aqworker.drivers.backend import SETTINGS_OF_ONE_DRIVER
+from aqworker.drivers.transaction import Transaction
 from aqworker.errors import no_store
 from aqworker.middleware import Enqueueing, Stack
 
@@ -54,6 +55,13 @@ class Client:
         if self.middleware.layers or block is not None or plan.transaction is not None:
             return self._send_or_hold(plan, producer, block)
         return producer.send(plan)
+
+    def send_one(self, draft: Draft, transaction: Transaction | None) -> Awaitable[None]:
+        """Like `send`, for one call. Most need no plan, which would take a tenth of their time."""
+        producer, block = self.session().producer, self._block.get()
+        if self.middleware.layers or block is not None or transaction is not None:
+            return self._send_or_hold(Plan([draft], transaction=transaction), producer, block)
+        return producer.send_one(draft)
 
     async def send_through(self, plan: Plan, publish: Publish) -> bool:
         """Like `send`, but leave the messages to `publish`. No `deferred` block holds them."""

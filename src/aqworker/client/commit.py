@@ -68,10 +68,7 @@ class Committer:
             with nothing_enqueued():
                 await self._store.write_in_batches(prepared.entries)
         if len(jobs := prepared.jobs) == 1:
-            try:
-                return await self._submit(jobs[0])
-            except AqworkerError as error:
-                raise enqueue_error(jobs, [error]) from None
+            return await self.commit_one(jobs[0])
         outcomes: list[BaseException | None] = []
         for chunk in _chunks(jobs):
             outcomes += await asyncio.gather(*map(self._submit, chunk), return_exceptions=True)
@@ -80,6 +77,12 @@ class Committer:
         if any(outcomes):
             raise enqueue_error(jobs, outcomes)
         return None
+
+    async def commit_one(self, job: PreparedJob) -> None:
+        try:
+            await self._submit(job)
+        except AqworkerError as error:
+            raise enqueue_error([job], [error]) from None
 
     async def commit_through(self, prepared: Prepared, publish: Publish) -> bool:
         """Write the records, and leave the messages to `publish`. No id or key is claimed."""
@@ -115,9 +118,11 @@ class Committer:
 
     async def _send(self, deliver: _Deliver, jobs: list[PreparedJob]) -> _Errors:
         errors = await deliver(jobs)
-        if (first := errors[0]) and is_outage(first) and errors.count(first) == len(errors):
-            raise first  # the batcher then fails the waiting callers too, without another timeout
-        self._on_sent([job for job, error in zip(jobs, errors, strict=True) if error is None])
+        if any(errors):
+            if (first := errors[0]) and is_outage(first) and errors.count(first) == len(errors):
+                raise first  # the batcher then fails those who wait too, without another timeout
+            jobs = [job for job, error in zip(jobs, errors, strict=True) if error is None]
+        self._on_sent(jobs)
         return errors
 
     def _publish(self, jobs: list[PreparedJob]) -> Awaitable[_Errors]:

@@ -18,6 +18,8 @@ from aqworker.formats.codec import too_large
 from aqworker.formats.message import NO_KWARGS, Message, encode
 from aqworker.formats.records import ENQUEUED_STEP, UNKNOWN_ARGS, JobState, Record, record_of
 
+_PENDING = JobState.PENDING  # an enum's member is slow to look up
+
 
 class ServerTraits(NamedTuple):
     """What preparing must know of the servers."""
@@ -62,7 +64,7 @@ class Prepared(Struct, frozen=True, gc=False):
 
 def prepare(plan: Plan, settings: Settings, servers: ServerTraits) -> Prepared:
     """Raises InvalidArgument if a message is too large, or its delay is too long."""
-    jobs = [_job(draft, settings, servers) for draft in plan.starts]
+    jobs = [prepare_draft(draft, settings, servers) for draft in plan.starts]
     for draft in plan.later:
         _check_delay(draft, servers)
     if not (servers.keeps_records and plan.promised):
@@ -79,7 +81,7 @@ def prepare(plan: Plan, settings: Settings, servers: ServerTraits) -> Prepared:
 
 def pending_record(message: Message, queue: str | None = None) -> Record:
     """Return the record of a job that has just been enqueued."""
-    return record_of(message, JobState.PENDING, ENQUEUED_STEP, queue=queue)
+    return record_of(message, _PENDING, ENQUEUED_STEP, queue=queue)
 
 
 def promised_record(last: Message, queue: str | None) -> Record:
@@ -89,14 +91,15 @@ def promised_record(last: Message, queue: str | None) -> Record:
     return record
 
 
-def _job(draft: Draft, settings: Settings, servers: ServerTraits) -> PreparedJob:
+def prepare_draft(draft: Draft, settings: Settings, servers: ServerTraits) -> PreparedJob:
     message = draft.message
     outgoing = Outgoing(draft.lane, encode(message), draft.delay)
     if len(outgoing.body) > settings.max_message_size:
         raise too_large(
             f"{message.task}: the message", len(outgoing.body), settings.max_message_size
         )
-    _check_delay(draft, servers)
+    if draft.delay:
+        _check_delay(draft, servers)
     return prepare_job(message, outgoing, settings, servers.keeps_records)
 
 

@@ -9,7 +9,14 @@ from aqworker.client.claims import Claims
 from aqworker.client.commit import Committer, nothing_enqueued
 from aqworker.client.event_publisher import EventPublisher, introduce
 from aqworker.client.plans import Draft, Plan
-from aqworker.client.prepare import Prepared, PreparedJob, ServerTraits, pending_record, prepare
+from aqworker.client.prepare import (
+    Prepared,
+    PreparedJob,
+    ServerTraits,
+    pending_record,
+    prepare,
+    prepare_draft,
+)
 from aqworker.client.result_channel import ResultChannel
 from aqworker.client.staging import Stager
 from aqworker.config.settings import Settings
@@ -43,6 +50,11 @@ class Producer:
         if self._servers.keeps_records:
             return self.committer.commit(self.prepare(plan))
         return self._send_expecting_replies(plan)
+
+    def send_one(self, draft: Draft) -> Awaitable[None]:
+        if self._servers.keeps_records:
+            return self.committer.commit_one(prepare_draft(draft, self._settings, self._servers))
+        return self._send_expecting_replies(Plan([draft]))
 
     async def send_within(self, plan: Plan, transaction: Transaction) -> None:
         """Return once the transaction has the plan. The broker and the store may be down."""

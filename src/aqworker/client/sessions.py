@@ -36,7 +36,7 @@ class Session:
 
     @property
     def closed(self) -> bool:
-        return self._closing.is_set() or self.ended
+        return self._closing.is_set() or self._lifetime.done()
 
     @property
     def ended(self) -> bool:

@@ -131,8 +131,7 @@ class Batcher(Generic[Item, Reply]):
         batch = [request for request in batch if not request[1].done()]
         if not batch:
             return
-        closed = BrokerUnavailable("the connection was closed", outcome_unknown=True)
-        replies: Sequence[Reply | Exception] = [closed] * len(batch)
+        replies: Sequence[Reply | Exception] = ()
         try:
             replies = await self._send([item for item, _ in batch])
         except Exception as error:
@@ -140,6 +139,10 @@ class Batcher(Generic[Item, Reply]):
             if isinstance(error, BrokerUnavailable):
                 # Those behind would each sit through a timeout of their own, one after another.
                 self._refuse_waiting(str(error))
+        except BaseException:  # such as a cancellation
+            closed = BrokerUnavailable("the connection was closed", outcome_unknown=True)
+            replies = [closed] * len(batch)
+            raise
         finally:
             for (_, future), reply in zip(batch, replies, strict=True):
                 if future.done():
