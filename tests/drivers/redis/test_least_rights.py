@@ -31,7 +31,7 @@ from aqworker.drivers.journals import (
 from aqworker.drivers.parked import ParkedJob
 from aqworker.drivers.redis.broker.layout import LUA
 from aqworker.drivers.redis.scripts import load_folder
-from aqworker.drivers.redis.store import waitlists
+from aqworker.drivers.redis.store import store, waitlists
 from aqworker.drivers.timetable import ScheduleChange
 from tests.support import processes
 from tests.support.redis_monitor import watching
@@ -249,15 +249,14 @@ async def test_every_feature_works_with_the_documented_rights(server_kind, tmp_p
         assert rights - watch.commands == set()
         folders = [
             LUA,
+            store._LUA,
             waitlists._LUA,
-            *(
-                load_folder(f"store/lua{each}")
-                for each in ("", "/history", "/journals", "/timetable")
-            ),
+            *(load_folder(f"store/lua{each}") for each in ("/history", "/journals", "/timetable")),
         ]
         scripts = [each for folder in folders for each in folder.items()]
         unused = {name for name, script in scripts if script.decode() not in watch.scripts}
-        assert unused == {"renew", "roster"}  # which run under another digest, as leases
+        # The first two run under another digest, as leases. The last is for a sharded server.
+        assert unused == {"renew", "roster", "enqueue"}
 
 
 async def run_a_task(url, **settings):
