@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from aqworker import App, Retry, current_job
+from benchmarks.reporting import run_benchmark
 from benchmarks.servers import DurablePostgres
 from tests.support.census import true_stats
 from tests.support.processes import WorkerProcess, environment
@@ -105,25 +105,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--brokers", nargs="+", default=["redis", "amqp", "postgres", "sqlite"])
     parser.add_argument("--tasks", type=int, default=1_000_000)
-    options, grew = parser.parse_args(), False
+    options = parser.parse_args()
     for kind in options.brokers:
         with tempfile.TemporaryDirectory() as folder:
             samples, started = asyncio.run(soak(kind, options.tasks, Path(folder)))
         print(
             f"{kind}: {options.tasks:,} tasks, {started:,} runs. The most in each fifth of the run:"
         )
-        grew |= started < 0.99 * options.tasks
+        yield started >= 0.99 * options.tasks
         for name, column in zip(Sample._fields, zip(*samples, strict=True), strict=True):
             fifths = [max(column[at : at + ROUNDS // 5]) for at in range(0, ROUNDS, ROUNDS // 5)]
             level = fifths[-1] <= getattr(ALLOWED_GROWTH, name) * max(fifths[1:3])
-            grew |= not level
             cells = "".join(f"{each:8.0f}" for each in fifths)
             print(
                 f"  {name.replace('_', ' '):18}{cells}  {'level' if level else 'GROWING'}",
                 flush=True,
             )
-    sys.exit(grew)
+            yield level
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -1,1 +1,1 @@
-"""Runs tasks while workers, servers and connections fail, and checks that none is lost."""
+"""Runs tasks while workers, servers and connections fail, and checks each promise afterwards."""

@@ -1,85 +1,88 @@
-"""python -m benchmarks.chaos: every broker with three seeds, and once with no faults.
-
-With PostgreSQL, one more run kills only senders and relays, and no task may run twice in it.
-"""
+"""python -m benchmarks.chaos: one run on each broker, with default settings all round."""
 
 import argparse
-import asyncio
+import compileall
 import logging
+import pickle
 import shutil
-import statistics
-import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
+import uvloop
 from rich.console import Console
 
-from benchmarks.chaos.faults import OF_TRANSACTIONS
+from benchmarks.chaos.lateness import lateness
 from benchmarks.chaos.orders import Mistake
-from benchmarks.chaos.run import BROKERS, Plan, run
+from benchmarks.chaos.run import Plan, run
+from benchmarks.chaos.servers import BROKERS, SET_UPS
+from benchmarks.reporting import run_benchmark
+from tests.support.processes import ROOT
+
+_BREACHES_SHOWN = 3
 
 
 def describe(plan, report):
-    found, times = report.findings, [seconds for _, seconds in report.recoveries] or [0]
-    kinds = f" ({', '.join(plan.kinds)})" if plan.kinds else ""
-    text = (
-        f"{plan.broker}, seed {plan.seed}, {plan.faults} faults{kinds}: "
-        f"{found.accepted:,} accepted, {found.refused:,} refused, {len(found.lost)} lost, "
-        f"{len(found.wrong)} wrong, {found.duplicated:,} duplicated. "
-        f"Recovery: median {statistics.median(times):.1f} s, longest {max(times):.1f} s. "
-        f"Slowest rerun: {found.slowest_rerun:.1f} s"
+    """Yield the report's lines, with its tables in Markdown."""
+    evidence = report.evidence
+    spared = sum(not evidence.excuses.of_run(run, run.last_seen) for run in evidence.runs)
+    yield (
+        f"\n{plan.set_up}, seed {plan.seed}: {report.accepted:,} tasks accepted and "
+        f"{report.refused:,} refused, {report.faults.total()} faults, {report.seconds:.0f} s. "
+        f"Of {len(evidence.runs):,} runs, {spared:,} had no fault that could excuse a repeat."
     )
-    if orders := report.orders:
-        text += (
-            f". Orders: {orders.committed:,} committed, {len(orders.unknown)} read as UNKNOWN; "
-            f"{orders.rolled_back:,} rolled back, {len(orders.ghosts)} of them run"
-        )
-    return text
+    yield ", ".join(f"{name} ({count})" for name, count in report.faults.most_common())
+    yield "\n| Promise | Cases | Broken |\n|---|---|---|"
+    for promise, cases, breaches in report.verdicts.values():
+        yield f"| {promise} | {cases:,} | {len(breaches):,} |"
+    yield "\n| Seconds | Cases | p50 | p99 | Most |\n|---|---|---|---|---|"
+    for name, (count, *seconds) in lateness(evidence).items():
+        yield f"| {name} | {count:,} | {' | '.join(f'{each:.2f}' for each in seconds)} |"
+    for name, breaches in report.breaches.items():
+        yield from (f"\n{name}: {each}" for each in breaches[:_BREACHES_SHOWN])
 
 
-def plans(broker, options):
-    settings = {"task_acks_late": not options.ack_early}
-    plan = Plan(
-        broker, 0, options.tasks, options.faults, settings=settings, mistake=options.mistake
-    )
-    for seed in options.seeds:
-        yield replace(plan, seed=seed)
-    if not options.no_calm:
-        yield replace(plan, faults=0)
-        if broker == "postgres" or broker.endswith("+outbox"):
-            yield replace(plan, kinds=tuple(OF_TRANSACTIONS))
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--brokers", nargs="+", choices=SET_UPS, default=BROKERS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[Plan.seed])
+    parser.add_argument("--tasks", type=int, default=Plan.tasks)
+    parser.add_argument("--faults", type=int, default=Plan.faults)
+    parser.add_argument("--rate", type=float, default=Plan.rate, help="tasks a second")
+    parser.add_argument("--kinds", nargs="+", default=(), help="inflict only these faults")
+    parser.add_argument("--ack-early", action="store_true", help="sabotage: turn late acks off")
+    parser.add_argument("--mistake", choices=[*map(str, Mistake)], help="sabotage the orders")
+    return parser.parse_args()
+
+
+def plans(options):
+    settings = {"task_acks_late": False} if options.ack_early else {}
+    size = options.tasks, options.faults, options.rate, tuple(options.kinds)
+    for set_up in options.brokers:
+        for seed in options.seeds:
+            yield Plan(set_up, seed, *size, settings=settings, mistake=options.mistake)
+
+
+def make(plan, console):
+    """Make one run, and return whether it kept every promise. If not, its folder stays."""
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    console.print(f"The logs and the trace are in {folder}")
+    with console.status(plan.set_up) as status:
+        report = uvloop.run(run(plan, folder, on_progress=status.update))
+    console.print(*describe(plan, report), "FAILED" if report.breaches else "", sep="\n")
+    if report.breaches:
+        (folder / "evidence.pickle").write_bytes(pickle.dumps(report.evidence))
+    else:
+        shutil.rmtree(folder)
+    return not report.breaches
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--brokers", nargs="+", choices=BROKERS, default=BROKERS)
-    parser.add_argument("--seeds", nargs="*", type=int, default=[1, 2, 3])
-    parser.add_argument("--tasks", type=int, default=Plan.tasks)
-    parser.add_argument("--faults", type=int, default=Plan.faults)
-    parser.add_argument("--no-calm", action="store_true", help="make only the seeds' runs")
-    parser.add_argument("--ack-early", action="store_true", help="show that the checker can fail")
-    parser.add_argument(
-        "--mistake", choices=list(map(str, Mistake)), help="show that the checks of orders can fail"
-    )
-    options = parser.parse_args()
+    options, console = parse(), Console(highlight=False, soft_wrap=True, markup=False)
     logging.getLogger("aqworker").setLevel(logging.ERROR)
-    console, failed = Console(highlight=False, soft_wrap=True, markup=False), False
-    for broker in options.brokers:
-        for plan in plans(broker, options):
-            folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-            with console.status(broker) as status:
-                report = asyncio.run(run(plan, folder, on_progress=status.update))
-            console.print(describe(plan, report))
-            if report.sound:
-                shutil.rmtree(folder)
-            else:
-                failed, found = True, report.findings
-                details = [*found.lost[:5], *found.wrong[:5], *report.casualties[:2]]
-                if report.orders:
-                    details += [*report.orders.ghosts[:5], *report.orders.unknown[:5]]
-                console.print(f"FAILED. The logs are in {folder}", *details, sep="\n")
-    sys.exit(failed)
+    for source in ("src", "tests/support", "benchmarks/chaos"):  # or each new process may have to
+        compileall.compile_dir(ROOT / source, quiet=2)
+    for plan in plans(options):
+        yield make(plan, console)
 
 
-main()
+run_benchmark(main)

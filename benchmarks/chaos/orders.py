@@ -1,23 +1,25 @@
-"""The application's table, which alone says whether a sender's transaction committed."""
+"""Reads the application's table of orders, to learn which transactions committed."""
 
 import asyncio
 import contextlib
 import enum
-from dataclasses import dataclass
+from pathlib import Path
 
 import psycopg
 
 from aqworker import BrokerUnavailable, JobState
 from benchmarks.chaos import tasks
+from benchmarks.chaos.evidence import Promise
 from tests.support.waiting import lines, until
 
 SENDER = "sender"
 """The application_name of the senders' own connections."""
 
 _TABLE = """
-CREATE TABLE orders (number bigint, job text, expected bigint, seen boolean DEFAULT false);
+CREATE TABLE orders (number int8, job text, expected int8, due float8, seen bool DEFAULT false);
 CREATE INDEX ON orders (number) WHERE NOT seen
 """
+_NEW_ORDERS = "UPDATE orders SET seen = true WHERE NOT seen RETURNING job"
 _WATCHED_AT_ONCE = 100
 
 
@@ -28,24 +30,15 @@ class Mistake(enum.StrEnum):
     """The task is rolled back, and its order is not."""
 
 
-@dataclass
-class OrderFindings:
-    committed: int
-    rolled_back: int
-    ghosts: list[int]
-    """Orders that were rolled back, and whose task ran."""
-    unknown: list[str]
-    """Jobs that read as UNKNOWN after their order had committed."""
-
-    @property
-    def sound(self):
-        return not self.ghosts and not self.unknown
+def offers_beside(trace):
+    """The file of the orders whose task was enqueued, whether or not they then committed."""
+    return Path(trace).with_name("offers")
 
 
-class Orders:
+class OrderTable:
     def __init__(self, server, ledger):
         self._server, self._ledger = server, ledger
-        self._unknown = set()
+        self._orders = ledger.evidence.orders
         server.call(_TABLE)
 
     @contextlib.asynccontextmanager
@@ -66,39 +59,35 @@ class Orders:
         await until(
             lambda: not self._server.call(f"{sessions} WHERE application_name = %s", SENDER)
         )
-        rows = self._server.call("SELECT job, expected FROM orders")
-        for job, expected in rows:
-            self._ledger.expect(job, expected)
+        rows = await self._call("SELECT number, job, expected, due FROM orders")
+        for order, job, expected, due in rows:
+            self._orders.committed.setdefault(order, []).append(job)
+            self._ledger.expect(Promise(job, expected, "in a transaction", due))
+        offered = set(map(int, lines(offers_beside(self._ledger.trace.path))))
+        self._orders.rolled_back = offered - self._orders.committed.keys()
         # A dead relay's rows are published again, and a second run must come before the count.
         async with asyncio.timeout(patience + 60):
             while await self._call("SELECT 1 FROM aqworker.outbox LIMIT 1"):
                 await asyncio.sleep(0.2)
         for start in range(0, len(rows), _WATCHED_AT_ONCE):
-            await self._still_pending([job for job, _ in rows[start : start + _WATCHED_AT_ONCE]])
-
-    def check(self):
-        committed = {number for (number,) in self._server.call("SELECT number FROM orders")}
-        offered = set(map(int, lines(tasks.offers_beside(self._ledger.journal))))
-        shipped = {start.order for start in self._ledger.starts() if start.order}
-        ghosts, unknown = sorted(shipped - committed), sorted(self._unknown)
-        return OrderFindings(len(committed), len(offered - committed), ghosts, unknown)
+            await self._still_pending([row[1] for row in rows[start : start + _WATCHED_AT_ONCE]])
 
     async def _watch(self):
-        jobs = []
+        jobs, connect = [], psycopg.AsyncConnection.connect
         while True:
             with contextlib.suppress(psycopg.Error, BrokerUnavailable):
-                rows = await self._call(
-                    "UPDATE orders SET seen = true WHERE NOT seen RETURNING job"
-                )
-                jobs += [job for (job,) in rows]
-                jobs = await self._still_pending(jobs[-_WATCHED_AT_ONCE:])
-            await asyncio.sleep(0.03)
+                async with await connect(self._server.url, autocommit=True) as connection:
+                    while True:
+                        jobs += [job async for (job,) in await connection.execute(_NEW_ORDERS)]
+                        jobs = await self._still_pending(jobs[-_WATCHED_AT_ONCE:])
+                        await asyncio.sleep(0.05)
+            await asyncio.sleep(0.2)
 
     async def _still_pending(self, jobs):
         reads = [asyncio.ensure_future(tasks.app.job(job).status()) for job in jobs]
         await asyncio.gather(*reads, return_exceptions=True)
         states = {job: read.result().state for job, read in zip(jobs, reads, strict=True)}
-        self._unknown |= {job for job, state in states.items() if state == JobState.UNKNOWN}
+        self._orders.unknown |= {job for job, state in states.items() if state == JobState.UNKNOWN}
         return [job for job, state in states.items() if state == JobState.PENDING]
 
     def _call(self, statement):

@@ -2,22 +2,18 @@
 
 import asyncio
 
-from tests.support.proxy import Proxy
+_PATIENCE = 120
 
 
 class Tripwire:
-    """Has proxies of its own for a fleet, and so sees all of that fleet's traffic."""
+    """Has the proxies that only one fleet uses, and so sees all of that fleet's traffic."""
 
-    def __init__(self, stack):
-        self.fleet = None
-        self._stack = stack
+    def __init__(self, proxies):
+        self.fleet, self.proxies = None, proxies
         self._watch = None
-
-    async def before(self, url):
-        """Return the URL by which the fleet is to reach a server."""
-        proxy = await self._stack.enter_async_context(Proxy(url))
-        proxy.observe = lambda data: self._watch and self._watch(data)
-        return proxy.url
+        self._turn = asyncio.Lock()
+        for proxy in proxies.values():
+            proxy.observe = lambda data: self._watch and self._watch(data)
 
     async def kill_after(self, marker, steps):
         """Kill the fleet this many requests and replies after the first that holds `marker`."""
@@ -34,5 +30,7 @@ class Tripwire:
                 self.fleet.kill()
                 tripped.set()
 
-        self._watch = watch
-        await tripped.wait()
+        async with self._turn, asyncio.timeout(_PATIENCE):
+            await self.fleet.until_whole()
+            self._watch = watch
+            await tripped.wait()

@@ -9,11 +9,13 @@ async def test_nothing_is_lost_when_the_queues_leader_is_killed(
     tmp_path, tls, redis_server, workload, assert_whole
 ):
     with RabbitCluster(tmp_path, tls=tls) as cluster:
-        ledger = await workload(broker_url=";".join(cluster.urls), store_url=redis_server.url)
+        ledger, traffic = await workload(
+            broker_url=";".join(cluster.urls), store_url=redis_server.url
+        )
         await ledger.until_started(tasks.beacon.options(countdown=3.2).call())
         leader = await asyncio.to_thread(cluster.leader, "aq.default.inline")
         assert leader is cluster.nodes[0]  # to which every client is connected, too
-        producing = asyncio.create_task(ledger.produce_until(3000))
+        producing = asyncio.create_task(traffic.produce_until(3000))
         await until(lambda: ledger.accepted > 1000, 60)
         await asyncio.to_thread(leader.kill)
         await producing

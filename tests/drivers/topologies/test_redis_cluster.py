@@ -37,8 +37,8 @@ async def test_queues_spread_over_three_primaries_and_outlive_one(
 ):
     with RedisCluster(tmp_path, replicas=True, tls=tls) as cluster:
         assert len({cluster.owner(queue) for queue in QUEUES}) == 3
-        ledger = await workload(broker_url=cluster.url)
-        producing = asyncio.create_task(ledger.produce_until(4000))
+        ledger, traffic = await workload(broker_url=cluster.url)
+        producing = asyncio.create_task(traffic.produce_until(4000))
         await until(lambda: ledger.accepted > 1000)
         victim = cluster.owner("")  # which also carries the broadcasts
         victim.kill()
@@ -50,8 +50,8 @@ async def test_queues_spread_over_three_primaries_and_outlive_one(
 
 async def test_a_busy_queue_moves_to_another_primary(tmp_path, workload, assert_whole):
     with RedisCluster(tmp_path) as cluster:
-        ledger = await workload(broker_url=cluster.url)
-        producing = asyncio.create_task(ledger.produce_until(3000))
+        ledger, traffic = await workload(broker_url=cluster.url)
+        producing = asyncio.create_task(traffic.produce_until(3000))
         await until(lambda: ledger.accepted > 500)
         target = await move_slot(cluster, "default")
         await producing

@@ -14,12 +14,12 @@ async def test_nothing_is_lost_when_the_primary_and_a_sentinel_are_killed(
     tmp_path, tls, workload, assert_whole
 ):
     with Sentinels(tmp_path, tls=tls) as group:
-        ledger = await workload(broker_url=group.url)
+        ledger, traffic = await workload(broker_url=group.url)
         waiting = asyncio.create_task(
             (await tasks.triple.options(countdown=3).enqueue(7)).result(60)
         )
-        await ledger.produce_until(1000)
-        producing = asyncio.create_task(ledger.produce_until(4000))
+        await traffic.produce_until(1000)
+        producing = asyncio.create_task(traffic.produce_until(4000))
         await until(lambda: ledger.accepted > 1500)
         deposed = group.primary
         group.sentinels[0].kill()
@@ -30,22 +30,22 @@ async def test_nothing_is_lost_when_the_primary_and_a_sentinel_are_killed(
 
 
 async def test_clients_leave_a_primary_that_hangs_and_do_not_return_when_it_wakes(
-    tmp_path, workload, assert_whole
+    tmp_path, workload, assert_whole, assert_delivered
 ):
     with Sentinels(tmp_path) as group:
-        ledger = await workload(broker_url=group.url, redis_min_replicas=1)
-        await ledger.produce_until(500)
-        producing = asyncio.create_task(ledger.produce_until(2000))
+        ledger, traffic = await workload(broker_url=group.url, redis_min_replicas=1)
+        await traffic.produce_until(500)
+        producing = asyncio.create_task(traffic.produce_until(2000))
         (deposed := group.primary).signal(signal.SIGSTOP)
         await producing
         deposed.signal(signal.SIGCONT)  # and for some seconds it believes that it is the primary
-        await ledger.produce_until(3000)
+        await traffic.produce_until(3000)
         await assert_whole(ledger)
 
         for sentinel in group.sentinels:
             sentinel.kill()
-        await ledger.produce_until(3500)
-        assert (await ledger.check(tasks.app, patience=20)).sound
+        await traffic.produce_until(3500)
+        await assert_delivered(ledger)
 
 
 async def test_what_is_wrong_with_a_sentinel_url_is_named(tmp_path):
