@@ -8,9 +8,9 @@ LIMITS = Limits(most_extra=2000, patience=10)
 
 
 class Model:
-    def __init__(self, slots=2):
+    def __init__(self, slots=2, load=0.5):
         self.now, self.slots, self.size = 0.0, slots, 2 * slots
-        self.rule = WindowRule(LIMITS, lambda: self.now)
+        self.rule = WindowRule(LIMITS, lambda: self.now, lambda: self.now * load)
 
     @property
     def width(self):
@@ -57,6 +57,15 @@ def test_long_tasks_that_end_together_do_not_pass_for_short_ones():
         model.step(1, 1)
         model.step(0.01, 99, round_trip=0.05, settling=99)
         assert model.width == model.size
+
+
+@pytest.mark.parametrize(
+    ("slots", "load", "widens"), [(100, 0.98, False), (100, 0.7, True), (2, 0.98, True)]
+)
+def test_an_ample_window_widens_only_if_the_event_loop_has_time_to_spare(slots, load, widens):
+    model = Model(slots, load)
+    model.work(1, 0.001)
+    assert (model.width > model.size) == widens
 
 
 def test_a_few_short_tasks_prove_nothing():

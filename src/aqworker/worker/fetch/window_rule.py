@@ -11,7 +11,7 @@ again if the tasks call for that. RabbitMQ needs a new consumer for every change
 import time
 from collections import deque
 from collections.abc import Callable
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 _ROUND_TRIPS = 4
@@ -21,6 +21,13 @@ _LEAST_WORK, _MOST_WORK = 0.02, 0.25
 _TOO_MUCH_WORK = 2 * _MOST_WORK
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 0.1
 _LEAST_PROOF, _MOST_PROOF = 32, 4096
+_AMPLE_SIZE = 200
+"""Such a window makes few requests per task. A wider one costs more in cache misses than it saves,
+unless the event loop has time to spare.
+"""
+_FULL_LOAD = 0.92
+
+Clock = Callable[[], float]
 
 
 class Limits(NamedTuple):
@@ -30,11 +37,15 @@ class Limits(NamedTuple):
 
 
 class WindowRule:
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, limits: Limits, clock: Clock = time.monotonic, cpu_clock: Clock = time.thread_time
+    ) -> None:
         self.extra = 0
         """How many places the window should have beyond its usual size."""
-        self._most_extra, self._clock = limits.most_extra, clock
-        self._measured_at = clock()
+        self._most_extra, self._clock, self._cpu_clock = limits.most_extra, clock, cpu_clock
+        self._measured_at, self._cpu_time = clock(), cpu_clock()
+        self._loads = deque([1.0] * 5, maxlen=5)
+        """The share of each of the last intervals in which the event loop was at work."""
         self._rates: deque[float] = deque(maxlen=limits.patience)
         self._fetch_times: deque[float] = deque(maxlen=16)
         self._has_backlog = False
@@ -60,8 +71,7 @@ class WindowRule:
 
     def measure(self, size: int, finished: int, settling: int) -> None:
         """Take the usual size, the runs finished since the last call, and those yet unacked."""
-        now = self._clock()
-        elapsed, self._measured_at = max(now - self._measured_at, _SHORTEST_INTERVAL), now
+        elapsed = self._end_interval()
         rate = finished / elapsed
         self._rates.append(rate)
         # A store that is slow to write gets as many again to write next.
@@ -72,7 +82,8 @@ class WindowRule:
         enough = finished * size / wanted if wanted else size * elapsed / _MOST_WORK
         self._lead = min(max(0, self._lead + finished - enough), proof)
         width = size + self.extra
-        if self._has_backlog and self._lead == proof and wanted > width:
+        may_gain = self.extra or size < _AMPLE_SIZE or median(self._loads) < _FULL_LOAD
+        if self._has_backlog and may_gain and self._lead == proof and wanted > width:
             width = int(min(max(wanted, 2 * width), rate * _MOST_WORK))
             self.extra = min(width - size, self._most_extra)
             self._rates.clear()
@@ -88,6 +99,13 @@ class WindowRule:
         """Where short and long tasks alternate, each surplus makes the next widening harder."""
         self.extra, self._lead = 0, 0
         self._proof = min(4 * self._proof, _MOST_PROOF) if has_surplus else _LEAST_PROOF
+
+    def _end_interval(self) -> float:
+        now, cpu_time = self._clock(), self._cpu_clock()
+        elapsed = max(now - self._measured_at, _SHORTEST_INTERVAL)
+        self._loads.append((cpu_time - self._cpu_time) / elapsed)
+        self._measured_at, self._cpu_time = now, cpu_time
+        return elapsed
 
     @property
     def _round_trip(self) -> float:
