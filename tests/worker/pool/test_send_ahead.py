@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from aqworker import Queue, TaskFailed, TaskRevoked
+from aqworker import Progress, Queue, TaskFailed, TaskRevoked
 from aqworker.client import lanes
 from aqworker.worker.pool import child_queue, send_ahead
 from tests.support.waiting import lines, results, until, until_stats
@@ -126,6 +126,20 @@ async def test_a_failure_with_tasks_behind_it_is_logged_once_and_spares_them(sce
         await results(after)
     assert scene.ran() == ids(first, *after)
     assert [each.task_id for each in caplog.records if each.exc_info] == ids(failing)
+
+
+async def test_a_task_that_was_sent_ahead_has_its_soft_limit_and_its_progress(scene, tmp_path):
+    _, limited = await scene.held(), await scene.sample.tidy_up.enqueue(True)
+    reporting = await scene.sample.report.enqueue(tmp_path / "later")
+    async with scene.worker(ahead=2) as worker:
+        scene.gate.touch()
+        assert await limited.result(20) == "tidied"
+        async with asyncio.timeout(20):
+            async for status in reporting.watch():
+                if status.progress == Progress(10_000, 20_000, "halfway"):
+                    assert (status.state, status.worker) == ("STARTED", worker.hostname)
+                    (tmp_path / "later").touch()
+    assert status.progress == Progress(20_000, 20_000)
 
 
 async def test_limits_and_run_times_count_from_the_true_start(scene):
