@@ -36,15 +36,6 @@ from aqworker.task_options import TaskSpec
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_FOR_CELERY = {
-    "delay": "await task.enqueue(...), or task.enqueue_sync(...)",
-    "apply_async": "await task.options(...).enqueue(...)",
-    "s": "task.call(...)",
-    "si": "task.call(...)",
-    "retry": "raise RetryLater(delay)",
-    "request": "current_job()",
-}
-
 OnCutShort = Callable[[Record], Awaitable[None]]
 
 
@@ -58,6 +49,19 @@ class Declaration(NamedTuple):
     """For a job that ends though its task has neither returned nor raised, as after a revocation
     or a crash. The worker awaits this between storing the record and the ack. It must not raise.
     """
+
+
+@dataclasses.dataclass
+class _FromCelery:
+    """An attribute that only Celery's tasks have. `__getattr__` would slow down all the others."""
+
+    instead: str
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, task: object, owner: type) -> NoReturn:
+        raise AttributeError(f"a task has no attribute {self._name!r}. Use {self.instead}")
 
 
 class Sender(Generic[P, R]):
@@ -77,7 +81,10 @@ class Sender(Generic[P, R]):
 
     async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Start a job, and return once the broker has it. Raises EnqueueFailed otherwise."""
-        return await self._call(args, kwargs).enqueue()
+        call = self._call(args, kwargs)
+        draft = call._draft(message.new_id())  # as in `Call.enqueue`, without a second coroutine
+        await call._task.client.send_one(draft, call._options.transaction)
+        return call._job(draft)
 
     def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Like `enqueue`, for code that cannot await. It blocks the calling thread."""
@@ -156,11 +163,16 @@ class Task(Sender[P, R]):
         """Be pickled by name, as the function would be, so that `multiprocessing` can take it."""
         return getattr(self, "__qualname__", self.name)
 
-    if not TYPE_CHECKING:  # to a checker, this would allow any attribute
+    if not TYPE_CHECKING:  # a checker is to refuse them too
+        delay = _FromCelery("await task.enqueue(...), or task.enqueue_sync(...)")
+        apply_async = _FromCelery("await task.options(...).enqueue(...)")
+        s = _FromCelery("task.call(...)")
+        si = _FromCelery("task.call(...)")
+        retry = _FromCelery("raise RetryLater(delay)")
+        request = _FromCelery("current_job()")
 
-        def __getattr__(self, name: str) -> NoReturn:
-            hint = f". Use {_FOR_CELERY[name]}" if name in _FOR_CELERY else ""
-            raise AttributeError(f"a task has no attribute {name!r}{hint}", name=name, obj=self)
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if type(vars(Task).get(name)) is not _FromCelery]
 
     @blocks.contextmanager
     def _called_directly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:

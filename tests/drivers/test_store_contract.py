@@ -51,6 +51,14 @@ async def test_a_job_never_goes_back_a_step(store):
     assert await store.read("job") == b"third again"
 
 
+async def test_new_and_known_entries_in_one_write_each_get_their_own_lifetime(store):
+    await store.write([entry(b"running", id="known", step=2, ttl=4000)])
+    lifetimes = {"first": 1000, "known": 9000, "second": 3000, "third": 2000}
+    await store.write([entry(b"new", id=id, ttl=ttl) for id, ttl in lifetimes.items()])
+    assert [await store.read(id) for id in lifetimes] == [b"new", b"running", b"new", b"new"]
+    assert [round(await store.time_left(id), -3) for id in lifetimes] == [1000, 4000, 3000, 2000]
+
+
 async def test_the_first_final_entry_stands_whatever_its_step(store):
     await store.write([entry(b"running", step=9), entry(b"ended", step=2, final=True)])
     await store.write([entry(b"later", step=20, final=True), entry(b"running", step=20)])

@@ -3,8 +3,10 @@
 import asyncio
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import uvloop
 
 from aqworker import App, EnqueueFailed, ImproperlyConfigured
 from aqworker.config.urls import parse_url
@@ -30,6 +32,25 @@ async def test_a_bad_or_cancelled_command_does_not_shift_the_others_replies(serv
     replies = await asyncio.gather(*calls, return_exceptions=True)
     assert (replies[0], type(replies[1]), replies[4]) == (b"a", UnicodeEncodeError, b"d")
     await redis.close()
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_replies_are_whole_however_little_is_read_at_a_time(redis_server, tls, run, is_secure):
+    words = [b"", b"short", bytes(range(256)) * 400]
+    url = f"{redis_server.url}?"
+    if is_secure:
+        url = f"rediss://127.0.0.1:{redis_server.tls_port}?ssl_ca_certs={tls.authority}&"
+
+    async def echo():
+        redis = connect(Dialer(parse_url(f"{url}socket_read_size=97")), "aq", 30)
+        try:
+            return await asyncio.gather(*(redis.call("ECHO", word) for word in words))
+        finally:
+            await redis.close()
+
+    with ThreadPoolExecutor(1) as thread:  # this thread's event loop is pytest's
+        assert thread.submit(run, echo()).result() == words
 
 
 async def test_a_batch_after_an_idle_disconnection_and_a_script_flush_goes_once(server):

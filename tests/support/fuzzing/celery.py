@@ -24,9 +24,18 @@ _CONVERTER = Converter(
 )
 _NEXT = {"task": "b", "args": [], "kwargs": {}, "options": {"task_id": "2"}}
 _HEADERS = {
-    "id": "1", "task": "a", "lang": "py", "retries": 1, "timelimit": [2, 1], "group": "g",
-    "eta": "2030-01-01T00:00:00+00:00", "expires": "2031-01-01T00:00:00", "root_id": "0",
-    "stamps": {"a": [1, "b"]}, "stamped_headers": ["a"], "traceparent": "00",
+    "id": "1",
+    "task": "a",
+    "lang": "py",
+    "retries": 1,
+    "timelimit": [2, 1],
+    "group": "g",
+    "eta": "2030-01-01T00:00:00+00:00",
+    "expires": "2031-01-01T00:00:00",
+    "root_id": "0",
+    "stamps": {"a": [1, "b"]},
+    "stamped_headers": ["a"],
+    "traceparent": "00",
 }
 _ARGS = [1, {"__type__": "datetime", "__value__": "2030-01-01T00:00:00"}]
 _BODIES = [

@@ -33,7 +33,6 @@ from aqworker.drivers.redis.scripts import milliseconds
 from aqworker.drivers.scans import Read
 from aqworker.errors import AqworkerError
 from aqworker.runtime.batching import MAX_ITEMS
-from aqworker.runtime.timing import together
 
 
 class RedisBroker(Broker):
@@ -52,16 +51,15 @@ class RedisBroker(Broker):
         self.keeps_serials = not self._redis.sharded
 
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
-        if len(batch) == 1:  # which spares a lone caller the sorting
-            self._layout.register([batch[0].lane.queue])
-            return [await self._add(batch[0].lane, batch)]
         by_lane: dict[Lane, list[Outgoing]] = defaultdict(list)
         for message in batch:
             by_lane[message.lane].append(message)
         self._layout.register({lane.queue for lane in by_lane})
-        errors = await together([self._add(*item) for item in by_lane.items()])
-        if len(errors) == 1:
-            return errors * len(batch)
+        requests = [self._add(*item) for item in by_lane.items()]
+        self._redis.hurry()
+        if len(requests) == 1:
+            return [await _error_of(requests[0])] * len(batch)
+        errors = await asyncio.gather(*map(_error_of, requests))
         error_of = dict(zip(by_lane, errors, strict=True))
         return [error_of[message.lane] for message in batch]
 
@@ -166,28 +164,21 @@ class RedisBroker(Broker):
     def _channel(self, topic: str) -> str:
         return self._layout.channel(topic)
 
-    async def _add(self, lane: Lane, messages: Sequence[Outgoing]) -> AqworkerError | None:
+    def _add(self, lane: Lane, messages: Sequence[Outgoing]) -> asyncio.Future[Any]:
         """Publish to one lane in one request, which takes all the messages or none."""
         redis, stream = self._redis, self._layout.lane(lane).stream
-        bodies = [message.body for message in messages if not message.delay]
-        even_if_full = all(message.even_if_full for message in messages)
-        is_plain = len(bodies) == len(messages) <= MAX_ITEMS and not even_if_full
-        try:
-            if redis.sharded or not is_plain:
-                # As few messages in an argument as may be, since the server limits its size.
-                keys: dict[str, int] = {}
-                each = math.ceil(len(messages) / MAX_ITEMS)
-                starts = range(0, len(messages), each)
-                packed = [self._layout.pack(messages[at : at + each], keys) for at in starts]
-                args: list[int | bytes] = [int(even_if_full), *packed]
-                await redis.run(LUA["publish"], list(keys), args, replicated=True)
-            elif len(bodies) > 1:
-                await redis.run(LUA["append"], [stream], bodies, replicated=True)
-            else:
-                await redis.call("XADD", stream, "*", "m", *bodies, replicated=True)
-        except AqworkerError as error:
-            return error
-        return None
+        plain = [each.body for each in messages if not (each.delay or each.even_if_full)]
+        if redis.sharded or not len(plain) == len(messages) <= MAX_ITEMS:
+            # As few messages in an argument as may be, since the server limits its size.
+            keys: dict[str, int] = {}
+            each = math.ceil(len(messages) / MAX_ITEMS)
+            starts = range(0, len(messages), each)
+            packed = [self._layout.pack(messages[at : at + each], keys) for at in starts]
+            args: list[int | bytes] = [int(all(one.even_if_full for one in messages)), *packed]
+            return redis.run(LUA["publish"], list(keys), args, replicated=True)
+        if len(plain) > 1:
+            return redis.run(LUA["append"], [stream], plain, replicated=True)
+        return redis.call("XADD", stream, "*", "m", *plain, replicated=True)
 
     async def _is_in_use(self, queue: str, tracks: Sequence[str]) -> bool:
         lanes = [self._layout.lane(Lane(queue, track)) for track in tracks]
@@ -205,3 +196,11 @@ class RedisBroker(Broker):
 
     def _trim_dead(self, queue: str, then: Literal["count", "newest", "clear"]) -> Awaitable[Any]:
         return self._redis.run(LUA["trim_dead"], [self._layout.dead(queue)], [then])
+
+
+async def _error_of(request: Awaitable[object]) -> AqworkerError | None:
+    try:
+        await request
+    except AqworkerError as error:
+        return error
+    return None

@@ -97,14 +97,24 @@ class Link:
 
     def call(self, command: Command) -> asyncio.Future[Any]:
         """Cancelling the future withdraws the command if it has not left, and affects no other."""
+        reply = self.queue(command)
+        if len(command) > _WORTH_A_WRITE:
+            self.hurry()
+        return reply
+
+    def queue(self, command: Command) -> asyncio.Future[Any]:
+        """Like `call`, but however long the command is, it waits for those that follow it."""
         reply = self._loop.create_future()
         if not self._waiting:
             self._loop.call_soon(self._flush)
         self._waiting.append((command, reply))
-        # After a quiet spell the loop must first have a turn, to see if the server has hung up.
-        if len(command) > _WORTH_A_WRITE and self._quiet_for() < _WARM:
-            self._flush()  # so that the server works while this turn of the loop goes on
         return reply
+
+    def hurry(self) -> None:
+        """Write what is waiting now, so that the server works while this turn goes on."""
+        # After a quiet spell the loop must first have a turn, to see if the server has hung up.
+        if self._quiet_for() < _WARM:
+            self._flush()
 
     def drop(self, reason: str = CLOSED) -> AqworkerError:
         """Cut the socket, and with it whatever the server is still doing for it."""

@@ -61,6 +61,16 @@ class RedisConnection:
     ) -> asyncio.Future[Any]:
         return self.call(b"EVALSHA", script, len(keys), *keys, *args, replicated=replicated)
 
+    def run_with_next(
+        self, script: Script, keys: Sequence[str], args: Sequence[Word]
+    ) -> asyncio.Future[Any]:
+        """Like `run`, but in one write with the requests that follow it. Not if `sharded`."""
+        return self._link.queue((b"EVALSHA", script, len(keys), *keys, *args))
+
+    def hurry(self) -> None:
+        """Say that no request is about to follow, so that those made need not wait for any."""
+        self._link.hurry()
+
     async def call_primaries(self, *command: Word) -> list[Any]:
         return [await self.call(*command)]
 

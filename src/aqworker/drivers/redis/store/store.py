@@ -186,7 +186,9 @@ class RedisStore(Store):
         could, since the ack may go to the new primary. So writes wait for replicas, as a publish
         does. Only a sender's need not, where they leave together with its publish.
         """
-        return self._redis.run(_LUA[script], keys, args, self._durable or self._redis.sharded)
+        if self._durable or self._redis.sharded:
+            return self._redis.run(_LUA[script], keys, args, replicated=True)
+        return self._redis.run_with_next(_LUA[script], keys, args)
 
     async def _now_ms(self) -> int:
         seconds, microseconds = await self._redis.call("TIME")
