@@ -4,11 +4,11 @@ import argparse
 import asyncio
 import logging
 import shutil
-import sys
 import tempfile
 import traceback
 from pathlib import Path
 
+from benchmarks.reporting import report, run_benchmark
 from tests.support.model.generate import scenario
 from tests.support.model.play import play
 
@@ -30,9 +30,9 @@ def main():
             failed.append(seed)
         else:
             shutil.rmtree(folder)
-    print(f"{given.count:,} seeds, {runs:,} runs of tasks. Failed: {failed or 'none'}")
-    return bool(failed)
+    text = f"{given.count:,} seeds, {runs:,} runs of tasks. Failed: {failed or 'none'}"
+    yield report(text, not failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_benchmark(main)

@@ -9,6 +9,7 @@ from tests.support.model import scripts as s
 
 FAILED = "failed"
 """In a value, the place of a failure that was kept as a result."""
+REVOKED = "revoked"
 TIMED_OUT = "timed out"
 
 

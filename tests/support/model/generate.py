@@ -17,6 +17,7 @@ _FEATURES = (
     *("durable", "signal", "unique", "debounce", "pause", "countdown", "pool"),
 )
 _JOBS = 24
+_BURSTS = {5: "limit", 11: "order", 17: "speed"}
 _MAX_DEPTH = 2
 
 
@@ -37,7 +38,7 @@ class _Generator:
     def scenario(self):
         first, second = [], []
         for job in range(_JOBS):
-            work = self._top_level()
+            work = self._burst(_BURSTS[job]) if job in _BURSTS else self._top_level()
             first.append((job, [s.Send(job, work)]))
             first += [(job + self._rng.expovariate(0.3), each) for each in self._upon(job, work)]
             second.append((job, [s.Resume(job, by_letter=self._rng.random() < 0.3)]))
@@ -64,7 +65,7 @@ class _Generator:
                     is_stuck = True
                 else:
                     yield [s.Signal(job, op.name)]
-        if is_stuck or self._has("revoke", 0.2):
+        if is_stuck or self._has("revoke", 0.4 if isinstance(work, s.Chain) else 0.15):
             linger = [s.Linger(self._rng.choice(calls).name)] * self._rng.randint(0, 1)
             yield [*linger, s.Revoke(job, terminate=self._rng.random() < 0.4)]
 
@@ -80,6 +81,18 @@ class _Generator:
                 at = rng.uniform(0, _JOBS)
                 timed += [(at, [s.Pause(queue)]), (at + rng.uniform(1, 8), [s.Unpause(queue)])]
         return [step for _, steps in sorted(timed, key=lambda each: each[0]) for step in steps]
+
+    def _burst(self, feature):
+        """Many calls at once: to press on a feature, or so short that workers take them in bulk."""
+        in_pool, queue = self._has("pool", 0.8), self._rng.choice(s.QUEUES)
+        pressure = {"limit": {"limit_key": "depth0", "nap": 0.08}, "order": {"ordered_by": "a0"}}
+        alike = pressure[feature] if feature in self._features else {}
+        calls = [
+            s.Call(self._name("c"), queue, in_pool, trouble=trouble, **alike)
+            for _ in range(40 if feature == "speed" else 5)
+            for trouble in [self._trouble(in_pool) if self._rng.random() < 0.2 else None]
+        ]
+        return s.Group(tuple(calls), return_exceptions=self._rng.random() < 0.5)
 
     def _top_level(self):
         if self._has("unique", 0.15):

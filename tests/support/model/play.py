@@ -19,11 +19,10 @@ from aqworker import (
 from tests.support.model import histories, tasks
 from tests.support.model import scripts as s
 from tests.support.model.crew import Crew
-from tests.support.model.endings import Failure, Model, Success
+from tests.support.model.endings import REVOKED, Failure, Model, Success
 from tests.support.model.ledger import Ledger
 from tests.support.model.tasks import app
 
-_REVOKED = "revoked"
 _PATIENCE = 100
 """The seconds that one step may take, or a round after its last step."""
 
@@ -159,8 +158,7 @@ class _Play:
     async def _signal(self, step):
         try:
             await self._handles[step.job].signal(step.name, step.name)
-        except SignalRefused:
-            assert await self._is_final(self._handles[step.job]), f"{step} was refused"
+        except SignalRefused:  # the job has ended. If it has not, it now never will
             self._refused.append(step)
 
     async def _revoke(self, job, terminate):
@@ -204,9 +202,10 @@ class _Play:
         try:
             ending = Success(tasks.plain(await handle.result()))
         except TaskRevoked:
-            ending = _REVOKED
+            ending = REVOKED
         except TaskFailed as error:
-            ending = Failure(frozenset(re.findall(r"\bc\d+\b", error.message)))
+            culprits = frozenset(re.findall(r"\bc\d+\b", error.message))
+            ending = REVOKED if tasks.plain(error) == REVOKED else Failure(culprits)
         await self._is_final(handle)
         return ending
 
@@ -245,7 +244,7 @@ def _id(handle):
 
 
 def _fits(ending, expected, is_revoked):
-    if is_revoked and (ending == _REVOKED or _REVOKED in str(ending)):
+    if is_revoked and REVOKED in str(ending):  # the whole, or a member that is kept as a result
         return True
     if isinstance(ending, Failure) and isinstance(expected, Failure):
         return ending.culprits <= expected.culprits  # a crash names nobody

@@ -26,7 +26,7 @@ from aqworker import (
     group,
 )
 from tests.support.model import scripts as s
-from tests.support.model.endings import FAILED, TIMED_OUT, value_of
+from tests.support.model.endings import FAILED, REVOKED, TIMED_OUT, value_of
 from tests.support.model.ledger import Ledger
 
 app = App("model")
@@ -84,8 +84,8 @@ def plain(result):
     """Return a result in the model's terms."""
     if isinstance(result, list):
         return tuple(map(plain, result))
-    if isinstance(result, TaskFailed):
-        return "revoked" if result.type == "Revoked" else FAILED
+    if isinstance(result, TaskFailed):  # a parent may fail from its child's revocation
+        return REVOKED if "Revoked" in str(result) else FAILED
     return result
 
 
