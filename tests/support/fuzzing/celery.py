@@ -14,8 +14,8 @@ from aqworker.formats.message import Undecodable
 from aqworker.integrations.celery import jobs
 from aqworker.integrations.celery.calling.task_meta import TaskMeta, WatchedTask
 from aqworker.integrations.celery.control import requests
-from aqworker.integrations.celery.intake.conversion import Converter, Refusal
-from aqworker.integrations.celery.intake.sources import Taken
+from aqworker.integrations.celery.intake.conversion import Converter, RefusedMessage
+from aqworker.integrations.celery.intake.sources import TakenMessage
 from aqworker.worker.run.loaded_tasks import LoadedTasks
 
 _APP = App("fuzz", broker="sqlite:///never-opened.db")
@@ -52,8 +52,10 @@ def _envelope(body, **headers):
 
 
 def celery_message(data):
-    made = _CONVERTER.convert(Taken("celery", data, None), kombu.Queue("celery"), "celery.celery")
-    if isinstance(made, Refusal):
+    made = _CONVERTER.convert(
+        TakenMessage("celery", data, None), kombu.Queue("celery"), "celery.celery"
+    )
+    if isinstance(made, RefusedMessage):
         assert "reading it raised" not in str(made.error), "only the last resort has caught it"
         str(made.error).encode()
     if made.message is not None:
