@@ -8,15 +8,16 @@ import asyncio
 import contextlib
 import gzip
 import sqlite3
+from pathlib import Path
 
 import pytest
 
 from aqworker import App, Limit, Queue
 from aqworker.flow_control import parked
-from tests.support.fuzzing import SAMPLES
 from tests.support.servers import RedisServer
 from tests.support.waiting import until, until_letters
 
+SAMPLES = Path(__file__).parent / "v1"
 QUEUES = ["default", "späť"]
 IN_ORDER = {"a": [*range(-1, 120)], "b": [*range(5)]}
 

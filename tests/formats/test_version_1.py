@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 from decimal import Decimal
+from pathlib import Path
 
 import aiormq
 import pytest
@@ -16,11 +17,11 @@ from aqworker.formats.codec import read_plain
 from aqworker.formats.letters import decode_letter
 from aqworker.worker.run.revocation_cache import StateFile
 from aqworker.workflows import steps
-from tests.support.fuzzing import SAMPLES
 from tests.support.servers import RedisServer
 from tests.support.values import STANDARD, same
 from tests.support.waiting import until_letters
 
+SAMPLES = Path(__file__).parent / "v1"
 DECODERS = {
     "message.json": message.decode,
     "workflow.json": message.decode,
