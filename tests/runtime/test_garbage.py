@@ -43,5 +43,5 @@ async def test_collections_that_find_garbage_are_not_skipped():
                 cycle.append(cycle)
                 del cycle
                 gc.collect(0)
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.03)
             assert gc.get_threshold()[0] == usual

@@ -8,9 +8,9 @@ import asyncio
 import gc
 from typing import NoReturn
 
-_TRIAL = 0.02
-_REST = 0.25
-_MANY_COLLECTIONS = 2
+_WATCH, _TRIAL, _REST = 0.1, 0.02, 0.5
+"""The seconds for which the collector is watched, watched again after a rest, and rested."""
+_SEVERAL = 2
 _FACTOR = 30
 
 
@@ -19,14 +19,14 @@ async def skip_futile_collections() -> NoReturn:
 
     A threshold that stayed high would let a task's cycles, which may hold large values, pile up.
     """
+    is_futile = False
     while True:
         collections, garbage = _totals()
-        await asyncio.sleep(_TRIAL)
+        await asyncio.sleep(_TRIAL if is_futile else _WATCH)
         collections_after, garbage_after = _totals()
-        if collections_after - collections >= _MANY_COLLECTIONS and garbage_after == garbage:
+        is_futile = collections_after - collections >= _SEVERAL and garbage_after == garbage
+        if is_futile:
             await _rest_the_collector()
-        else:
-            await asyncio.sleep(_REST)
 
 
 async def _rest_the_collector() -> None:

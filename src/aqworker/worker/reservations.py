@@ -163,8 +163,9 @@ class PrefetchWindow:
     def on_verdict(self, reservation: Reservation, size: int) -> None:
         self.verdicts += 1
         self.settling += 1
-        self.bytes_left -= size
-        reservation.size += size
+        if size:
+            self.bytes_left -= size
+            reservation.size += size
         self.discount(reservation)
 
     def set_verdict_aside(self, reservation: Reservation) -> None:
@@ -175,9 +176,9 @@ class PrefetchWindow:
     def resume_verdict(self) -> None:
         self.settling += 1
 
-    def on_settled(self, reservation: Reservation) -> None:
-        self.settling -= 1
-        self.bytes_left += reservation.size
+    def on_settled(self, *reservations: Reservation) -> None:
+        self.settling -= len(reservations)
+        self.bytes_left += sum([each.size for each in reservations])
         if self.returning:
-            self.returning.discard(reservation)
+            self.returning.difference_update(reservations)
         self._freed.set()

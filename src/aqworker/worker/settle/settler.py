@@ -8,6 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import TypeVar, assert_never
 
 from msgspec.structs import replace
@@ -337,8 +339,9 @@ class Settler:
             self._route(*item)
 
     def _finish(self, items: list[_Item], applied: list[bool]) -> None:
+        for window, reservations in groupby([item[0] for item in items], attrgetter("window")):
+            window.on_settled(*reservations)
         for (reservation, verdict), took_effect in zip(items, applied, strict=True):
-            reservation.window.on_settled(reservation)
             if duplicate := self.redeliveries.close(reservation, verdict, took_effect):
                 self.settle_duplicate(duplicate)
             if self._stuck:
