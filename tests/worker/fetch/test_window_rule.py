@@ -10,7 +10,8 @@ LIMITS = Limits(most_extra=2000, patience=10)
 class Model:
     def __init__(self, slots=2, load=0.5):
         self.now, self.slots, self.size = 0.0, slots, 2 * slots
-        self.rule = WindowRule(LIMITS, lambda: self.now, lambda: self.now * load)
+        self.load, self.cpu_time = load, 0.0
+        self.rule = WindowRule(LIMITS, lambda: self.now, lambda: self.cpu_time)
 
     @property
     def width(self):
@@ -18,6 +19,7 @@ class Model:
 
     def step(self, seconds, finished, round_trip=0.0001, is_full=True, settling=0):
         self.now += seconds
+        self.cpu_time += seconds * self.load
         self.rule.on_fetch(round_trip, is_full)
         self.rule.measure(self.size, finished, settling)
 
@@ -68,6 +70,15 @@ def test_an_ample_window_widens_only_if_the_event_loop_has_time_to_spare(slots, 
     assert (model.width > model.size) == widens
 
 
+def test_the_widening_ends_with_the_step_that_makes_the_event_loop_fully_busy():
+    model = Model(slots=100)
+    while not model.rule.extra:
+        model.step(0.01, 700)
+    model.load = 1
+    model.work(1, 0.001)
+    assert model.width == 4 * model.size
+
+
 def test_a_few_short_tasks_prove_nothing():
     model = Model()
     model.step(0.01, 20)
@@ -101,7 +112,7 @@ def test_a_steady_load_changes_the_window_only_a_few_times():
     for finished in [60, 100, 20, 140, 0, 90] * 100:
         model.step(0.01, finished)
         widths.add(model.width)
-    assert len(widths) <= 4
+    assert len(widths) <= 5
 
 
 def test_the_window_is_reset_soon_after_the_tasks_turn_long():

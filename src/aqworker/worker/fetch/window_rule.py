@@ -21,11 +21,13 @@ _LEAST_WORK, _MOST_WORK = 0.02, 0.25
 _TOO_MUCH_WORK = 2 * _MOST_WORK
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 0.1
 _LEAST_PROOF, _MOST_PROOF = 32, 4096
-_AMPLE_SIZE = 200
+_AMPLE_WIDTH = 200
 """Such a window makes few requests per task. A wider one costs more in cache misses than it saves,
 unless the event loop has time to spare.
 """
 _FULL_LOAD = 0.92
+_FULL_LOADS = (1.0,) * 5
+"""At each width, the loop counts as fully busy until it has shown otherwise."""
 
 Clock = Callable[[], float]
 
@@ -44,7 +46,7 @@ class WindowRule:
         """How many places the window should have beyond its usual size."""
         self._most_extra, self._clock, self._cpu_clock = limits.most_extra, clock, cpu_clock
         self._measured_at, self._cpu_time = clock(), cpu_clock()
-        self._loads = deque([1.0] * 5, maxlen=5)
+        self._loads = deque(_FULL_LOADS, maxlen=len(_FULL_LOADS))
         """The share of each of the last intervals in which the event loop was at work."""
         self._rates: deque[float] = deque(maxlen=limits.patience)
         self._fetch_times: deque[float] = deque(maxlen=16)
@@ -82,11 +84,12 @@ class WindowRule:
         enough = finished * size / wanted if wanted else size * elapsed / _MOST_WORK
         self._lead = min(max(0, self._lead + finished - enough), proof)
         width = size + self.extra
-        may_gain = self.extra or size < _AMPLE_SIZE or median(self._loads) < _FULL_LOAD
+        may_gain = width < _AMPLE_WIDTH or median(self._loads) < _FULL_LOAD
         if self._has_backlog and may_gain and self._lead == proof and wanted > width:
-            width = int(min(max(wanted, 2 * width), rate * _MOST_WORK))
+            width = int(min(max(wanted, 2 * width), 4 * width, rate * _MOST_WORK))
             self.extra = min(width - size, self._most_extra)
             self._rates.clear()
+            self._loads.extend(_FULL_LOADS)
         elif len(self._rates) == self._rates.maxlen and fmean(self._rates) * _TOO_MUCH_WORK < width:
             self.extra = 0
         self._has_backlog = False
