@@ -44,6 +44,7 @@ class Orders:
 
 @dataclass
 class Evidence:
+    is_rabbitmq: bool = False
     promises: list[Promise] = field(default_factory=list)
     outcomes: dict[str, object] = field(default_factory=dict)
     """The result or the error of each job that has ended."""
@@ -75,7 +76,8 @@ class Evidence:
 
     @functools.cached_property
     def excuses(self):
-        return Excuses(self.runs, self.strikes)
+        due = {each.id: each.due for each in self.promises} if self.is_rabbitmq else None
+        return Excuses(self.runs, self.strikes, due)
 
 
 def grouped(items, key):

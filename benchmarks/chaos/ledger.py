@@ -18,7 +18,7 @@ _CHECKS_AT_ONCE = 500
 class Ledger:
     def __init__(self, trace):
         self.trace = trace
-        self.evidence = Evidence()
+        self.evidence = Evidence(is_rabbitmq=str(tasks.app.conf.broker_url).startswith("amqp"))
         self.accepted = self.refused = 0
         """Tasks, with each step of a workflow counted."""
 

@@ -21,7 +21,7 @@ class Harm(enum.Enum):
     WAKES = enum.auto()
     """Only the wake of a durable job, which any process may have been publishing."""
     ONE_TASK = enum.auto()
-    """What one pool process was running."""
+    """What one child process was running: one plain function, or any suspect coroutines."""
     ONE_WORKER = enum.auto()
     EVERYTHING = enum.auto()
 
@@ -45,8 +45,12 @@ class Strike:
 
 
 class Excuses:
-    def __init__(self, runs, strikes):
-        """`runs` are in the order in which they began."""
+    def __init__(self, runs, strikes, due=None):
+        """`runs` are in the order in which they began.
+
+        `due` has the due time of each job. Give it only if the broker moves a message in two steps.
+        """
+        self._due = due
         self._strikes = [each for each in strikes if each.harm is not Harm.NOTHING]
         self._by_worker, self._families = defaultdict(list), defaultdict(list)
         self._last_in_process = {run.pid: run.batch or run.id for run in runs}
@@ -77,6 +81,8 @@ class Excuses:
         """Return whether a fault struck either run, or the process that sent their message."""
         if self.of_run(earlier, later.began) or self.of_run(later, later.began):
             return True
+        if self._due is not None and self._may_have_been_copied(earlier):
+            return True
         for run in self._families[later.root or later.job]:
             if run.began >= earlier.began:
                 break
@@ -90,7 +96,19 @@ class Excuses:
         return False
 
     def _was_running(self, run, pid):
-        return run.pid == pid and self._last_in_process[pid] == (run.batch or run.id)
+        return run.pid == pid and (
+            run.on_loop or self._last_in_process[pid] == (run.batch or run.id)
+        )
+
+    def _may_have_been_copied(self, run):
+        """A worker gives a message back, or makes it a suspect, by a publish and then an ack."""
+        since = self._due.get(run.job) or -math.inf
+        return any(
+            each.harm in (Harm.ONE_WORKER, Harm.EVERYTHING)
+            and each.began <= run.began
+            and since <= each.ended
+            for each in self._strikes
+        )
 
 
 def _is_meant_to_recur(run):

@@ -36,6 +36,7 @@ class Run(msgspec.Struct, tag=True, array_like=True, gc=False):
     attempt: int = 1
     root: str = ""
     """The first job of its workflow, or the durable job that sent it."""
+    on_loop: bool = False
     key: str = ""
     """What it was sent under: its `ordered_by` or `limit_key`, or its name in a parent's `run`."""
     place: int = 0
@@ -83,6 +84,13 @@ def _write(line):
     os.write(_file(), msgspec.json.encode(line) + b"\n")
 
 
+def _is_on_loop():
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
 class Pen:
     """Writes one run's lines."""
 
@@ -101,9 +109,8 @@ def traced(job=None, **labels):
     """Record a run of the current job, or of this item of the current batch."""
     job, id = job or current_job(), secrets.token_hex(8)
     task, worker = job.task.rpartition(".")[2], os.environ["CHAOS_WORKER"]
-    _write(
-        Run(id, job.id, task, worker, os.getpid(), time.time(), job.attempt, job.root_id, **labels)
-    )
+    labels |= {"attempt": job.attempt, "root": job.root_id, "on_loop": _is_on_loop()}
+    _write(Run(id, job.id, task, worker, os.getpid(), time.time(), **labels))
     pen = Pen(id)
     try:
         yield pen

@@ -181,6 +181,26 @@ def test_a_killed_pool_process_explains_only_the_task_that_it_was_running():
     assert broken(Evidence(runs=runs, strikes=strikes)) == {"repeats_explained"}
 
 
+def test_a_killed_process_of_suspects_explains_all_of_its_coroutines():
+    runs = [ran(job, 20, ending=None, on_loop=True) for job in "ab"]
+    runs += [ran(job, 22, pid=2) for job in "ab"]
+    strikes = [struck(Harm.ONE_TASK, 21, worker="a", pid=1)]
+    assert broken(Evidence(runs=runs, strikes=strikes)) == set()
+
+
+@pytest.mark.parametrize(
+    ("is_rabbitmq", "at", "explains"),
+    [(True, 15, True), (True, 9, False), (True, 21, False), (False, 15, False)],
+)
+def test_on_rabbitmq_any_worker_that_is_lost_while_a_job_waits_may_have_copied_it(
+    is_rabbitmq, at, explains
+):
+    evidence = Evidence(is_rabbitmq, [Promise("job", 1, due=10)], {"job": 1})
+    evidence.runs = [ran("job", 20), ran("job", 22, worker="b")]
+    evidence.strikes = [struck(Harm.ONE_WORKER, at, worker="c")]
+    assert broken(evidence) == (set() if explains else {"repeats_explained"})
+
+
 @pytest.mark.parametrize(
     ("before", "strike"),
     [
