@@ -23,8 +23,8 @@ from tests.support.model.endings import REVOKED, Failure, Model, Success
 from tests.support.model.ledger import Ledger
 from tests.support.model.tasks import app
 
-_PATIENCE = 100
-"""The seconds that one step may take, or a round after its last step."""
+_PATIENCE = 150
+"""The seconds that one step may take, or a round after its last step. A job gets half."""
 
 
 async def play(scenario, folder):
@@ -83,7 +83,7 @@ class _Play:
             for step in steps:
                 await self._take(step)
                 self._deadline.reschedule(asyncio.get_running_loop().time() + _PATIENCE)
-        endings = {job: await self._ending(handle) for job, handle in self._live.items()}
+        endings = {job: await self._ending(job, handle) for job, handle in self._live.items()}
         await self._drain()
         history = histories.History(self._scenario, self._ledger.read()[since:])
         breaches = [*histories.breaches(history, self._histories)]
@@ -198,9 +198,11 @@ class _Play:
             self._seen[handle.id] = state
         return state.final
 
-    async def _ending(self, handle):
+    async def _ending(self, job, handle):
         try:
-            ending = Success(tasks.plain(await handle.result()))
+            ending = Success(tasks.plain(await handle.result(_PATIENCE / 2)))
+        except TimeoutError:
+            raise AssertionError(f"job {job} has not ended: {await handle.status()}") from None
         except TaskRevoked:
             ending = REVOKED
         except TaskFailed as error:
