@@ -113,4 +113,4 @@ class WindowRule:
     @property
     def _round_trip(self) -> float:
         """The quickest of the last fetches, since the others also waited for the event loop."""
-        return min(self._fetch_times, default=0)
+        return min(min(self._fetch_times, default=0), _MOST_WORK)

@@ -1,5 +1,6 @@
 """A consumer for each assigned lane, on as many channels as that takes."""
 
+import asyncio
 import math
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from aqworker.runtime.batching import MAX_BYTES, MAX_ITEMS
 
 _LANES_PER_CHANNEL = 10
 """Amazon MQ's default for `consumer_max_per_channel`. One more would close the connection."""
+_QUIET_TIME = 0.3
 
 
 @dataclass(eq=False)
@@ -36,7 +38,8 @@ class LaneConsumers:
         self._channel_of: dict[Lane, ConsumerChannel] = {}
         self._last_served: Lane | None = None
         self._extra: dict[Lane, int] = {}  # has the one lane that is stretched
-        self.round_trip = 0.0
+        self.round_trip = math.inf
+        """The shortest that the start of a consumer has shown, which takes two commands."""
 
     async def assign(self, lanes: Sequence[Lane], window: int, budget: Budget) -> None:
         """Cancel the consumers that no longer fit. A new window applies only to new consumers."""
@@ -46,7 +49,11 @@ class LaneConsumers:
         for channel in list(self._channels):
             if channel.is_open:
                 async with self._connection.guard():
-                    await channel.cancel(but=lanes if same_terms else (), patient=same_terms)
+                    kept = lanes if same_terms else ()
+                    for lane, prefetch in list(channel.prefetch.items()):
+                        if prefetch.is_stretched and lane not in kept:  # and so seldom full
+                            await channel.refit(lane)
+                    await channel.cancel(but=kept, patient=same_terms)
 
     def unserved(self) -> list[Lane]:
         """A retired consumer is replaced only once its deliveries have been taken."""
@@ -75,7 +82,7 @@ class LaneConsumers:
             prefetch.extra, began = self._extra.get(lane, 0), time.monotonic()
             async with self._connection.guard(patience=3):
                 await channel.consume(lane, queue, prefetch)
-            self.round_trip = (time.monotonic() - began) / 2  # it has sent two commands
+            self.round_trip = min(self.round_trip, (time.monotonic() - began) / 2)
 
     def take(self, limit: int, max_bytes: int) -> list[Delivery]:
         """Remove deliveries from the inbox, going round the queues. Every lane must be served."""
@@ -121,16 +128,32 @@ class LaneConsumers:
         """
         if (prefetch := self._prefetch_of(lane)) is None:
             return None
-        is_too_wide = not prefetch.extra and prefetch.count > self._window
-        if is_too_wide or (prefetch.extra and prefetch.count < prefetch.widest):
-            async with self._connection.guard():
-                await self._channel_of[lane].refit(lane, even_if_not_full=is_too_wide)
+        channel, seen = self._channel_of[lane], None
+        if prefetch.extra:
+            if prefetch.count < prefetch.widest:
+                async with self._connection.guard():
+                    await channel.refit(lane)
+            return None
+
+        def is_too_wide() -> bool:
+            is_current = self._prefetch_of(lane) is prefetch
+            return is_current and prefetch.is_stretched and not prefetch.extra
+
+        # A message that is on its way to a cancelled consumer would read as crashed. While more
+        # keep coming, long tasks soon fill the consumer, and short ones do no harm.
+        while is_too_wide() and lane in channel.consumers:
+            if prefetch.is_full or prefetch.newest_tag == seen:
+                async with self._connection.guard():
+                    await channel.refit(lane, quiet_since=seen)
+            if lane in channel.consumers:
+                seen = prefetch.newest_tag
+                await asyncio.sleep(_QUIET_TIME)
 
         def surplus() -> Iterator[list[Delivery]]:
-            while lane in self.inbox and self._prefetch_of(lane) is prefetch:
+            while lane in self.inbox and is_too_wide():
                 yield self.inbox.take(lane, MAX_ITEMS, MAX_BYTES)[0]
 
-        return surplus() if is_too_wide and lane in self.inbox else None
+        return surplus() if is_too_wide() and lane in self.inbox else None
 
     async def close(self) -> None:
         channels, self._channels = self._channels, []

@@ -33,6 +33,7 @@ class Prefetch:
         self.count = count or (1 if probes else window)
         self._usual = window - 1 if probes else window
         self.extra = 0
+        self.newest_tag = 0
         self._sizes: dict[int, int] = {}  # of the unacked deliveries, by tag
         self._total = 0
         self._aside: set[int] = set()
@@ -42,6 +43,10 @@ class Prefetch:
     @property
     def widest(self) -> int:
         return min(self._usual + self.extra, MAX_COUNT)
+
+    @property
+    def is_stretched(self) -> bool:
+        return self.count > self._window
 
     @property
     def is_full(self) -> bool:
@@ -78,6 +83,7 @@ class Prefetch:
     def on_delivery(self, tag: int, size: int) -> bool:
         """Return True if the consumer is now full, and its count is far from fitting."""
         self._sizes[tag] = size
+        self.newest_tag = tag
         self._total += size
         if len(self._sizes) < self.count:
             return False
