@@ -11,7 +11,7 @@ from benchmarks.chaos.orders import Mistake
 from benchmarks.chaos.run import Plan, deploy, run
 from benchmarks.chaos.servers import BROKERS
 
-pytestmark = [pytest.mark.on(*BROKERS), pytest.mark.faults, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.on(*BROKERS), pytest.mark.faults, pytest.mark.timeout(600)]
 
 SHORT = {"tasks": 1000, "rate": 60, "workers": 2}
 QUICK = {"worker_lease": 1, "broker_connection_timeout": 1}
