@@ -80,7 +80,7 @@ def main():
         f"{platform.python_version()}: {', '.join(versions)}."
     )
     if options.chart:
-        options.chart.write_text(report.chart(standings))
+        options.chart.write_text(report.chart(standings), encoding="utf-8")
     sys.exit(not all(each.met and each.is_under_ceiling for each in standings))
 
 

@@ -103,19 +103,25 @@ def distances(medians):
 
 
 def chart(standings):
-    """Return an SVG with a panel of bars for each of the first three lines."""
+    """Return an SVG with a panel of bars for each of the first three lines.
+
+    The bare loop's bar is cut short, or the peers' bars would be too small to see.
+    """
     shapes = []
     for column, (line, figures, _) in enumerate(standings[:3]):
         left = 16 + 310 * column
         shapes.append(f'<text x="{left}" y="26" font-weight="bold">{line.label}, tasks/s</text>')
+        best = max(figure for name, figure in figures.items() if name != "bare")
         for row, name in enumerate(sorted(figures, key=figures.get, reverse=True)):
-            top, width = 42 + 24 * row, 160 * figures[name] / max(figures.values())
+            top, width = 42 + 24 * row, min(165, 140 * figures[name] / best)
             colour = {"aqworker": "#2563eb", "bare": "#e2e8f0"}.get(name, "#94a3b8")
+            cut = " →" if figures[name] * 140 > best * 165 else ""
             shapes += [
                 f'<text x="{left}" y="{top + 13}">{"bare loop" if name == "bare" else name}</text>',
                 f'<rect x="{left + 70}" y="{top}" width="{width:.1f}" height="17"'
                 f' fill="{colour}"/>',
-                f'<text x="{left + 76 + width:.1f}" y="{top + 13}">{figures[name]:,.0f}</text>',
+                f'<text x="{left + 76 + width:.1f}" y="{top + 13}">{figures[name]:,.0f}{cut}'
+                "</text>",
             ]
     return "\n".join(
         [
