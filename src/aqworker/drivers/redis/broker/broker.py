@@ -51,14 +51,16 @@ class RedisBroker(Broker):
         self.keeps_serials = not self._redis.sharded
 
     async def publish(self, batch: Sequence[Outgoing]) -> Sequence[AqworkerError | None]:
+        if len(lanes := {message.lane for message in batch}) == 1:  # which spares the sorting
+            self._layout.register([(lane := lanes.pop()).queue])
+            request = self._add(lane, batch)
+            self._redis.hurry()
+            return [await _error_of(request)] * len(batch)
         by_lane: dict[Lane, list[Outgoing]] = defaultdict(list)
         for message in batch:
             by_lane[message.lane].append(message)
-        self._layout.register({lane.queue for lane in by_lane})
-        requests = [self._add(*item) for item in by_lane.items()]
-        self._redis.hurry()
-        if len(requests) == 1:
-            return [await _error_of(requests[0])] * len(batch)
+        self._layout.register({lane.queue for lane in lanes})
+        requests = itertools.starmap(self._add, by_lane.items())
         errors = await asyncio.gather(*map(_error_of, requests))
         error_of = dict(zip(by_lane, errors, strict=True))
         return [error_of[message.lane] for message in batch]
