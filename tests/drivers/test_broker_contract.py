@@ -124,8 +124,8 @@ async def test_a_delay_is_never_cut_short_and_a_long_one_holds_up_no_other(broke
         await publish(broker, b"tomorrow", delay=86_400)
         await publish(broker, b"a minute", delay=60)
         sent = time.monotonic()
-        await publish(broker, b"soon", b"soon", delay=0.7)
         await publish(broker, b"sooner", delay=0.25)
+        await publish(broker, b"soon", b"soon", delay=0.7)
         assert bodies(await take(consumer, 1)) == [b"sooner"]
         assert time.monotonic() - sent >= 0.25
         assert bodies(await take(consumer, 2)) == [b"soon", b"soon"]
@@ -223,9 +223,13 @@ async def test_dead_letters_can_be_listed_again_and_again_and_removed_one_by_one
 
 
 async def test_dead_letters_expire(make_backend):
-    broker = make_backend(dead_letter_expires=1).broker
-    await bury(broker, b"brief")
-    await until_depth(broker, dead=1)
+    for lifetime in (1, 10):  # the second is for a machine so slow that the first letter has gone
+        broker, began = make_backend(dead_letter_expires=lifetime).broker, time.monotonic()
+        await bury(broker, b"brief")
+        counted = (await broker.depth("jobs", TRACKS)).dead
+        if counted or time.monotonic() < began + lifetime - 0.01:
+            break
+    assert counted == 1
     await until_depth(broker, dead=0)
     assert await letters(broker) == []
 

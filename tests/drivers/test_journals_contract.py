@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 
 import pytest
 
@@ -437,17 +438,34 @@ async def test_a_resumed_job_takes_over_the_journal_from_its_first_turn(journals
 # Lifetimes
 
 
-@pytest.mark.usefixtures("written")
+async def within_a_lifetime(journals, prepare):
+    """Return the key for which `prepare(key, ttl)` took less than its `ttl`, which starts short."""
+    await journals.head(KEY)  # connecting is slow
+    for ttl in (0.25, 2, 15):
+        began = time.monotonic()
+        await prepare(key := f":{ttl}", ttl)
+        if time.monotonic() - began < ttl - 0.01:
+            return key
+    raise AssertionError("the journal expired before it was prepared")
+
+
 async def test_a_journal_that_has_expired_leaves_nothing_to_the_next_under_its_key(journals):
-    await journals.end(KEY, KEY, MOMENT, keep_entries=True)
-    await journals.post(KEY, line("signal"), SIGNAL, 60)
-    await journals.post(KEY, line("outcome"), OUTCOME, 60)
-    await until_gone(journals)
-    assert await journals.entries(KEY, 0) == await journals.items(KEY, 0) == []
-    assert await journals.open(KEY, RUN, 60, create=False) == (MISSING, None)
-    assert await journals.open(KEY, RUN, 60, create=True) == (HELD, Head(KEY, 0, 0, 0, False))
-    assert await journals.append(KEY, RUN, [EncodedEntry("entry", b"new")]) == (HELD, 1)
-    assert (await journals.entries(KEY, 0), await journals.items(KEY, 0)) == ([b"new"], [])
+    async def end(key, ttl):
+        run = await begin(journals, key)
+        await journals.append(key, run, [line("entry")])
+        await journals.emit(key, run, 0, [b"item"])
+        await journals.end(key, key, ttl, keep_entries=True)
+        await journals.post(key, line("signal"), SIGNAL, 60)
+        await journals.post(key, line("outcome"), OUTCOME, 60)
+
+    key = await within_a_lifetime(journals, end)
+    run = RUN._replace(job=key)
+    await until_gone(journals, key)
+    assert await journals.entries(key, 0) == await journals.items(key, 0) == []
+    assert await journals.open(key, run, 60, create=False) == (MISSING, None)
+    assert await journals.open(key, run, 60, create=True) == (HELD, Head(key, 0, 0, 0, False))
+    assert await journals.append(key, run, [EncodedEntry("entry", b"new")]) == (HELD, 1)
+    assert (await journals.entries(key, 0), await journals.items(key, 0)) == ([b"new"], [])
 
 
 async def test_whatever_prolongs_a_journal_prolongs_its_entries_and_items(journals):
@@ -459,20 +477,23 @@ async def test_whatever_prolongs_a_journal_prolongs_its_entries_and_items(journa
         ":hand over": lambda key, run: journals.hand_over(key, key, ":new", 60),
     }
 
-    async def write(key):
-        run = await begin(journals, key, ttl=0.5)
+    async def write(stem, way, ttl):
+        run = await begin(journals, key := stem + way, ttl)
         await asyncio.gather(
             journals.append(key, run, [line("a")]), journals.emit(key, run, 0, [b"i"])
         )
-        if key in prolong:
-            await prolong[key](key, run)
+        if way in prolong:
+            await prolong[way](key, run)
 
-    await asyncio.gather(*map(write, [*prolong, ":left alone"]))
-    await until_gone(journals, ":left alone")
+    async def write_all(stem, ttl):
+        await asyncio.gather(*(write(stem, way, ttl) for way in [*prolong, ":left alone"]))
+
+    stem = await within_a_lifetime(journals, write_all)
+    await until_gone(journals, f"{stem}:left alone")
     await let_a_moment_pass(journals)
-    for key in prolong:
-        assert (await journals.entries(key, 0))[:1] == [b"a"], key
-        assert await journals.items(key, 0) == [b"i"], key
+    for way in prolong:
+        assert (await journals.entries(stem + way, 0))[:1] == [b"a"], way
+        assert await journals.items(stem + way, 0) == [b"i"], way
 
 
 async def test_a_signal_never_shortens_a_journals_life(journals):

@@ -454,12 +454,22 @@ async def test_lines_that_share_a_gate_take_turns(one, where):
 
 async def test_a_gate_keeps_its_room_for_another_workers_line_but_not_for_ever(one, start):
     other = await start()
-    await one.put("a0", "a1", "a2")
-    await one.put("b0", "b1", lane=ELSEWHERE)
-    assert await one.jobs(1, SHARED) == ["a0"]
-    assert await other.jobs(1, SHARED, ["elsewhere"]) == []
-    await one.settle(END, "a0")
-    assert await one.jobs(1, SHARED) == []
+
+    async def is_kept():
+        """Only once the gate's patience has run out may it let a job by. Then start afresh."""
+        await one.put("a0", "a1", "a2")
+        await one.put("b0", "b1", lane=ELSEWHERE)
+        assert await one.jobs(1, SHARED) == ["a0"]
+        assert await other.jobs(1, SHARED, ["elsewhere"]) == []
+        freed = time.monotonic()
+        await one.settle(END, "a0")
+        if late := await one.jobs(1, SHARED):
+            assert time.monotonic() - freed > PATIENCE - 0.01
+            await asyncio.gather(one.purge(), one.purge("elsewhere"))
+            await one.settle(END, *late)
+        return not late
+
+    await until(is_kept)
     assert await other.jobs(1, SHARED, ["elsewhere"]) == ["b0"]
     assert await other.jobs(1, SHARED, ["elsewhere"]) == []
     await other.settle(END, "b0")

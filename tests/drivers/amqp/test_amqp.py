@@ -24,9 +24,10 @@ async def test_a_queue_deleted_under_a_worker_and_a_sender_is_declared_again(
 
 
 async def test_a_delayed_message_outlives_the_deletion_of_its_queue(make_backend, conf, channel):
-    broker = make_backend(broker_connection_timeout=2).broker
-    await publish(broker, b"homeless", delay=1)
+    sender, broker = make_backend().broker, make_backend(broker_connection_timeout=2).broker
+    await publish(sender, b"tomorrow", delay=86_400)  # it now believes that the queue is there
     await channel.queue_delete(f"{conf['namespace']}.jobs.inline")
+    await publish(sender, b"homeless", delay=0.1)
 
     async def parked():
         return (

@@ -12,6 +12,7 @@ from aqworker.drivers.journals import (
     PostTerms,
     Suspension,
 )
+from tests.support.waiting import until
 
 RUN = JournalWriter("job", 0, 0, "run")
 SIGNAL = PostTerms(60, 99, 999)
@@ -57,5 +58,4 @@ async def test_a_long_journal_is_freed_in_the_background(server, store):
     await store.journals.open("job", RUN, 60, create=True)
     await store.journals.append("job", RUN, [EncodedEntry(str(n), bytes(100)) for n in range(200)])
     await store.journals.end("job", "job", 60, keep_entries=False)
-    memory = server.call("INFO", "memory")
-    assert memory["lazyfree_pending_objects"] + memory["lazyfreed_objects"] == 1
+    assert await until(lambda: server.call("INFO", "memory")["lazyfreed_objects"]) == 1

@@ -194,10 +194,16 @@ async def use_schedules(app):
     async def tick(kind: str) -> None:
         ticks.append(kind)
 
+    async def has_advanced():
+        """That follows the sending of every tick that is due, by when some may have run."""
+        (row,) = await app.backend().store.timetable.read(["saved"])
+        return row.position.last
+
     app.schedule("often", tick.call("declared"), every=0.1)
     await app.schedules.save("saved", tick.call("saved"), every=0.1)
     async with app.worker(), app.scheduler():
         await until(lambda: min(ticks.count("declared"), ticks.count("saved")) > 1)
+        await until(has_advanced)
     assert [each.name for each in await app.schedules.list()] == ["saved"]
     assert await app.backend().store.timetable.apply([ScheduleChange("saved", id="staged")]) == [
         True
@@ -270,6 +276,8 @@ async def test_a_database_a_client_name_and_a_replica_need_only_their_own_rights
     server = own_redis("--repl-diskless-sync-delay", 0)
     replica = own_redis("--replicaof", "127.0.0.1", server.port)
     await until(lambda: replica.call("INFO", "replication")["master_link_status"] == "up")
+    server.call("SET", "streaming", 1)  # which begins up to a second after the link is up
+    await until(lambda: replica.call("GET", "streaming"))
     more = [
         right for case in ("database", "client_name", "Replicas") for right in rights_with(case)
     ]

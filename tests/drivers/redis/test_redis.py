@@ -52,13 +52,20 @@ async def test_a_worker_carries_on_after_a_flush_of_data_and_scripts(conf, raw_r
 
 async def test_a_read_whose_reply_was_lost_strands_nothing(proxy, make_backend, redis_server):
     direct = make_backend(broker_url=redis_server.url).broker
-    async with consuming(make_backend(broker_connection_timeout=0.3).broker) as consumer:
+    async with consuming(make_backend().broker) as consumer:
         await publish(direct, b"warm-up")
         await take(consumer, 1)
         proxy.swallow(requests=False)
         await publish(direct, b"unseen")
+        reading = asyncio.create_task(take(consumer, 1))
+
+        async def is_read():
+            return (await direct.depth("jobs", ["inline"])).unacked == 2
+
+        await until(is_read)
+        proxy.cut()
         with pytest.raises(BrokerUnavailable):
-            await take(consumer, 1)
+            await reading
 
         async def again():
             try:
@@ -71,6 +78,7 @@ async def test_a_read_whose_reply_was_lost_strands_nothing(proxy, make_backend, 
 
 
 async def test_workers_and_their_tasks_leave_nothing_behind(conf, raw_redis):
+    raw_redis.flushall()  # tests of other brokers use this server too, and leave their keys
     app, double = app_on(conf["broker_url"], result_expires=0.5)
     async with app:
         for _ in range(3):

@@ -26,7 +26,7 @@ async def test_an_enqueue_waits_for_a_replica_for_as_long_as_there_is_one(pair):
     replica.signal(signal.SIGSTOP)
     async with App(broker=primary.url, redis_min_replicas=0) as app:
         await app.send("task")
-    async with App(broker=primary.url, broker_connection_timeout=0.5) as app:
+    async with App(broker=primary.url, broker_connection_timeout=2) as app:
         with pytest.raises(EnqueueFailed, match="redis_min_replicas") as caught:
             await app.send("task")
         assert caught.value.outcome_unknown

@@ -8,7 +8,7 @@ from aqworker import App, ImproperlyConfigured
 from tests.support.proxy import Proxy
 from tests.support.tls import Certificates
 from tests.support.topologies import RedisCluster, Sentinels
-from tests.support.waiting import results
+from tests.support.waiting import results, until
 
 PORTS = {}
 
@@ -17,12 +17,13 @@ def through_proxies(address):
     return address[0], PORTS[address[1]]
 
 
-async def run_tasks(app, meanwhile=lambda: None):
+async def run_tasks(app, meanwhile=None):
     task = app.task(len, name="len", executor="thread")
     async with app, app.worker():
         jobs = [await task.enqueue("x" * length) for length in range(20)]
         assert await results(jobs) == list(range(20))
-        return meanwhile()
+        if meanwhile:
+            await meanwhile()
 
 
 @pytest.mark.parametrize("kind_of_group", [RedisCluster, Sentinels])
@@ -53,17 +54,20 @@ async def test_every_connection_to_a_cluster_goes_to_the_remapped_address(tmp_pa
             proxies = [await stack.enter_async_context(Proxy(node.url)) for node in group.nodes]
             PORTS.update({proxy.upstream: proxy.port for proxy in proxies})
 
-            def direct_connections():
-                """The one that asks is not counted."""
+            def is_alive():
+                return any(node.call("PUBSUB", "CHANNELS", "*:alive:*") for node in group.nodes)
+
+            async def check_connections():
+                """The one that asks is not counted. A proxy notes its own a moment late."""
+                await until(is_alive)
                 clients = {
                     each["addr"]
                     for node in group.nodes
                     for each in node.call("CLIENT LIST")
                     if each["cmd"] != "client|list"
                 }
-                assert any(node.call("PUBSUB", "CHANNELS", "*:alive:*") for node in group.nodes)
-                return clients.difference(*(proxy.addresses for proxy in proxies))
+                await until(lambda: not clients.difference(*(each.addresses for each in proxies)))
 
             url = f"redis+cluster://127.0.0.1:{proxies[0].port}"
             app = App(broker=url, redis_address_remap=through_proxies)
-            assert await run_tasks(app, direct_connections) == set()
+            await run_tasks(app, check_connections)

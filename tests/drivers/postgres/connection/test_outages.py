@@ -8,7 +8,9 @@ import psycopg
 import pytest
 
 from aqworker import App, EnqueueFailed
+from aqworker.config.urls import parse_url
 from aqworker.drivers.broker import ACK
+from aqworker.drivers.postgres.schema.migrations import migrate
 from tests.support.drivers import LANE, consuming, publish, take
 from tests.support.postgres import PgBouncer
 from tests.support.waiting import results, until
@@ -39,9 +41,10 @@ async def resumes(echo):
 
 
 @pytest.fixture(params=["direct", "pooled"])
-def breakable(request, own_postgres, tmp_path):
+async def breakable(request, own_postgres, tmp_path):
     """A server that the test may break, and its URL."""
     server = own_postgres()
+    await migrate(parse_url(server.url), 20)  # which could outlast a test's short timeout
     if request.param == "direct":
         yield server, server.url
     else:

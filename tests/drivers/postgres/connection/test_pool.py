@@ -147,17 +147,24 @@ async def test_the_server_has_a_time_limit_of_its_own_for_a_client_that_has_died
 
 
 async def test_the_victim_of_a_deadlock_is_tried_again(connect, postgres_server, database, other):
+    """A session looks for a deadlock once, soon after it blocks, so the victim must block last."""
     postgres_server.call(f"ALTER DATABASE {database} SET deadlock_timeout = '300ms'")
-    postgres = connect(postgres_server.url_of(database))
+    postgres = connect(url := postgres_server.url_of(database))
+    add = "UPDATE public.t SET n = n + 1 WHERE id = {};"
+    both = f"DO $$ BEGIN {add.format(1)} PERFORM pg_advisory_xact_lock(7); {add.format(2)} END $$"
+    is_blocked = f"SELECT 1 FROM pg_locks WHERE pid = {other.info.backend_pid} AND NOT granted"
     other.execute("SET deadlock_timeout = '1min'")
     with other.transaction():
         other.execute("UPDATE t SET n = 5 WHERE id = 2")
-        both = "UPDATE public.t SET n = n + 1 WHERE id = {};"
-        adding = asyncio.create_task(
-            postgres.fetch(f"DO $$ BEGIN {both.format(1)} {both.format(2)} END $$")
-        )
-        await until(lambda: sessions(postgres_server, database, BLOCKED))
-        other.execute("UPDATE t SET n = 5 WHERE id = 1")
+        with psycopg.connect(url, autocommit=True) as gate:
+            gate.execute("SELECT pg_advisory_lock(7)")
+            adding = asyncio.create_task(postgres.fetch(both))
+            await until(lambda: sessions(postgres_server, database, "wait_event = 'advisory'"))
+            crossing = asyncio.create_task(
+                asyncio.to_thread(other.execute, "UPDATE t SET n = 5 WHERE id = 1")
+            )
+            await until(lambda: postgres_server.call(is_blocked))
+        await crossing
     await adding
     assert other.execute("SELECT n FROM t").fetchall() == [(6,), (6,)]
 
