@@ -15,7 +15,7 @@ async def report_each(lines):
 
 
 def run_benchmark(main):
-    """`main` is a generator that says of each target whether it was met."""
+    """`main` yields or returns, for each target, whether it was met."""
     try:
         met = list(main())
     except MissingProgram as missing:

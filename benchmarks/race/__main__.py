@@ -14,8 +14,9 @@ from rich.progress import Progress
 
 from benchmarks.race import report
 from benchmarks.race.lines import LINES, TRIALS
+from benchmarks.reporting import run_benchmark
 from benchmarks.servers import DurablePostgres
-from tests.support.servers import MissingProgram, RabbitServer, RedisServer
+from tests.support.servers import RabbitServer, RedisServer
 
 SERVERS = {"redis": RedisServer, "amqp": RabbitServer, "postgres": DurablePostgres}
 
@@ -81,10 +82,7 @@ def main():
     )
     if options.chart:
         options.chart.write_text(report.chart(standings), encoding="utf-8")
-    sys.exit(not all(each.met and each.is_under_ceiling for each in standings))
+    return [each.met and each.is_under_ceiling for each in standings]
 
 
-try:
-    main()
-except MissingProgram as missing:
-    sys.exit(str(missing))
+run_benchmark(main)

@@ -103,32 +103,32 @@ def distances(medians):
 
 
 def chart(standings):
-    """Return an SVG with a panel of bars for each of the first three lines.
-
-    The bare loop's bar is cut short, or the peers' bars would be too small to see.
-    """
-    shapes = []
-    for column, (line, figures, _) in enumerate(standings[:3]):
-        left = 16 + 310 * column
-        shapes.append(f'<text x="{left}" y="26" font-weight="bold">{line.label}, tasks/s</text>')
-        best = max(figure for name, figure in figures.items() if name != "bare")
-        for row, name in enumerate(sorted(figures, key=figures.get, reverse=True)):
-            top, width = 42 + 24 * row, min(165, 140 * figures[name] / best)
-            colour = {"aqworker": "#2563eb", "bare": "#e2e8f0"}.get(name, "#94a3b8")
-            cut = " →" if figures[name] * 140 > best * 165 else ""
-            shapes += [
-                f'<text x="{left}" y="{top + 13}">{"bare loop" if name == "bare" else name}</text>',
-                f'<rect x="{left + 70}" y="{top}" width="{width:.1f}" height="17"'
-                f' fill="{colour}"/>',
-                f'<text x="{left + 76 + width:.1f}" y="{top + 13}">{figures[name]:,.0f}{cut}'
-                "</text>",
-            ]
+    """Return an SVG with a panel of bars for each of the first four lines."""
+    panels = [
+        f'<g transform="translate({12 + 320 * (index % 2)} {200 * (index // 2)})">\n'
+        + "\n".join(_panel(line, figures))
+        + "\n</g>"
+        for index, (line, figures, _) in enumerate(standings[:4])
+    ]
     return "\n".join(
         [
-            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 945 268"'
-            ' font-family="sans-serif" font-size="12" fill="#0f172a">',
+            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 650 406" width="780"'
+            ' font-family="sans-serif" font-size="13" fill="#0f172a">',
             '<rect width="100%" height="100%" fill="white"/>',
-            *shapes,
+            *panels,
             "</svg>\n",
         ]
     )
+
+
+def _panel(line, figures):
+    """The bare loop's bar is cut short, or the peers' bars would be too small to see."""
+    yield f'<text y="22" font-weight="bold">{line.label}</text>'
+    best = max(figure for name, figure in figures.items() if name != "bare")
+    for row, name in enumerate(sorted(figures, key=figures.get, reverse=True)):
+        top, full = 33 + 18 * row, 130 * figures[name] / best
+        width, cut = min(145, full), " →" if full > 145 else ""
+        colour = {"aqworker": "#2563eb", "bare": "#e2e8f0"}.get(name, "#94a3b8")
+        yield f'<text y="{top + 11}">{"bare loop" if name == "bare" else name}</text>'
+        yield f'<rect x="70" y="{top}" width="{width:.1f}" height="14" fill="{colour}"/>'
+        yield f'<text x="{75 + width:.1f}" y="{top + 11}">{figures[name]:,.0f}/s{cut}</text>'
