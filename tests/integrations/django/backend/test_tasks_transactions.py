@@ -110,6 +110,33 @@ async def test_on_any_database_a_task_is_sent_as_its_transaction_commits(project
 
 
 @pytest.mark.on("redis")
+async def test_a_receiver_for_every_model_hears_nothing_of_the_table_and_may_enqueue(project):
+    await project.migrate()
+    await project.check("""
+        from unittest.mock import patch
+        from django.db import connection
+        from django.db.models import signals
+
+        heard, results = [], []
+
+        def audit(sender, **_):
+            heard.append(sender)
+            if len(heard) < 10:
+                results.append(echo.enqueue())
+
+        signals.post_save.connect(audit)
+        signals.post_delete.connect(audit)
+        with transaction.atomic():
+            Order.objects.create(item="book")
+        like_mysql = patch.object(type(connection.features), "can_return_rows_from_bulk_insert", 0)
+        with like_mysql, transaction.atomic():
+            Order.objects.create(item="pen")
+        assert heard == [Order, Order], heard
+        assert all(map(is_sent, results)) and not unsent()
+    """)
+
+
+@pytest.mark.on("redis")
 @pytest.mark.timeout(300)  # for eight processes, one after another
 @pytest.mark.parametrize("engine", ["sqlite", "postgresql"])
 async def test_a_task_runs_once_wherever_its_sender_is_killed(project, tmp_path, request, engine):

@@ -45,6 +45,7 @@ class Table:
     """One deployment's rows in one database. Its methods block, and use this thread's connection.
 
     Apart from `insert`, none needs a transaction, a row lock or anything that a database may lack.
+    None sends a model's signal, since a receiver for every model may itself enqueue a task.
     """
 
     alias: str
@@ -52,17 +53,21 @@ class Table:
 
     def insert(self, job: PreparedJob) -> "UnsentTask":
         """Add a row to the open transaction, and return it. An error leaves that usable."""
-        lane, message = job.outgoing.lane, job.message
+        lane, message, rows = job.outgoing.lane, job.message, self._rows()
+        row = rows.model(
+            namespace=self.namespace,
+            job_id=message.id,
+            queue=lane.queue,
+            track=lane.track,
+            message=job.outgoing.body,
+            eta=message.eta,
+        )
         try:
             with transaction.atomic(self.alias):
-                return self._rows().create(
-                    namespace=self.namespace,
-                    job_id=message.id,
-                    queue=lane.queue,
-                    track=lane.track,
-                    message=job.outgoing.body,
-                    eta=message.eta,
-                )
+                rows.bulk_create([row])
+                if row.pk is None:  # MySQL does not return it
+                    row.pk = rows.values_list("id", flat=True).get(job_id=message.id)
+                return row
         except Error as error:
             advice = (
                 f"If tasks need not wait for the transactions of {self.alias!r}, list the other "
@@ -120,11 +125,11 @@ class Table:
         self._rows(ids).update(held_until=time.time() + seconds)
 
     def delete(self, ids: Sequence[int]) -> None:
-        self._rows(ids).delete()
+        self._delete(self._rows(ids))
 
     def delete_own(self, id: int) -> bool:
         """Delete a sender's row, and return whether no worker had taken it."""
-        was_untaken, _ = self._rows([id]).filter(taken_by=None).delete()
+        was_untaken = self._delete(self._rows([id]).filter(taken_by=None))
         if not was_untaken:
             self.delete([id])
         return bool(was_untaken)
@@ -132,6 +137,10 @@ class Table:
     @property
     def _name(self) -> str:
         return str(self._rows().model._meta.db_table)
+
+    def _delete(self, rows: "QuerySet[UnsentTask]") -> int:
+        """With a receiver, `delete` would select the rows first, and delete them even if taken."""
+        return rows._raw_delete(self.alias)
 
     def _exists(self) -> bool:
         introspection = connections[self.alias].introspection
