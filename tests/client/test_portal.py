@@ -40,23 +40,28 @@ def test_any_error_reaches_the_caller_and_the_loop_goes_on(portal, error):
 
 
 def test_ctrl_c_ends_the_wait_and_cancels_the_call(portal):
-    cancelled = threading.Event()
+    cancelled, interruptions = threading.Event(), [KeyboardInterrupt]
+
+    def interrupt_once(*_):
+        if interruptions:
+            raise interruptions.pop()
 
     async def wait_for_ever():
         try:
-            await asyncio.sleep(0.01)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
-            await asyncio.Future()
+            while True:  # Python sleeps through a signal that comes just as it begins to block
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+                await asyncio.sleep(0.01)
         finally:
             cancelled.set()
 
-    before = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    before = signal.signal(signal.SIGUSR2, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt):
             portal.call(wait_for_ever)
+        assert cancelled.wait(20)
     finally:
-        signal.signal(signal.SIGUSR2, before)
-    assert cancelled.wait(20)
+        if cancelled.is_set():  # or the next signal would kill this process
+            signal.signal(signal.SIGUSR2, before)
 
 
 def test_closing_neither_waits_for_a_long_call_nor_breaks_it(portal, monkeypatch):

@@ -32,14 +32,15 @@ class Portal:
 
         An exception that interrupts the wait, such as KeyboardInterrupt, cancels the call.
         """
-        call = _Call(function)
-        with self._lock:
-            thread = self._thread = self._thread or _LoopThread()
-            thread.begin(call)
+        call, thread = _Call(function), None
         try:
+            with self._lock:
+                thread = self._thread = self._thread or _LoopThread()
+                thread.begin(call)  # the call can be running before this returns
             call.caller.wait()
         except BaseException:
-            thread.cancel(call)
+            if thread is not None:
+                thread.cancel(call)
             raise
         return call.result()
 
