@@ -191,9 +191,10 @@ async def test_an_unreachable_broker_gives_one_clear_error(scheme):
 
 @pytest.mark.on("redis", "amqp", "amqp+store", also=["postgres"])
 async def test_a_silent_broker_gives_an_unknown_outcome_and_the_next_call_works(proxy, make_app):
+    await make_app().send("anything")  # creating the queue can take longer than the timeout
     app = make_app(broker_connection_timeout=1)
     await app.send("anything")
-    await until_stats(app, ready=1)  # PostgreSQL's doorbell may be using the only connection
+    await until_stats(app, ready=2)  # PostgreSQL's doorbell may be using the only connection
     proxy.swallow(requests=False)
     with pytest.raises(EnqueueFailed, match="outcome is unknown") as caught:
         await app.send("anything")

@@ -96,6 +96,7 @@ async def test_dead_letters_can_be_read_replayed_and_discarded(app, make_backend
     async with app.worker(worker_coroutines=1):
         before = datetime.now(UTC)
         jobs = [await sender.enqueue(date(2030, 1, day)) for day in (1, 2, 3, 4)]
+        await until_letters(app, 4)
         await publish(make_backend().broker, b"garbage", lane=Lane("default", "inline"))
         *letters, garbage = await until_letters(app, 5)
 
@@ -145,7 +146,8 @@ async def test_a_job_that_is_woken_twice_and_fails_leaves_one_letter(app, second
         if second_comes == "afterwards":
             gate.set()
             await until_letters(app)
-        await app.control.cancel_consumer("default")  # this worker would recognise the message
+        # This worker would recognise the message.
+        assert await app.control.cancel_consumer("default", reply=True, timeout=20)
         async with app.worker():
             await waking.publish(backend, [suspended])
             await until(lambda: gate.is_set() or len(runs) == 2)

@@ -1,10 +1,19 @@
 """What becomes of a suspended job: time limits, revocation, purging, and its journal's end."""
 
 import asyncio
+import collections
+import contextlib
 
 import pytest
 
-from aqworker import Limit, SoftTimeLimitExceeded, TaskFailed, TaskRevoked, current_job
+from aqworker import (
+    Limit,
+    SignalRefused,
+    SoftTimeLimitExceeded,
+    TaskFailed,
+    TaskRevoked,
+    current_job,
+)
 from aqworker.client import following
 from aqworker.config.units import DAY
 from aqworker.drivers.broker import Lane
@@ -60,14 +69,15 @@ async def test_a_waiting_job_keeps_its_unique_key_but_not_its_permit_or_its_expi
         assert await first.result(10) == "yes"
 
 
-async def test_a_job_whose_result_is_ignored_has_a_record_once_it_has_a_journal(app):
+async def test_a_job_whose_result_is_ignored_has_a_record_once_it_has_a_journal(app, echo):
     @app.task(ignore_result=True)
     async def remind() -> None:
-        await current_job().sleep("first", 0.3)
+        await current_job().run("first", echo.options(queue="later").call(1))
 
-    async with app.worker():
+    async with app.worker(queues=["default"]):
         job = app.job((await remind.enqueue()).id)
         await until_state(job, "WAITING")
+    async with app.worker(queues=["default", "later"]):
         await until_state(job, "SUCCESS")
     assert (await journal_of(app, job)).ended
 
@@ -86,29 +96,30 @@ async def test_only_a_failure_keeps_the_entries_of_a_journal(app):
 
 
 async def test_time_limits_count_an_attempts_running_time_across_suspensions(app):
-    warnings = []
+    warnings = collections.defaultdict(set)
 
-    @app.task(soft_time_limit=0.2, time_limit=0.4)
-    async def toil() -> None:
-        for turn in range(8):
+    async def toil(turns: int) -> None:
+        for turn in range(turns):
             try:
                 await current_job().step(f"work-{turn}", asyncio.sleep, 0.1)
                 await current_job().wait_for(f"go-{turn}", None, signal="go")
             except SoftTimeLimitExceeded as error:
-                warnings.append((turn, str(error)))
+                warnings[current_job().id].add((turn, str(error)))
 
-    async def goes_on():
+    async def goes_on(job):
         if (state := (await job.status()).state) == "WAITING":
-            await job.signal("go", None)
+            with contextlib.suppress(SignalRefused):  # an earlier signal has led to its end
+                await job.signal("go", None)
         return state.final
 
+    # A stall can carry a run past both limits at once, so one job has only the soft limit.
+    warned = await app.task(toil, name="warned", soft_time_limit=0.2).enqueue(4)
+    stopped = await app.task(toil, name="stopped", soft_time_limit=0.2, time_limit=0.4).enqueue(8)
     async with app.worker():
-        job = await toil.enqueue()
-        await until(goes_on)
+        await asyncio.gather(until(lambda: goes_on(warned)), until(lambda: goes_on(stopped)))
     with pytest.raises(TaskFailed, match=r"the time limit of 0\.4 s passed"):
-        await job.result(0)
-    assert len(set(warnings)) == 1
-    assert warnings[0][1] == "the soft time limit of 0.2 s passed"
+        await stopped.result(0)
+    assert [text for _, text in warnings[warned.id]] == ["the soft time limit of 0.2 s passed"]
 
 
 @pytest.mark.on("redis", also=["postgres", "amqp+store"])  # SQLite loses only a process
@@ -145,14 +156,14 @@ async def test_a_waiting_job_reads_as_revoked_at_once_even_with_no_worker(app, n
 
 
 async def test_revoking_by_stamp_or_by_chain_reaches_a_suspended_job(app, nap, echo, runs):
-    async with app.worker():  # whose next look at the store is seconds away
+    async with app.worker(worker_lease=600):  # whose next look at the store is minutes away
         stamped = await suspended(app, nap.call().options(stamps={"tenant": 7}))
         chain = await suspended(app, nap.call().then(echo), count=2)
         await suspended(app, nap.call().options(stamps={"tenant": 8}), count=3)
         await app.control.revoke_by_stamped_headers({"tenant": 7})
         await chain.revoke()
         for job in (stamped, chain, app.job(runs[1])):
-            await until_state(job, "REVOKED", timeout=3)
+            await until_state(job, "REVOKED")
         await until_stats(app, waiting=1, dead=0)
     assert len(runs) == 3
 
@@ -224,13 +235,13 @@ async def test_revoking_a_resumed_job_reaches_the_children_of_its_earlier_life(a
             raise faults.pop()
         await child
 
-    async with app.worker():
+    async with app.worker(worker_lease=600):
         failed = await parent.enqueue()
         await until_letters(app)
         resumed = await failed.resume()
         await until_stats(app, waiting=2, unacked=0)
         await resumed.revoke()
-        await until_state(app.job(runs[0]), "REVOKED", timeout=3)
+        await until_state(app.job(runs[0]), "REVOKED")
 
 
 async def test_a_chain_outlasts_the_sleep_of_one_of_its_steps(app, nap, echo):

@@ -1,6 +1,7 @@
 """Sending signals to jobs and to chains."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -338,9 +339,14 @@ async def test_signals_outlast_the_record_of_a_failure_that_can_be_resumed(
 async def test_a_signal_is_kept_for_a_chain_that_is_queued_for_longer_than_its_record(
     app, collect, echo, looks, monkeypatch
 ):
+    async def signalled_chain():
+        job = await collect.options(queue="slow").call([]).then(echo).enqueue()
+        with contextlib.suppress(SignalRefused):  # the record has expired during a stall
+            await job.signal("word", "kept")
+            return job
+
     monkeypatch.setattr(entries, "UNFINISHED_TTL", 0.4)
-    job = await collect.options(queue="slow").call([]).then(echo).enqueue()
-    await job.signal("word", "kept")
+    job = await until(signalled_chain)
     async with app.worker(queues=["default"]):
         await until_state(job, "UNKNOWN")
         await until_looked_at_again(looks)

@@ -45,7 +45,8 @@ async def test_two_backlogs_share_the_slots_though_only_one_is_keyed(app, slots)
     @app.task(ignore_result=True)
     async def work(kind: str) -> None:
         runs.append(kind)
-        await asyncio.sleep(0.02)
+        # A backlog slows as it goes, so that it outlasts a stall of the other one's server.
+        await asyncio.sleep(max(0.02, runs.count(kind) ** 2 / 20_000))
 
     await app.enqueue_many([work.call("plain")] * 200)
     await app.enqueue_many([work.call("keyed").options(fair_by="a")] * 200)

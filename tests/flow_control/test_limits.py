@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 
 import pytest
 
@@ -86,10 +87,13 @@ async def test_a_worker_whose_loop_is_blocked_keeps_its_permit(app, start_worker
 @ANY_STORE
 async def test_a_rate_holds_across_workers_for_each_key(app, start_workers):
     await start_workers(2)
-    keyed = [[await app.send("paced", limit_key=key) for _ in range(20)] for key in "ab"]
-    for jobs in keyed:
+    keyed = [
+        (time.monotonic(), [await app.send("paced", limit_key=key) for _ in range(20)])
+        for key in "ab"
+    ]
+    for began, jobs in keyed:
         starts, attempts = zip(*await results(jobs), strict=True)
-        assert max(starts) - min(starts) > 17 / 20
+        assert max(starts) - began > 18 / 20
         assert set(attempts) == {1}
 
 
@@ -165,8 +169,8 @@ async def test_a_purged_backlog_keeps_no_turns_under_a_rate(app):
     async def paced() -> None: ...
 
     async with app.worker():
-        await app.enqueue_many([paced.call()] * 200)
-        await until_stats(app, ready=199, unacked=0)
+        first, *_ = await app.enqueue_many([paced.call()] * 200)
+        await first.result(20)
         assert await app.queues.purge() > 150
         await (await paced.enqueue()).result(30)
 

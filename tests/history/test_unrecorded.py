@@ -11,7 +11,7 @@ from aqworker.drivers.broker import Lane
 from aqworker.drivers.store import Entry
 from aqworker.history import queued
 from tests.support.drivers import publish
-from tests.support.waiting import until, until_letters
+from tests.support.waiting import until, until_letters, until_stats
 
 LISTS_QUEUES = pytest.mark.on("redis", also=["sqlite", "postgres"])
 
@@ -61,6 +61,7 @@ async def test_running_delayed_and_failed_jobs_that_keep_no_result_are_listed(ap
         await revoked.revoke()
         await started.wait()
         await until_letters(app)
+        await until_stats(app, unacked=1)  # the worker has let go of the failed one
         page = await app.jobs.list()
         assert [(job.id, job.state) for job in page] == [
             (revoked.id, "REVOKED"),

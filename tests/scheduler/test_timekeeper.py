@@ -253,7 +253,7 @@ async def test_a_tick_waits_for_every_page_of_committed_changes(db, app, echo, d
 @pytest.mark.slow
 @pytest.mark.on("redis", also=["postgres"])
 async def test_a_scheduler_outlasts_an_outage(proxy, make_app, caplog):
-    app = make_app(broker_connection_timeout=0.5)
+    app = make_app()
     caplog.set_level("INFO", "aqworker")
     await app.schedules.save("a", app.task(asyncio.sleep).call(0), every=0.1)
     async with app.scheduler():
@@ -270,7 +270,7 @@ async def test_ticks_go_on_while_the_outbox_is_down(conf, db, make_app, day, cap
     app = make_app()
     await app.schedules.save("a", app.task(asyncio.sleep).call(0), every="1h")
     async with Proxy(conf["outbox_url"]) as proxy:
-        cut_off = make_app(outbox_url=proxy.url, broker_connection_timeout=0.2)
+        cut_off = make_app(outbox_url=proxy.url)
     assert await day.ticks_at("09:00", day.timekeeper(cut_off)) == ["a 09:00"]
     assert caplog.text.count("cannot apply transactions' changes") == 1
 

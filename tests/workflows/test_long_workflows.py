@@ -45,9 +45,7 @@ def outlive_results(double):
     """Wait until a result that is stored now has expired."""
 
     async def outlive():
-        job = await double.enqueue(0)
-        await job.result(10)
-        await until_state(job, "UNKNOWN")
+        await until_state(await double.enqueue(0), "UNKNOWN")
 
     return outlive
 
