@@ -101,7 +101,8 @@ async def test_children_are_replaced_by_count_and_log_to_a_file_for_their_index(
     sample, start_worker, tmp_path
 ):
     flags = ["-n", "w1@x", "-c", 1, "--max-tasks-per-child", 2, "-f", "logs/%n%I.log"]
-    await start_worker(*flags, "--log-format", "JSON", wait=False)
+    # With a long lease, no stall of the machine adds a warning to the log.
+    await start_worker(*flags, "--log-format", "JSON", wait=False, worker_lease=120)
     pids = await results(await sample.app.enqueue_many([sample.pid.call()] * 4))
     assert pids[0] == pids[1] != pids[2] == pids[3]
 

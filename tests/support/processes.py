@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,11 @@ ROOT = Path(__file__).parents[2]
 SAMPLE = "tests.support.sample"
 CLUSTER = "tests.support.cluster"
 COMMAND = str(Path(sys.executable).with_name("aqworker"))
+
+_STALL = re.compile(
+    r"(.* cannot renew its lease: .*\n)?.* is renewing its lease again\n"
+    r"|.* is blocking the event loop, .*\n"
+)
 
 
 def environment(**settings):
@@ -96,6 +102,14 @@ class WorkerProcess:
     async def logs(self, text):
         await until(lambda: text in self.log or not self.alive, timeout=40)
         assert text in self.log, self.log
+
+    async def logs_nothing_after(self, text):
+        """Except that a busy machine has held it up, and that it has got over that."""
+        try:
+            await until(lambda: _STALL.sub("", self.log).endswith(text))
+        except AssertionError as error:
+            error.add_note(self.log)
+            raise
 
     async def exit_status(self, timeout=20):
         await until(lambda: not self.alive, timeout)

@@ -70,20 +70,28 @@ async def test_another_worker_finishes_a_killed_workers_tasks_within_15_s_by_def
 
 @ANY_BROKER
 async def test_a_cpu_backlog_delays_no_coroutine_and_a_second_worker_gets_its_share(
-    sample, start_worker, log, gate
+    sample, start_worker, log, tmp_path
 ):
-    backlog = await sample.app.enqueue_many([sample.hold_in_pool.call(log, gate)] * 500)
+    gates = [tmp_path / f"gate-{number}" for number in range(500)]
+    backlog = await sample.app.enqueue_many(sample.hold_in_pool.call(log, gate) for gate in gates)
+    gate_of = {job.id: gate for job, gate in zip(backlog, gates, strict=True)}
     first = await start_worker("-c", 2)
     await until(lambda: len(lines(log)) == 2)
 
-    # No CPU task can end until the gate opens, so this one has waited for none of them.
+    # No CPU task can end until its gate opens, so this one has waited for none of them.
     assert await (await sample.add.enqueue(1, 2)).result(20) == 3
     await until_stats(sample.app, ready=496)
 
     second = await start_worker("-c", 2)
     await until(lambda: len(lines(log)) == 4)
     await until_stats(sample.app, ready=492)
-    gate.touch()
+    # The four processes go in step, or the shares would depend on which of them gets a CPU.
+    for started in range(4, 204, 4):
+        for line in lines(log)[-4:]:
+            gate_of[line.split()[0]].touch()
+        await until(lambda: len(lines(log)) == started + 4)  # noqa: B023
+    for gate in gates:
+        gate.touch()
     await results(backlog, timeout=60)
 
     ran_in = [int(line.split()[1]) for line in lines(log)]

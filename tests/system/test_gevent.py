@@ -155,7 +155,7 @@ async def test_a_task_module_may_patch(app, conf, tmp_path, loop):
 
         await until(has_progress)
         (tmp_path / "gate").touch()
-        assert worker.log.endswith("\nready\n")
+        await worker.logs_nothing_after("\nready\n")
         with pytest.raises(TaskFailed, match="SoftTimeLimitExceeded"):
             await call(app, "spin")
         worker.process.terminate()

@@ -219,7 +219,7 @@ def _letters(messages):
 def _errors():
     caused = OSError(2, "gone", "file")
     caused.__cause__ = KeyError(Decimal(1))
-    errors = [caused, ExceptionGroup("two", [caused, ValueError()]), AqworkerError(object())]
+    errors = [caused, ExceptionGroup("two", [caused, ValueError()]), AqworkerError(object)]
     return [bytes(step_errors.encode_error(each)) for each in errors]
 
 
