@@ -6,13 +6,21 @@ import dataclasses
 import itertools
 import time
 
-from aqworker import EnqueueFailed, ResultUnavailable, TaskFailed, TaskRevoked
+from aqworker import BrokerUnavailable, EnqueueFailed, ResultUnavailable, TaskFailed, TaskRevoked
+from aqworker.runtime.outages import Outages
 from benchmarks.chaos import tasks
 from benchmarks.chaos.evidence import Evidence, Promise
 from tests.support.census import true_stats
 from tests.support.waiting import until
 
 _CHECKS_AT_ONCE = 500
+_PATIENCE = 120
+
+
+async def patiently(read, *arguments):
+    """Read after the last fault. A connection that one has deafened still fails at its next use."""
+    async with asyncio.timeout(_PATIENCE):
+        return await Outages(lambda _: True).retry_until_available(lambda: read(*arguments))
 
 
 class Ledger:
@@ -71,9 +79,9 @@ class Ledger:
         while await self._collect_outcomes() and is_patient():
             await asyncio.sleep(0.5)
         # A task that has ended may yet be run again, and that has to be counted too.
-        while (undrained := await _undrained(app)) and is_patient():
+        while (undrained := await patiently(_undrained, app)) and is_patient():
             await asyncio.sleep(0.2)
-        letters = await app.dead_letters.list()
+        letters = await patiently(app.dead_letters.list)
         self.trace.catch_up()
         return dataclasses.replace(
             evidence,
@@ -91,7 +99,7 @@ class Ledger:
         return any(each.id not in outcomes for each in promises)
 
     async def _look(self, id):
-        with contextlib.suppress(TimeoutError, ResultUnavailable):
+        with contextlib.suppress(TimeoutError, BrokerUnavailable, ResultUnavailable):
             try:
                 self.evidence.outcomes[id] = await tasks.app.job(id).result(0)
             except (TaskFailed, TaskRevoked) as error:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import time
 from pathlib import Path
 
 import psycopg
@@ -10,6 +11,7 @@ import psycopg
 from aqworker import BrokerUnavailable, JobState
 from benchmarks.chaos import tasks
 from benchmarks.chaos.evidence import Promise
+from benchmarks.chaos.ledger import patiently
 from tests.support.waiting import lines, until
 
 SENDER = "sender"
@@ -20,6 +22,7 @@ CREATE TABLE orders (number int8, job text, expected int8, due float8, seen bool
 CREATE INDEX ON orders (number) WHERE NOT seen
 """
 _NEW_ORDERS = "UPDATE orders SET seen = true WHERE NOT seen RETURNING job"
+_IN_OUTBOX = "SELECT job, sequence, takes, available::text FROM aqworker.outbox ORDER BY id LIMIT 3"
 _WATCHED_AT_ONCE = 100
 
 
@@ -66,11 +69,13 @@ class OrderTable:
         offered = set(map(int, lines(offers_beside(self._ledger.trace.path))))
         self._orders.rolled_back = offered - self._orders.committed.keys()
         # A dead relay's rows are published again, and a second run must come before the count.
-        async with asyncio.timeout(patience + 60):
-            while await self._call("SELECT 1 FROM aqworker.outbox LIMIT 1"):
-                await asyncio.sleep(0.2)
+        deadline = time.monotonic() + patience + 60
+        while (stuck := await self._call(_IN_OUTBOX)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+        self._ledger.evidence.leftovers += [f"still in the outbox: {row}" for row in stuck]
         for start in range(0, len(rows), _WATCHED_AT_ONCE):
-            await self._still_pending([row[1] for row in rows[start : start + _WATCHED_AT_ONCE]])
+            jobs = [row[1] for row in rows[start : start + _WATCHED_AT_ONCE]]
+            await patiently(self._still_pending, jobs)
 
     async def _watch(self):
         jobs, connect = [], psycopg.AsyncConnection.connect

@@ -14,7 +14,7 @@ from benchmarks.chaos.servers import BROKERS
 pytestmark = [pytest.mark.on(*BROKERS), pytest.mark.faults, pytest.mark.timeout(600)]
 
 SHORT = {"tasks": 1000, "rate": 60, "workers": 2}
-QUICK = {"worker_lease": 1, "broker_connection_timeout": 1}
+QUICK = {"worker_lease": 2, "broker_connection_timeout": 2}
 
 NEED_A_STEADY_MACHINE = {"rate_kept"}
 NEED_THE_DEFAULT_LEASE = {
@@ -24,7 +24,7 @@ NEED_THE_DEFAULT_LEASE = {
     "keys_never_overlap",
     "concurrency_kept",
 }
-"""With a lease of a second, a busy machine can itself freeze a worker for too long."""
+"""With so short a lease, a busy machine can itself freeze a worker for too long."""
 
 
 @pytest.fixture
