@@ -116,7 +116,7 @@ def patched():
     on_loop.enqueue_sync()
     return monkey.is_module_patched("socket")
 
-@app.task(name="overrun", soft_time_limit=0.1)
+@app.task(name="overrun", soft_time_limit=1)
 def overrun():
     from aqworker import SoftTimeLimitExceeded
     try:
