@@ -94,7 +94,7 @@ def of_failed(record: Record, ttl: float) -> Entry:
 
 def expiring(entry: Entry) -> Entry:
     """Return an entry whose write deletes what it replaces, since a store has no other delete."""
-    return replace(entry, ttl=_AT_ONCE, arguments=None)
+    return replace(entry, ttl=_AT_ONCE, arguments=None, listing=None)
 
 
 def without_listing(entry: Entry) -> Entry:
