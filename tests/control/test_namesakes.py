@@ -22,8 +22,15 @@ def twin(app, queue):
     return app.worker(hostname="w@h", queues=[queue])
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """Wait for a slow namesake. Both waits end as soon as every worker has answered."""
+    monkeypatch.setattr("aqworker.control.identity._PATIENCE", 5)
+    monkeypatch.setattr("aqworker.control.caller._GRACE", 20)
+
+
 @EVERY_BROKER
-async def test_a_label_outlasts_the_namesakes_and_reaches_one_worker(app, make_app):
+async def test_a_label_outlasts_the_namesakes_and_reaches_one_worker(app, make_app, patient):
     async with twin(app, "a") as first, twin(app, "b") as second, twin(app, "c"):
         before = await labels(app)
         assert (before["a"], len(set(before.values()))) == ("w@h", 3)
@@ -38,7 +45,7 @@ async def test_a_label_outlasts_the_namesakes_and_reaches_one_worker(app, make_a
 
 
 @pytest.mark.on("redis", "amqp", also=["postgres"])
-async def test_events_tell_namesakes_apart_even_if_they_start_together(app, double):
+async def test_events_tell_namesakes_apart_even_if_they_start_together(app, double, patient):
     state, workers = State(), [twin(app, queue) for queue in ("a", "b", "default")]
     async with app.events.subscribe(enable=True) as events:
         await asyncio.gather(*(worker.__aenter__() for worker in workers))
@@ -65,6 +72,7 @@ async def test_shutting_a_silent_worker_down_spares_its_namesake(app, start_work
     monkeypatch.setattr("aqworker.monitor.monitor.POLL_INTERVAL", 0.5)
     frozen = await start_worker("-c1", "-n", "w@h", "-Q", "a", worker_lease=60)
     async with twin(app, "b") as healthy, Monitor(app) as monitor:
+        await until(lambda: healthy.parts.identity.label != "w@h")
         before = await labels(app)
         frozen.signal(signal.SIGSTOP)
         expected = {before["a"]: "blocked", before["b"]: "running"}

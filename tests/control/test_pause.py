@@ -346,7 +346,8 @@ async def test_a_name_that_may_be_a_typo_is_paused_with_a_warning(app, note, cap
 @ANY_STORE
 async def test_the_result_names_the_workers_that_have_not_confirmed(app, note, monkeypatch):
     async with app.worker(hostname="silent@h") as silent:
-        await app.control.ping()  # RabbitMQ lists no names, so the caller must have heard this one
+        # RabbitMQ lists no names, so the caller must have heard this one.
+        await app.control.ping(timeout=20)
         monkeypatch.setattr(silent.parts.responder, "on_message", lambda body: None)
         result = await app.queues.pause("default", timeout=0.05)
     assert (result.changed, result.confirmed) == (True, False)

@@ -43,8 +43,10 @@ async def test_a_job_whose_worker_is_silent_is_not_reported_as_stopped(
 @pytest.mark.faults
 @pytest.mark.on("redis", also=["postgres"])
 async def test_a_silent_bystander_casts_no_doubt_on_a_job_that_was_stopped(
-    sample, start_worker, log, gate, impatient
+    sample, start_worker, log, gate, monkeypatch
 ):
+    # The job's own worker has to answer within this time.
+    monkeypatch.setattr("aqworker.control.terminating.PATIENCE", 2.5)
     (await start_worker("-c1", "-Q", "other")).signal(signal.SIGSTOP)
     async with sample.app.worker(worker_concurrency=1):
         job = await sample.hold.enqueue(log, gate)

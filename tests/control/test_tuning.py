@@ -1,6 +1,7 @@
 """The commands that change a running worker's limits, queues and pool."""
 
 import json
+import time
 
 import aiormq
 import pytest
@@ -21,10 +22,11 @@ async def test_throttled_tasks_hold_no_slot_and_spend_no_attempt(admin, sample, 
     assert {(await job.status()).state for job in held + overflow} == {"PENDING"}
     assert (await admin.ask("stats"))["total"] == {"limited": 1, "add": 1}
 
+    told = time.monotonic()  # the first start may be late, which would shorten the span
     reply = await admin.tell("rate_limit", "limited", "600 / Min")
     assert reply == {"ok": "new rate limit set successfully"}
     starts, attempts = zip(*await results(held), strict=True)
-    assert max(starts) - min(starts) > 0.3
+    assert max(starts) - told > 0.39
     assert set(attempts) == {1}
 
     assert await admin.tell("rate_limit", "limited", 0) == {
@@ -38,8 +40,9 @@ async def test_throttled_tasks_hold_no_slot_and_spend_no_attempt(admin, sample, 
 async def test_a_limit_holds_when_there_is_no_prefetch_to_wait_in(admin, sample, start_worker):
     await start_worker("-c", 1, "--prefetch-multiplier", 1)
     await admin.tell("rate_limit", "now", 20)
-    starts = sorted(await results(await sample.app.enqueue_many([sample.now.call()] * 15)))
-    assert starts[-1] - starts[0] > 13 / 20
+    sent = time.time()
+    starts = await results(await sample.app.enqueue_many([sample.now.call()] * 15))
+    assert max(starts) - sent > 0.69
 
 
 async def test_rate_limits_can_be_switched_off(admin, sample, start_worker):

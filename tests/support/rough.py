@@ -47,6 +47,13 @@ async def keep_gil(log: Path, seconds: int) -> None:
     note(log, "out")
 
 
+@app.task(name="keep_gil_until_opened")
+async def keep_gil_until_opened(log: Path, fifo: Path) -> None:
+    note(log, "in")
+    ctypes.PyDLL(None).open(bytes(fifo), os.O_RDONLY)
+    note(log, "out")
+
+
 @app.task(name="use_a_pool")
 async def use_a_pool() -> list[int]:
     with multiprocessing.get_context("fork").Pool(2) as pool:

@@ -261,6 +261,7 @@ async def test_a_step_of_the_clock_breaks_no_limit(app, step):
 
     async with app.worker():
         first = await single.enqueue(0)
+        sent = time.monotonic()  # the first start may be late, which would shorten the gap
         await (await paced.enqueue()).result(20)
         await until(lambda: diary)
         with time_machine.travel(time.time() + step, tick=True):
@@ -269,7 +270,7 @@ async def test_a_step_of_the_clock_breaks_no_limit(app, step):
             gate.set()
             await results([first, second])
     assert diary == [(0, 1), (1, 1)]
-    assert starts[1] - starts[0] > 0.8
+    assert starts[1] - sent > 0.95
 
 
 @pytest.mark.on("sqlite")
@@ -296,7 +297,8 @@ async def test_a_fork_does_not_keep_a_killed_workers_tasks(app, start, log, gate
 
 @pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_a_liveness_process_that_is_suspended_is_replaced(app, start, log):
-    worker = await start(worker_lease=2, broker_connection_timeout=1)
+    impatient = {"broker_connection_timeout": 1, "broker_connection_retry_on_startup": True}
+    worker = await start(worker_lease=2, **impatient)
     suspended = worker.liveness_process()
     os.kill(suspended, signal.SIGSTOP)
     await until(lambda: worker.liveness_process() not in (None, suspended))
@@ -309,11 +311,13 @@ async def test_a_reserved_task_that_is_revoked_while_the_gil_is_kept_does_not_st
 ):
     await start_worker("-c", 1, "-P", "threads", app="tests.support.rough")
     diary = tmp_path / "diary"
-    calls = [("keep_gil", [diary, 3]), ("hold", [log, log])]
+    os.mkfifo(fifo := tmp_path / "fifo")
+    calls = [("keep_gil_until_opened", [diary, fifo]), ("hold", [log, log])]
     _, reserved = await asyncio.gather(*(app.send(*call) for call in calls))
     await until(lambda: lines(diary))
     await reserved.revoke()
     assert lines(diary) == ["in"]
+    fifo.write_text("")
     with pytest.raises(TaskRevoked):
         await reserved.result(20)
     assert not lines(log)

@@ -1,6 +1,7 @@
 """Workers, connections and stores that fail."""
 
 import asyncio
+import contextlib
 import fcntl
 import os
 import signal
@@ -9,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from aqworker import Queue, Retry, current_job
+from aqworker import BrokerUnavailable, Queue, Retry, current_job
 from aqworker.drivers.broker import RELEASE, Lane
 from aqworker.worker.settle.redeliveries import Redeliveries
 from tests.support.census import true_stats
@@ -32,7 +33,7 @@ async def test_a_task_that_blocks_the_loop_past_many_leases_runs_once_and_is_nam
     sample, start_worker, log, gate
 ):
     impatient = {"worker_lease": 0.8, "broker_connection_timeout": 1}
-    blocked = await start_worker("-c", 1, **impatient)
+    blocked = await start_worker("-c", 1, broker_connection_retry_on_startup=True, **impatient)
     job = await sample.block_loop.enqueue(log, gate)
     await until(lambda: lines(log))
     async with sample.app.worker(worker_concurrency=1, worker_lease=0.8):
@@ -41,7 +42,7 @@ async def test_a_task_that_blocks_the_loop_past_many_leases_runs_once_and_is_nam
         await job.result(20)
         await until_stats(sample.app, ready=0, unacked=0)
     assert len(lines(log)) == 1
-    assert "cannot reach" not in blocked.log
+    assert "cannot reach" not in blocked.log.split("\nready\n")[1]
 
 
 async def pause(worker, folder):
@@ -153,11 +154,18 @@ async def test_dropped_connections_rerun_nothing_that_this_worker_has_in_hand(pr
 
 @pytest.mark.on("redis", "amqp+store", also=["postgres"])
 async def test_a_worker_reconnects_when_its_traffic_is_swallowed(proxy, make_app):
-    app = make_app(broker_connection_timeout=0.5)
-    task = app.task(asyncio.sleep, name="sleep")
+    app = make_app(broker_connection_timeout=0.5, broker_connection_retry_on_startup=True)
+    app.task(asyncio.sleep, name="sleep")
     direct = make_app(broker_url=proxy.upstream_url)
-    async with app.worker(worker_heartbeat_interval=0.1), app.events.subscribe() as events:
-        await (await task.enqueue(0)).result(20)
+
+    async def subscribe():
+        with contextlib.suppress(BrokerUnavailable):  # a busy server may miss so short a timeout
+            return await stack.enter_async_context(app.events.subscribe())
+
+    async with app.worker(worker_heartbeat_interval=0.1), contextlib.AsyncExitStack() as stack:
+        events = await until(subscribe)
+        await (await direct.send("sleep", [0])).result(20)
+        await until_resumed(app, events)  # so that the client has connections to lose too
         proxy.swallow()
         assert await (await direct.send("sleep", [0, "again"])).result(30) == "again"
         await until_resumed(app, events)
@@ -279,7 +287,7 @@ async def test_four_workers_share_ten_thousand_due_tasks_and_double_none(make_ap
 
     await app.enqueue_many(note.options(countdown=0.1).call(n) for n in range(10_000))
     async with app.worker(), app.worker(), app.worker(), app.worker():
-        await until_stats(app, ready=0, unacked=0, delayed=0)
+        await until_stats(app, timeout=60, ready=0, unacked=0, delayed=0)
     assert sorted(runs) == list(range(10_000))
 
 

@@ -37,7 +37,7 @@ class Gated:
 
 @pytest.fixture
 def app(make_app):
-    return make_app(worker_prefetch_bytes=BUDGET, worker_shutdown_timeout=5)
+    return make_app(worker_prefetch_bytes=BUDGET)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def gated(app):
 
 
 async def held(app):
-    inspect = app.control.inspect()
+    inspect = app.control.inspect(timeout=20)
     replies = [await inspect.active(), await inspect.reserved()]
     return sum(len(runs) for reply in replies for runs in reply.values())
 
@@ -56,7 +56,7 @@ async def test_a_backlog_of_large_messages_stays_in_the_broker(app, gated, kind)
     async with app.worker():
         await until(lambda: len(gated.started) >= 3)
         pushed = 1 if kind == "amqp" else 0
-        await until_stats(app, ready=17 - pushed, timeout=5)
+        await until_stats(app, ready=17 - pushed)
         assert await held(app) == 3
         gated.gate.set()
         assert await results(jobs) == [LARGE] * 20

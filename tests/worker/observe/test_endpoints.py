@@ -96,10 +96,11 @@ async def test_an_outage_makes_a_worker_unready_but_not_unhealthy(proxy, app, ad
 
 @pytest.mark.on("sqlite")
 async def test_a_blocked_loop_is_unhealthy(app, probe):
-    free = threading.Event()
+    looking, free = asyncio.Event(), threading.Event()
 
     @app.task
     async def block() -> None:
+        await looking.wait()
         free.wait(20)
 
     async def look():
@@ -110,6 +111,7 @@ async def test_a_blocked_loop_is_unhealthy(app, probe):
 
     async with app.worker(worker_http_port=probe.port, worker_health_timeout=0.1):
         await block.enqueue()
+        looking.set()
         assert "loop has been blocked" in await asyncio.to_thread(asyncio.run, look())
         await probe.until("/healthz", 200)
 
@@ -117,6 +119,7 @@ async def test_a_blocked_loop_is_unhealthy(app, probe):
 @pytest.mark.on("sqlite")
 async def test_stuck_fetching_is_unhealthy(make_app, probe, monkeypatch):
     app = make_app(broker_connection_timeout=0.1, worker_health_timeout=0.5)
+    app.conf.broker_connection_retry_on_startup = True
     monkeypatch.setattr(SqliteConsumer, "fetch", lambda *_: asyncio.Future())
     async with app.worker(worker_http_port=probe.port):
         await until(lambda: "fetching has been stuck" in probe.get("/healthz").text)

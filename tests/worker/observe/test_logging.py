@@ -611,16 +611,21 @@ def fork(text: str) -> None:
     forked = multiprocessing.get_context("fork").Process(target=logger.error, args=["forked"])
     forked.start()
     forked.join()
+
+@everywhere
+def last_words(text: str) -> None:
+    print(f"printed {text}")
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
 @pytest.mark.libraries
 async def test_a_kill_loses_no_printed_line_and_a_tasks_fork_is_heard(scene, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    await scene.start(FORKING)
+    await scene.start(FORKING, task_max_crashes=1)
     await scene.run("fork", "process")
-    for place in ("process", "loop"):
-        await scene.run("overrun", place)
+    await scene.run("last_words", "process")
+    await scene.run("overrun", "loop")
     scene.worker.kill()
     for line in ("printed process\n", "printed loop\n", ": forked\n"):
         assert scene.worker.log.count(line) == 1

@@ -278,9 +278,10 @@ async def test_a_call_does_not_read_the_result_of_a_job_that_ends_as_its_row_is_
 @pytest.mark.on("redis")
 async def test_only_ordered_and_debounced_enqueues_need_the_outbox_to_be_up(make_app, database):
     async with Proxy(database) as proxy:
-        app = make_app(outbox_url=proxy.url, broker_connection_timeout=0.3)
+        app = make_app(outbox_url=proxy.url)
+        impatient = make_app(outbox_url=proxy.url, broker_connection_timeout=0.3)
         proxy.go_down()
         await app.send("note", fair_by="a")
         with pytest.raises(EnqueueFailed, match="The task was not enqueued"):
-            await app.send("note", ordered_by="a")
+            await impatient.send("note", ordered_by="a")
         assert await app.backend().store.waitlists.count("default") == (1, 0, 0)

@@ -15,7 +15,8 @@ from tests.support.waiting import lines, until, until_letters, until_stats
 
 pytestmark = [pytest.mark.faults, EVERY_BROKER]
 
-QUICK = {"worker_lease": 1, "broker_connection_timeout": 1}
+IMPATIENT = {"broker_connection_timeout": 1, "broker_connection_retry_on_startup": True}
+QUICK = {"worker_lease": 1} | IMPATIENT
 
 
 @pytest.mark.on("sqlite", "redis", "amqp", "amqp+store", also=["postgres"])
@@ -111,16 +112,17 @@ async def test_a_job_that_is_stopped_between_its_mark_and_its_start_runs_later(a
 
 @pytest.mark.on("amqp")
 async def test_in_a_memory_alarm_such_tasks_still_drain(make_app, rabbit_server, caplog):
-    app, ran = make_app(broker_connection_timeout=1), []
+    app, impatient, ran = make_app(), make_app(**IMPATIENT), []
 
     @app.task(acks_late=False, ignore_result=True)
     async def once(number: int) -> None:
         ran.append(number)
 
+    impatient.task(once.function, acks_late=False, ignore_result=True)
     await app.enqueue_many([once.call(number) for number in range(5)])
     await asyncio.to_thread(rabbit_server.ctl, "set_vm_memory_high_watermark", "0")
     try:
-        async with app.worker():
+        async with impatient.worker():
             await until(lambda: len(ran) == 5)
     finally:
         await asyncio.to_thread(rabbit_server.ctl, "set_vm_memory_high_watermark", "0.4")
