@@ -172,7 +172,7 @@ async def test_a_default_socket_timeout_ends_no_idle_process(app, conf, tmp_path
             assert [await call(app, "process")] == pids[0]
         assert (worker.children(), worker.liveness_process()) == pids
         assert httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).text == "ok\n"
-        assert worker.log.endswith("\nready\n")
+        await worker.logs_nothing_after("\nready\n")
 
 
 STARTS_PROCESSES = """
