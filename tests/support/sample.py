@@ -156,6 +156,18 @@ def kill_own_process(log: Path, times: int = 99) -> int:
     return current_job().attempt
 
 
+@app.task(name="fork_and_leave")
+def fork_and_leave(how: str) -> int:
+    """Return the exit status of a fork that leaves the task in the given way."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if how == "exit":
+        sys.exit(7)
+    if how == "raise":
+        raise ValueError("in the fork")
+    return 0
+
+
 @app.task(name="kill_worker")
 async def kill_worker(log: Path) -> None:
     note(log)

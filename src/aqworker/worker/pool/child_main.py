@@ -39,6 +39,11 @@ class Parent:
         self._sending = threading.RLock()
         self._pid = os.getpid()
 
+    @property
+    def is_in_fork(self) -> bool:
+        """Whether the caller is a task's fork, which shares the socket and must leave it alone."""
+        return os.getpid() != self._pid
+
     def requests(self) -> Iterator[bytes]:
         """Yield requests until the pool lets this child go. The first is its set-up."""
         while header := self._reader.read(HEADER.size):
@@ -50,10 +55,10 @@ class Parent:
 
     def send(self, body: bytes, *, note: bool = False) -> None:
         """Send a reply or a note, from any thread."""
-        if os.getpid() == self._pid:  # frames from a task's fork would interleave with ours
+        if not self.is_in_fork:
             with self._sending:
                 self._send_whole(frame(body, note=note))
-        elif not note:  # the fork has returned from the task
+        elif not note:  # a module has forked while it was imported
             os._exit(0)
 
     def _send_whole(self, data: bytes) -> None:

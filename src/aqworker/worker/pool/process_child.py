@@ -3,12 +3,15 @@
 import contextlib
 import contextvars
 import gc
+import os
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from aqworker import resources
 from aqworker.app import App
@@ -123,6 +126,8 @@ class _Child:
                 continue
             outcome = contextvars.copy_context().run(self._run, request)
             flush_output()
+            if self._parent.is_in_fork:
+                _end_fork(outcome)
             if isinstance(outcome, final_failure.MayHaveCaught):
                 outcome = final_failure.log(self._app, request, outcome, still_counts)
             # The outcome leaves before the next task starts, since that one may kill this process.
@@ -148,6 +153,20 @@ class _Child:
             return attempts.of_plain_call(
                 task, envelope, self._app.conf, self._app.middleware, limit
             )
+
+
+def _end_fork(outcome: outcomes.OwnOutcome) -> NoReturn:
+    """End a fork that has left its task, with the status that a program would have."""
+    status = 0
+    try:
+        if isinstance(outcome, outcomes.Failed) and outcome.caught:
+            error, status = outcome.caught.error, 1
+            if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+                status = error.code or 0
+            else:
+                traceback.print_exception(error)
+    finally:
+        os._exit(status)
 
 
 class _SoftLimit:
