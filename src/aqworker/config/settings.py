@@ -171,7 +171,7 @@ class Settings:
     """
     worker_prefetch_multiplier: int | None = _setting(None, units.count)
     """How many tasks a worker holds for each slot, including the task that runs in it. By default
-    it holds 2, and more while it works through a backlog of short tasks.
+    it holds 2, and more while it works through a backlog of short tasks, except on RabbitMQ.
     """
     worker_prefetch_bytes: int = _setting(48 * 2**20, units.size)
     """How many bytes of messages and unwritten results a worker may hold for each kind of slot."""

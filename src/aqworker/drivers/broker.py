@@ -207,7 +207,7 @@ class Consumer(Custodian):
     looked_at = 0.0
     """When a waiting `fetch` last looked for messages, by the monotonic clock. It does so often."""
     pushes = False
-    """Whether the server sends ahead of `fetch`. A released message then goes to its lane's end."""
+    """Whether the server sends ahead of `fetch`, as many as the `window` of `assign` allows."""
 
     @abstractmethod
     async def assign(self, lanes: Sequence[Lane], window: int) -> None:
@@ -224,16 +224,6 @@ class Consumer(Custodian):
 
         The message that brings their size to `max_bytes` is the last.
         """
-
-    def stretch(self, extra: int) -> None:
-        """Let a server that pushes send this many beyond the window, in all lanes together.
-
-        With 0, what it has sent that way and `fetch` does not soon return goes back.
-        """
-
-    def round_trip(self) -> float:
-        """Return the seconds that a server which pushes has lately taken to answer."""
-        return 0
 
     @abstractmethod
     async def close(self) -> None:

@@ -90,9 +90,7 @@ class PrefetchWindow:
         self.verdicts = 0
         """How many there have been in all."""
         self.returning: set[Reservation] = set()
-        """The surplus of a wide window, until the broker has it back. It does not count as
-        settling, since a server that blocks publishing may need its queues drained first.
-        """
+        """The surplus of a wide window, until the broker has it back."""
         self._lookahead = 0
         self._freed = asyncio.Event()
 
@@ -108,7 +106,7 @@ class PrefetchWindow:
         if self.bytes_left <= 0:
             return 0
         width = self.width
-        room = width - self.active - max(0, self.settling - len(self.returning) - width)
+        room = width - self.active - max(0, self.settling - width)
         return room + self._lookahead if room > 0 else 0
 
     async def until_room(self) -> int:

@@ -8,13 +8,14 @@ import pytest
 
 from aqworker import Queue
 from aqworker.worker.fetch import window_rule
-from tests.support.marks import EVERY_BROKER, WITH_AND_WITHOUT_STORE
+from tests.support.marks import WITH_AND_WITHOUT_STORE
 from tests.support.waiting import lines, until, until_stats
 
 pytestmark = pytest.mark.slow
 
 SLOTS, USUAL = 2, 4
 MANY = 3 * USUAL
+WHERE_IT_WIDENS = pytest.mark.on("redis", also=["sqlite", "postgres"])
 
 
 class Work:
@@ -101,16 +102,14 @@ async def test_long_tasks_spread_evenly_over_workers(app, work):
         await work.finish()
 
 
-@EVERY_BROKER
-async def test_when_short_tasks_turn_long_the_surplus_goes_back_unharmed(app, work, kind):
+@pytest.mark.on("sqlite", "redis", also=["postgres"])
+async def test_when_short_tasks_turn_long_the_surplus_goes_back_unharmed(app, work):
     async with app.worker() as work.worker:
         await work.turn_long_in_a_wide_window()
-        # RabbitMQ's next consumer may be filled before the worker has room for its messages.
-        most_held = 2 * USUAL if kind == "amqp" else USUAL
 
         async def is_back():
             ready = (await app.queues.stats("default"))["default"].ready
-            return len(work.held_up) == SLOTS and unstarted() - ready + SLOTS <= most_held
+            return len(work.held_up) == SLOTS and unstarted() - ready + SLOTS <= USUAL
 
         def unstarted():
             return work.sent - len(work.started)
@@ -123,7 +122,7 @@ async def test_when_short_tasks_turn_long_the_surplus_goes_back_unharmed(app, wo
     assert not work.crashed
 
 
-@pytest.mark.on("redis", also=["sqlite", "postgres"])
+@WHERE_IT_WIDENS
 async def test_the_surplus_keeps_its_place_in_the_queue(app, work):
     async with app.worker() as work.worker:
         await work.turn_long_in_a_wide_window()
@@ -132,7 +131,7 @@ async def test_the_surplus_keeps_its_place_in_the_queue(app, work):
     assert max(number - place for place, number in enumerate(work.started)) < USUAL
 
 
-@pytest.mark.on("redis", also=["sqlite", "postgres"])
+@WHERE_IT_WIDENS
 async def test_an_urgent_task_does_not_wait_behind_the_surplus(app, work):
     async with app.worker() as work.worker:
         await work.turn_long_in_a_wide_window()
@@ -143,7 +142,7 @@ async def test_an_urgent_task_does_not_wait_behind_the_surplus(app, work):
         await work.finish()
 
 
-@WITH_AND_WITHOUT_STORE
+@WHERE_IT_WIDENS
 async def test_a_wide_window_keeps_to_the_budget_in_bytes(app, work):
     held = []
     work.on_start = lambda: held.append(len(work.held) if work.width > MANY else 0)
@@ -169,7 +168,18 @@ async def test_a_window_that_the_user_has_set_stays_as_it_is(app, work, how):
     assert max(held) <= USUAL
 
 
-@pytest.mark.on("redis", also=["sqlite", "postgres"])
+@pytest.mark.on("amqp")
+async def test_the_window_never_widens_on_rabbitmq(app, work):
+    """To narrow it again would count a crash for each message that is on its way."""
+    widths = set()
+    work.on_start = lambda: widths.add(work.width)
+    async with app.worker() as work.worker:
+        await work.send(300)
+        await work.finish()
+    assert widths == {USUAL}
+
+
+@WHERE_IT_WIDENS
 async def test_a_worker_holds_no_more_of_a_dead_workers_tasks_than_usual(
     app, work, start_worker, log, gate
 ):
@@ -191,7 +201,7 @@ async def test_a_worker_holds_no_more_of_a_dead_workers_tasks_than_usual(
     assert 0 < max(held) <= USUAL
 
 
-@WITH_AND_WITHOUT_STORE
+@WHERE_IT_WIDENS
 async def test_long_pool_tasks_behind_short_ones_reach_another_worker(
     admin, sample, start_worker, log, gate
 ):

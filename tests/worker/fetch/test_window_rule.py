@@ -2,16 +2,14 @@
 
 import pytest
 
-from aqworker.worker.fetch.window_rule import Limits, WindowRule
-
-LIMITS = Limits(most_extra=2000, patience=10)
+from aqworker.worker.fetch.window_rule import MOST_EXTRA, WindowRule
 
 
 class Model:
     def __init__(self, slots=2, load=0.5):
         self.now, self.slots, self.size = 0.0, slots, 2 * slots
         self.load, self.cpu_time = load, 0.0
-        self.rule = WindowRule(LIMITS, lambda: self.now, lambda: self.cpu_time)
+        self.rule = WindowRule(lambda: self.now, lambda: self.cpu_time)
 
     @property
     def width(self):
@@ -43,7 +41,7 @@ def test_short_tasks_get_a_window_that_keeps_every_slot_busy(round_trip):
 def test_a_window_has_a_most():
     model = Model()
     model.work(1, 0.000_001)
-    assert model.rule.extra == LIMITS.most_extra
+    assert model.rule.extra == MOST_EXTRA
 
 
 @pytest.mark.parametrize("run_time", [0.02, 0.2, 5])

@@ -11,14 +11,11 @@ from aqworker.drivers.broker import Consumer, Delivery
 from aqworker.runtime.batching import MAX_BYTES, MAX_ITEMS
 from aqworker.runtime.outages import Outages
 from aqworker.worker.fetch.triage import Triage
-from aqworker.worker.fetch.window_rule import Limits, WindowRule
+from aqworker.worker.fetch.window_rule import WindowRule
 from aqworker.worker.reservations import PrefetchWindow, Reservation
 from aqworker.worker.run.held_runs import HeldRuns
 from aqworker.worker.settle.decide import GIVE_BACK
 
-_PULLED = Limits(most_extra=2 * MAX_ITEMS, patience=10)
-_PUSHED = Limits(most_extra=300, patience=50)
-"""Lower and slower, since what is given back loses its place in the queue."""
 _CRASHES = attrgetter("crashes")
 
 
@@ -36,7 +33,7 @@ class Fetcher:
     def __post_init__(self) -> None:
         self.window = PrefetchWindow(self.track, self.consumer)
         self.fetching_since: float | None = None
-        self._rule = WindowRule(_PUSHED if self.consumer.pushes else _PULLED)
+        self._rule = WindowRule()
         self._timer: asyncio.TimerHandle | None = None
         self._asked_for = 0
         self._has_backlog = self._has_surplus = False
@@ -62,7 +59,7 @@ class Fetcher:
             return
         if self._timer:
             self._timer.cancel()
-        self._stretch(0)
+        window.stretch(0)
         self._rule.reset(has_surplus=window.active > window.size)
         if window.active + self._asked_for > window.size:
             self._has_surplus = True
@@ -72,9 +69,7 @@ class Fetcher:
         """Return how many to ask for. Half of a wide window runs while the other is fetched."""
         window = self.window
         # A fetch must not overtake messages that are on their way back to their old places.
-        while (window.returning and not self.consumer.pushes) or (
-            room := window.room()
-        ) <= window.extra // 4:
+        while window.returning or (room := window.room()) <= window.extra // 4:
             await window.until_freed()
         if not window.extra:
             return room
@@ -95,12 +90,8 @@ class Fetcher:
             deliveries = await self.outages.retry_until_available(fetch)
         finally:
             self._asked_for = 0
-        if self.consumer.pushes:  # so a fetch shows neither the backlog nor the round trip
-            self._has_backlog, seconds = True, self.consumer.round_trip()
-        else:
-            self._has_backlog = len(deliveries) >= min(limit, MAX_ITEMS)
-            seconds = time.monotonic() - asked_at
-        self._rule.on_fetch(seconds, self._has_backlog)
+        self._has_backlog = len(deliveries) >= min(limit, MAX_ITEMS)
+        self._rule.on_fetch(time.monotonic() - asked_at, self._has_backlog)
         return deliveries
 
     def _admit(self, deliveries: list[Delivery]) -> None:
@@ -109,7 +100,7 @@ class Fetcher:
         reservations = window.reserve(deliveries)
         if any(map(_CRASHES, deliveries)):
             self._rule.distrust()
-            if window.extra and not self.consumer.pushes:
+            if window.extra:
                 return self._refuse(reservations)
         for reservation in reservations:
             admit(reservation)
@@ -127,19 +118,13 @@ class Fetcher:
     def _measure(self) -> None:
         """Runs after a fetch, or on a timer while the window is wide."""
         window, rule = self.window, self._rule
-        if window.returning:
-            rule.distrust()
         rule.measure(window.size, self._count_finished(), window.settling)
         if not rule.extra:
             return self.narrow()
         if rule.extra != window.extra:
-            self._stretch(rule.extra)
+            window.stretch(rule.extra)
         self._timer = asyncio.get_running_loop().call_later(rule.interval, self._measure)
         return None
-
-    def _stretch(self, extra: int) -> None:
-        self.window.stretch(extra)
-        self.consumer.stretch(extra)
 
     def _count_finished(self) -> int:
         """Count the runs since the last call, from totals that are kept anyway.

@@ -191,7 +191,9 @@ class QueueConsumers:
         multiplier = self.settings.worker_prefetch_multiplier
         consumer.budget = Budget(size, has_slack=multiplier != 1)
         restart = functools.partial(self._restart_if_fetching, track)
-        adapts = multiplier is None and track != lanes.SUSPECT
+        # RabbitMQ narrows a window only by cancelling its consumer, and then counts a redelivery
+        # for each message that was on its way. That would read as a crash.
+        adapts = multiplier is None and track != lanes.SUSPECT and not consumer.pushes
         return Fetcher(track, consumer, self.triage, self.held_runs, self.outages, restart, adapts)
 
     async def _stop_fetchers(self) -> None:

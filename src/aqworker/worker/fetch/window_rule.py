@@ -5,15 +5,18 @@ many as finish in a few round trips. That depends on the rate at which they fini
 timing of any task. The rate is low while the window is narrow, so the window widens in steps.
 
 A window never narrows in steps. Once it holds too long a stretch of work it is reset, and widens
-again if the tasks call for that. RabbitMQ needs a new consumer for every change.
+again if the tasks call for that.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable
 from statistics import fmean, median
-from typing import NamedTuple
 
+MOST_EXTRA = 2000
+
+_PATIENCE = 10
+"""A reset goes by the mean of this many rates. A stall of the process lowers only one."""
 _ROUND_TRIPS = 4
 """Half a window runs while the other half is fetched, and that may take twice the usual time."""
 _LEAST_WORK, _MOST_WORK = 0.02, 0.25
@@ -32,23 +35,15 @@ _FULL_LOADS = (1.0,) * 5
 Clock = Callable[[], float]
 
 
-class Limits(NamedTuple):
-    most_extra: int
-    patience: int
-    """A reset goes by the mean of this many rates. A stall of the process lowers only one."""
-
-
 class WindowRule:
-    def __init__(
-        self, limits: Limits, clock: Clock = time.monotonic, cpu_clock: Clock = time.thread_time
-    ) -> None:
+    def __init__(self, clock: Clock = time.monotonic, cpu_clock: Clock = time.thread_time) -> None:
         self.extra = 0
         """How many places the window should have beyond its usual size."""
-        self._most_extra, self._clock, self._cpu_clock = limits.most_extra, clock, cpu_clock
+        self._clock, self._cpu_clock = clock, cpu_clock
         self._measured_at, self._cpu_time = clock(), cpu_clock()
         self._loads = deque(_FULL_LOADS, maxlen=len(_FULL_LOADS))
         """The share of each of the last intervals in which the event loop was at work."""
-        self._rates: deque[float] = deque(maxlen=limits.patience)
+        self._rates: deque[float] = deque(maxlen=_PATIENCE)
         self._fetch_times: deque[float] = deque(maxlen=16)
         self._has_backlog = False
         self._lead = 0.0
@@ -87,10 +82,10 @@ class WindowRule:
         may_gain = width < _AMPLE_WIDTH or median(self._loads) < _FULL_LOAD
         if self._has_backlog and may_gain and self._lead == proof and wanted > width:
             width = int(min(max(wanted, 2 * width), 4 * width, rate * _MOST_WORK))
-            self.extra = min(width - size, self._most_extra)
+            self.extra = min(width - size, MOST_EXTRA)
             self._rates.clear()
             self._loads.extend(_FULL_LOADS)
-        elif len(self._rates) == self._rates.maxlen and fmean(self._rates) * _TOO_MUCH_WORK < width:
+        elif len(self._rates) == _PATIENCE and fmean(self._rates) * _TOO_MUCH_WORK < width:
             self.extra = 0
         self._has_backlog = False
 

@@ -88,22 +88,6 @@ class ConsumerChannel:
                 del self.prefetch[lane]
                 self.retired.pop(lane, None)
 
-    async def refit(self, lane: Lane, quiet_since: int | None = None) -> None:
-        """Like `retire`, but first hold the acks back, so that a busy consumer becomes full.
-
-        One that is not full is also cancelled if the tag `quiet_since` is still its newest.
-        """
-        async with self._acking:
-            if lane not in self.consumers:
-                return
-            (prefetch := self.prefetch[lane]).expect_refill()
-            while prefetch.is_refilling:  # noqa: ASYNC110
-                await asyncio.sleep(REFILL_TIME / 50)
-            if prefetch.is_full or prefetch.newest_tag == quiet_since:
-                await self._cancel(lane)
-                self.retired[lane] = prefetch.fitting_count()
-        self._wake()
-
     def holds(self, tag: int) -> bool:
         return self.is_open and tag in self._unsettled
 

@@ -62,7 +62,6 @@ class AmqpConsumer(Consumer):
         self._request: asyncio.Task[None] | None = None
         self._came_early = BatchQueue(self._delay_again)
         self._often_redelivered = BatchQueue(self._move_when_possible)
-        self._to_refit = BatchQueue(self._refit)
         self._not_republished: deque[Delivery] = deque()
         self._published: set[tuple[Receipt, int, bytes]] = set()
         self._is_ending = False
@@ -74,8 +73,6 @@ class AmqpConsumer(Consumer):
         if self._request is not None:
             await asyncio.wait([self._request])
         await self._shielded(functools.partial(self._reassign, lanes, min(window, MAX_COUNT)))
-        if not lanes:
-            await self._to_refit.flush()
 
     async def fetch(self, limit: int, max_bytes: int = MAX_BYTES) -> list[Delivery]:
         while True:
@@ -118,13 +115,6 @@ class AmqpConsumer(Consumer):
         if prefetch := channel.prefetch.get(delivery.lane):
             prefetch.look_further()
 
-    def stretch(self, extra: int) -> None:
-        if lane := self._lanes.stretch(extra):
-            self._to_refit.add(lane)
-
-    def round_trip(self) -> float:
-        return self._lanes.round_trip
-
     def unsent(self, delivery: Delivery, action: Replace) -> Sequence[Outgoing]:
         sent = {place for receipt, place, _ in self._published if receipt == delivery.receipt}
         return [each for place, each in enumerate(action.successors) if place not in sent]
@@ -138,7 +128,6 @@ class AmqpConsumer(Consumer):
         finally:
             await self._came_early.close()  # last, when no more can come
             await self._often_redelivered.close()
-            await self._to_refit.close()
 
     async def _secure_last_acks(self) -> None:
         """Wait until the server holds back no ack, or finished tasks would be delivered again.
@@ -213,17 +202,6 @@ class AmqpConsumer(Consumer):
         if not lanes:
             await self._came_early.flush()
             await self._often_redelivered.flush()
-
-    async def _refit(self, lanes: list[Lane]) -> None:
-        """Runs outside `fetch`, which is not called while the worker is full."""
-        if self._request is not None:  # which may be starting a consumer on the old terms
-            await asyncio.wait([self._request])
-        for lane in set(lanes):
-            with contextlib.suppress(AqworkerError):  # the server then takes everything back
-                if surplus := await self._lanes.refit(lane):
-                    await self._let_consumers_cancel()
-                    for part in surplus:
-                        await self._move_when_possible([(each, RELEASE) for each in part])
 
     async def _let_consumers_cancel(self) -> None:
         """Wait before a release, since a pause has every worker leave the lane at about this time.

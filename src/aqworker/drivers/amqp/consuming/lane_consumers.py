@@ -1,10 +1,8 @@
 """A consumer for each assigned lane, on as many channels as that takes."""
 
-import asyncio
 import math
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +12,9 @@ from aqworker.drivers.amqp.consuming.prefetch import Prefetch
 from aqworker.drivers.amqp.topology import Namespace
 from aqworker.drivers.broker import Budget, Delivery, Lane
 from aqworker.drivers.round_robin import RoundRobin
-from aqworker.runtime.batching import MAX_BYTES, MAX_ITEMS
 
 _LANES_PER_CHANNEL = 10
 """Amazon MQ's default for `consumer_max_per_channel`. One more would close the connection."""
-_QUIET_TIME = 0.3
 
 
 @dataclass(eq=False)
@@ -36,10 +32,6 @@ class LaneConsumers:
         self._window, self._budget = 0, Budget()
         self._channels: list[ConsumerChannel] = []
         self._channel_of: dict[Lane, ConsumerChannel] = {}
-        self._last_served: Lane | None = None
-        self._extra: dict[Lane, int] = {}  # has the one lane that is stretched
-        self.round_trip = math.inf
-        """The shortest that the start of a consumer has shown, which takes two commands."""
 
     async def assign(self, lanes: Sequence[Lane], window: int, budget: Budget) -> None:
         """Cancel the consumers that no longer fit. A new window applies only to new consumers."""
@@ -49,11 +41,7 @@ class LaneConsumers:
         for channel in list(self._channels):
             if channel.is_open:
                 async with self._connection.guard():
-                    kept = lanes if same_terms else ()
-                    for lane, prefetch in list(channel.prefetch.items()):
-                        if prefetch.is_stretched and lane not in kept:  # and so seldom full
-                            await channel.refit(lane)
-                    await channel.cancel(but=kept, patient=same_terms)
+                    await channel.cancel(but=lanes if same_terms else (), patient=same_terms)
 
     def unserved(self) -> list[Lane]:
         """A retired consumer is replaced only once its deliveries have been taken."""
@@ -79,10 +67,8 @@ class LaneConsumers:
             if count := channel.retired.get(lane):
                 count = channel.prefetch[lane].widened(count)
             prefetch = Prefetch(self._window, self._budget, count)
-            prefetch.extra, began = self._extra.get(lane, 0), time.monotonic()
             async with self._connection.guard(patience=3):
                 await channel.consume(lane, queue, prefetch)
-            self.round_trip = min(self.round_trip, (time.monotonic() - began) / 2)
 
     def take(self, limit: int, max_bytes: int) -> list[Delivery]:
         """Remove deliveries from the inbox, going round the queues. Every lane must be served."""
@@ -94,7 +80,6 @@ class LaneConsumers:
                     taken += more
                     max_bytes -= size
                     self._lanes.served(lane)
-                    self._last_served = lane
                     if len(taken) == limit or max_bytes <= 0:
                         return taken
                 channel = self._channel_of[lane]
@@ -113,56 +98,10 @@ class LaneConsumers:
             if (channel := self._channel_of[lane]).prefetch[lane].is_too_narrow:
                 channel.retire(lane)
 
-    def stretch(self, extra: int) -> Lane | None:
-        """Give the extra places to a lane that is busy, and return it. It then needs `refit`."""
-        if lane := next(iter(self._extra), self._last_served):
-            self._extra = {lane: extra} if extra else {}
-            if prefetch := self._prefetch_of(lane):
-                prefetch.extra = extra
-        return lane
-
-    async def refit(self, lane: Lane) -> Iterator[list[Delivery]] | None:
-        """Retire a consumer whose stretch has changed. Return the surplus that it has left, if any.
-
-        That is taken from the inbox bit by bit, and ends when a new consumer takes over.
-        """
-        if (prefetch := self._prefetch_of(lane)) is None:
-            return None
-        channel, seen = self._channel_of[lane], None
-        if prefetch.extra:
-            if prefetch.count < prefetch.widest:
-                async with self._connection.guard():
-                    await channel.refit(lane)
-            return None
-
-        def is_too_wide() -> bool:
-            is_current = self._prefetch_of(lane) is prefetch
-            return is_current and prefetch.is_stretched and not prefetch.extra
-
-        # A message that is on its way to a cancelled consumer would read as crashed. While more
-        # keep coming, long tasks soon fill the consumer, and short ones do no harm.
-        while is_too_wide() and lane in channel.consumers:
-            if prefetch.is_full or prefetch.newest_tag == seen:
-                async with self._connection.guard():
-                    await channel.refit(lane, quiet_since=seen)
-            if lane in channel.consumers:
-                seen = prefetch.newest_tag
-                await asyncio.sleep(_QUIET_TIME)
-
-        def surplus() -> Iterator[list[Delivery]]:
-            while lane in self.inbox and is_too_wide():
-                yield self.inbox.take(lane, MAX_ITEMS, MAX_BYTES)[0]
-
-        return surplus() if is_too_wide() and lane in self.inbox else None
-
     async def close(self) -> None:
         channels, self._channels = self._channels, []
         for each in channels:
             await self._connection.close_channel(each.channel)
-
-    def _prefetch_of(self, lane: Lane) -> Prefetch | None:
-        channel = self._channel_of.get(lane)
-        return channel.prefetch.get(lane) if channel else None
 
     async def _place(self, lane: Lane) -> ConsumerChannel:
         if (channel := self._channel_of.get(lane)) and channel.is_open:

@@ -7,8 +7,7 @@ slots, a lane's first message is taken alone, so that large messages do not arri
 
 A new consumer is also the way past deliveries that are set aside, which the server still counts.
 That is slow, so while a batch is gathered each consumer is wider than the window. Such a consumer
-is replaced as soon as it is full. While tasks are short, one lane's consumer is stretched beyond
-the window for as long as that lasts.
+is replaced as soon as it is full.
 
 The server pushes from every priority alike, and refills a consumer only after an ack. So an urgent
 lane whose inbox is empty may still have a backlog, if its consumer is full or has just been full.
@@ -28,25 +27,15 @@ _SMALL_WINDOW = 8
 class Prefetch:
     def __init__(self, window: int, budget: Budget, count: int | None = None) -> None:
         self._budget = budget.size
-        self._window = window
-        probes = window > _SMALL_WINDOW and budget.has_slack
+        self._adapts = window > _SMALL_WINDOW
+        probes = self._adapts and budget.has_slack
         self.count = count or (1 if probes else window)
-        self._usual = window - 1 if probes else window
-        self.extra = 0
-        self.newest_tag = 0
+        self._widest = window - 1 if probes else window
         self._sizes: dict[int, int] = {}  # of the unacked deliveries, by tag
         self._total = 0
         self._aside: set[int] = set()
         self._refilled_by = 0.0
         self._lookahead = 0
-
-    @property
-    def widest(self) -> int:
-        return min(self._usual + self.extra, MAX_COUNT)
-
-    @property
-    def is_stretched(self) -> bool:
-        return self.count > self._window
 
     @property
     def is_full(self) -> bool:
@@ -66,12 +55,10 @@ class Prefetch:
         return self.may_have_backlog and not self.is_full
 
     def fitting_count(self) -> int:
-        adapts = self._window + self.extra > _SMALL_WINDOW
-        return min(self.widest, self._count_by_size()) if adapts else self.widest
+        return min(self._widest, self._count_by_size()) if self._adapts else self._widest
 
     def widened(self, count: int) -> int:
-        """Return the next consumer's count, given the one that fitted when this one retired."""
-        count = min(count, self.widest)
+        """Return the next consumer's count, given the one that fits."""
         return max(count, min(count + self._lookahead, self._count_by_size(), MAX_COUNT))
 
     def look_further(self) -> None:
@@ -83,12 +70,11 @@ class Prefetch:
     def on_delivery(self, tag: int, size: int) -> bool:
         """Return True if the consumer is now full, and its count is far from fitting."""
         self._sizes[tag] = size
-        self.newest_tag = tag
         self._total += size
         if len(self._sizes) < self.count:
             return False
         fitting = self.fitting_count()
-        return self.count < fitting == self.widest or self.count > min(2 * fitting, self.widest)
+        return self.count < fitting == self._widest or self.count > min(2 * fitting, self._widest)
 
     def set_aside(self, tag: int) -> None:
         if tag in self._sizes:
