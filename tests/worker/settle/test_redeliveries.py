@@ -51,6 +51,8 @@ class Worker:
     def _begin(self, reservation, verdict):
         self.window.on_verdict(reservation, verdict.size())
         self.settling.append((reservation, verdict))
+        if verdict.action == RELEASE:
+            self.redeliveries.on_release(reservation)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +98,18 @@ def test_a_lost_connection_does_not_count_as_a_crash_of_what_was_given_back():
     worker.settle(False)
     worker.receive(message(), crashes=1)
     assert worker.running[0].delivery.crashes == 0
+
+
+@pytest.mark.parametrize("applied", [True, False])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 1), (1, 2)])
+def test_a_message_that_returns_while_it_is_being_given_back_runs(before, after, applied):
+    worker = Worker()
+    worker.receive(message(), crashes=before)
+    worker.judge(GIVE_BACK)
+    assert worker.receive(message(), crashes=after) is None
+    worker.settle(applied)
+    assert [each.delivery.crashes for each in worker.running] == [before]
+    assert worker.receive(message(), crashes=after + 1).verdict is None
 
 
 def test_a_message_that_another_worker_has_started_is_neither_run_nor_retried_here():
@@ -146,7 +160,6 @@ def test_however_connections_drop_a_message_runs_once_has_one_successor_and_leak
         reservation, verdict = worker.settle(applied)
         id = id_of[reservation.delivery.body]
         settled[id] += 1
-        given_back[id] += verdict.action == RELEASE
         if applied and not verdict.is_conclusive() and verdict.action != RELEASE:
             assert id not in moved, "it has a successor or a dead letter already"
             moved.add(id)
@@ -157,6 +170,7 @@ def test_however_connections_drop_a_message_runs_once_has_one_successor_and_leak
             delivered[detail] += 1
             assert runs[detail] <= 1 + given_back[detail]
         elif step == "judge" and worker.running:
+            given_back[id_of[worker.running[0].delivery.body]] += detail is GIVE_BACK
             worker.judge(detail)
         elif step == "settle" and worker.settling:
             settle(detail)

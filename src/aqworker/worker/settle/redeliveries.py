@@ -4,6 +4,9 @@ When a connection drops or a lease lapses, the broker redelivers what the worker
 running, or has finished and could not settle. Such a duplicate is not run. It takes the verdict of
 the first delivery instead. The exception is a message that another worker has marked as started
 meanwhile, which this worker must neither run nor send round again.
+
+A message that is being given back may return before the broker has confirmed that. It is then no
+duplicate: if it took the first delivery's verdict, it could go round for ever.
 """
 
 from collections import OrderedDict, deque
@@ -38,6 +41,7 @@ class Redeliveries:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._unsettled: dict[Hashable, Reservation] = {}
+        self._leaving: set[Reservation] = set()
         self._duplicates: dict[Hashable, list[Reservation]] = {}
         self._succeeded: OrderedDict[Hashable, None] = OrderedDict()
         self._just_succeeded: deque[Hashable] = deque(maxlen=capacity)
@@ -60,10 +64,20 @@ class Redeliveries:
                 reservation.delivery = replace(reservation.delivery, crashes=0)
         elif reservation.marked and not first.marked:
             first.delivery = replace(first.delivery, started=True)
+        elif first in self._leaving:
+            self._leaving.remove(first)
+            first.key, reservation.key, self._unsettled[key] = None, key, reservation
+            crashes = min(first.delivery.crashes, reservation.delivery.crashes)  # as above
+            reservation.delivery = replace(reservation.delivery, crashes=crashes)
         elif may_be_duplicate:
             self._keep_duplicate(reservation, key)
             return Duplicate(reservation, None)
         return None
+
+    def on_release(self, reservation: Reservation) -> None:
+        """Note that nothing is left to do for a delivery but to give it back."""
+        if reservation.key is not None:
+            self._leaving.add(reservation)
 
     def close(self, reservation: Reservation, verdict: Verdict, applied: bool) -> Duplicate | None:
         """Note whether a verdict took effect, and return a duplicate that was waiting for it.
@@ -77,6 +91,8 @@ class Redeliveries:
         if (key := reservation.key) is None:
             return None
         del self._unsettled[key]
+        if self._leaving:
+            self._leaving.discard(reservation)
         if not reservation.stored and (verdict is DONE or verdict.is_conclusive()):
             self._just_succeeded.append(key)
         if self._duplicates and key in self._duplicates:

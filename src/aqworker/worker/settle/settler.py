@@ -19,7 +19,7 @@ from aqworker.client.dispatch import put_each
 from aqworker.client.status_writer import StatusWriter
 from aqworker.config.settings import Settings
 from aqworker.control.purging import Purge
-from aqworker.drivers.broker import ACK, Ack, Bury, Custodian, Replace
+from aqworker.drivers.broker import ACK, Ack, Bury, Custodian, Release, Replace
 from aqworker.drivers.store import Store
 from aqworker.drivers.waitlists import Waiter
 from aqworker.errors import AqworkerError, PermanentRefusal
@@ -192,6 +192,8 @@ class Settler:
         elif type(item[1].action) is Bury and item[0].journal and not item[0].may_bury:
             self._to_claim.add(item)
         else:
+            if type(item[1].action) is Release:
+                self.redeliveries.on_release(item[0])
             self._to_move.add(item, len(item[0].delivery.body))
 
     async def _store(self, batch: list[_Item]) -> None:
