@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
+import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from pamqp.commands import Basic
 
 from aqworker.drivers.amqp.connection.library import Channel
 from aqworker.drivers.amqp.consuming.deliveries import Deliveries, hand_over
-from aqworker.drivers.amqp.consuming.prefetch import REFILL_TIME, Prefetch
+from aqworker.drivers.amqp.consuming.prefetch import Prefetch
 from aqworker.drivers.broker import Budget, Delivery, Lane
 from aqworker.runtime.timing import spawn
 
 CRASHES_HEADER = "aq-crashes"
 STARTED_HEADER = "aq-started"
+
+_POLL, _MOST_TIME_TO_FILL = 0.005, 2.0
 
 
 class Receipt(NamedTuple):
@@ -52,6 +55,7 @@ class ConsumerChannel:
         """How many deliveries in all."""
         self._receive = receive
         self._wake = wake
+        self._queues: dict[Lane, str] = {}
         self._retiring: dict[Lane, asyncio.Task[None]] = {}
         self._unsettled: dict[int, dict[str, Any] | None] = {}  # tag -> headers, in order of tag
         self._last_tag = self._last_count = 0
@@ -65,6 +69,7 @@ class ConsumerChannel:
 
     async def consume(self, lane: Lane, queue: str, prefetch: Prefetch) -> None:
         self.prefetch[lane], self._last_count = prefetch, prefetch.count
+        self._queues[lane] = queue
         await self.channel.set_qos(prefetch.count)
         prefetch.expect_refill()
         # We choose the tag, since deliveries can be handled before the reply that would name it.
@@ -78,14 +83,15 @@ class ConsumerChannel:
         if lane in self.consumers and lane not in self._retiring:
             self._retiring[lane] = spawn(self._retire(lane))
 
-    async def cancel(self, but: Collection[Lane], patient: bool) -> None:
-        """If `patient`, first let the deliveries arrive that the last acks have made room for."""
+    async def cancel(self, but: Collection[Lane]) -> None:
+        """Cancel the other lanes' consumers, each when no message is on its way to it."""
         async with self._acking:
+            deadline = time.monotonic() + _MOST_TIME_TO_FILL
             for lane in self.prefetch.keys() - but:
-                while patient and self.prefetch[lane].is_refilling:  # noqa: ASYNC110
-                    await asyncio.sleep(REFILL_TIME / 20)
+                while time.monotonic() < deadline and await self._expects_more(lane):  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL)
                 await self._cancel(lane)
-                del self.prefetch[lane]
+                del self.prefetch[lane], self._queues[lane]
                 self.retired.pop(lane, None)
 
     def holds(self, tag: int) -> bool:
@@ -118,6 +124,17 @@ class ConsumerChannel:
         message = await self.channel.raw.basic_get(queue)
         if isinstance(message.delivery, Basic.GetOk):
             hand_over(message, functools.partial(self._on_delivery, lane, Prefetch(1, Budget())))
+
+    async def _expects_more(self, lane: Lane) -> bool:
+        """While acks are held back, deliveries end once the consumer is full or its queue is empty.
+
+        What the queue has sent arrives before its counts do. If it is slow to answer, the server
+        reports no messages, but also no consumers.
+        """
+        if lane not in self.consumers or self.prefetch[lane].is_full:
+            return False
+        counts = await self.channel.raw.queue_declare(self._queues[lane], passive=True)
+        return bool(counts.message_count or not counts.consumer_count)
 
     async def _cancel(self, lane: Lane) -> None:
         if tag := self.consumers.get(lane):

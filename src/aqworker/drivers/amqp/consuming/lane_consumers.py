@@ -41,7 +41,7 @@ class LaneConsumers:
         for channel in list(self._channels):
             if channel.is_open:
                 async with self._connection.guard():
-                    await channel.cancel(but=lanes if same_terms else (), patient=same_terms)
+                    await channel.cancel(but=lanes if same_terms else ())
 
     def unserved(self) -> list[Lane]:
         """A retired consumer is replaced only once its deliveries have been taken."""

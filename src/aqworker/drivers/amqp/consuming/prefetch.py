@@ -50,10 +50,6 @@ class Prefetch:
     def may_have_backlog(self) -> bool:
         return self.is_full or time.monotonic() < self._refilled_by
 
-    @property
-    def is_refilling(self) -> bool:
-        return self.may_have_backlog and not self.is_full
-
     def fitting_count(self) -> int:
         return min(self._widest, self._count_by_size()) if self._adapts else self._widest
 
