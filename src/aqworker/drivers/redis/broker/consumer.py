@@ -212,9 +212,10 @@ class RedisConsumer(Consumer):
             raise
         finally:
             self._waiting = False
-        if not reply:
+        # Redis can wake a read for a stream that has no entry left to give it.
+        if not (filled := [(stream, entries) for stream, entries in reply or () if entries]):
             return []
-        (stream, [(id, fields)]), *others = reply
+        (stream, [(id, fields)]), *others = filled
         deliveries = self._give_out(lanes[stream], [id], [fields], 0)
         if others:  # COUNT is per stream, and these lanes filled at the same instant
             self._next_audit = 0
