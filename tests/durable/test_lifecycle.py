@@ -122,6 +122,30 @@ async def test_time_limits_count_an_attempts_running_time_across_suspensions(app
     assert [text for _, text in warnings[warned.id]] == ["the soft time limit of 0.2 s passed"]
 
 
+@pytest.mark.on("sqlite")
+async def test_a_soft_limit_that_passes_as_a_job_suspends_is_raised_when_it_wakes(app):
+    @app.task(soft_time_limit=0.3)
+    async def linger() -> str:
+        try:
+            await current_job().wait_for("go")
+        except SoftTimeLimitExceeded:
+            return "warned"
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.3)
+            raise
+        return "not warned"
+
+    async def has_stopped():
+        return (state := (await job.status()).state) == "WAITING" or state.final
+
+    job = await linger.enqueue()
+    async with app.worker():
+        await until(has_stopped)
+        with contextlib.suppress(SignalRefused):  # after a stall, the limit has come first
+            await job.signal("go")
+        assert await job.result(20) == "warned"
+
+
 @pytest.mark.on("redis", also=["postgres", "amqp+store"])  # SQLite loses only a process
 @pytest.mark.parametrize("has_progressed", [True, False])
 async def test_lost_workers_do_not_count_against_a_job_whose_journal_has_grown(

@@ -107,6 +107,8 @@ class Steps:
         if step.limited and (limit := current_limit.get()):
             await self.order.turn(step.limited.position)
             limit.expire()
+        elif step.end is None and not step.cancelled:
+            self._raise_missed_soft_limit()
         if step.cancelled:
             await ReplayHold.at_most(step.cancelled.entry.lasted + CANCELLATION_GRACE)
             self.journal.add(Kind.RESTORED, name)
@@ -156,6 +158,15 @@ class Steps:
         if end.kind is not Kind.SUCCEEDED:
             raise self.setbacks.on_error(name, _error_of(end))
         return self._result_of(name, work, end.value)
+
+    def _raise_missed_soft_limit(self) -> None:
+        """A limit that passed outside any call, as while the job was being suspended, is not in
+        the journal. The first call that has no outcome yet raises it.
+        """
+        if (limit := current_limit.get()) and limit.passed_earlier:
+            limit.passed_earlier = False
+            if not any(step.limited for step in self.journal.history.steps.values()):
+                limit.expire()
 
     async def _before_effect(self) -> None:
         await self.journal.flush()  # or a crash could undo the branch that has led here

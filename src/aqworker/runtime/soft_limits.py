@@ -22,6 +22,8 @@ class SoftLimit:
 
     def __init__(self, seconds: float) -> None:
         self.on_expiry: Callable[[BaseException], None] | None = None
+        self.passed_earlier = False
+        """Whether earlier runs of a durable job have used up the time, so that no timer is set."""
         self._seconds = seconds
         self._runner: asyncio.Task[Any] | None = None
         self._due: BaseException | None = None
@@ -41,7 +43,8 @@ class SoftLimit:
         assert runner is not None
         current_limit.set(self)
         left = self._seconds - ran
-        timer = runner.get_loop().call_later(left, self.expire) if left > 0 else None
+        self.passed_earlier = left <= 0
+        timer = None if self.passed_earlier else runner.get_loop().call_later(left, self.expire)
         thrown: BaseException | None = None
         try:
             while True:
