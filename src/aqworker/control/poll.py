@@ -57,7 +57,9 @@ class Poll:
 
     def awaits_only_namesakes(self) -> bool:
         """Whether each destination has replied, on a broker that cannot say how many share it."""
-        return self._request.destination is not None and not self._unmatched(self._responded)
+        if self._request.destination is None or self._roster.names is not None:
+            return False
+        return not self._unmatched(self._responded)
 
     def has_heard_all(self, ids: Collection[str] | None) -> bool:
         """Whether the members with these ids have responded. None stands for no such list."""
