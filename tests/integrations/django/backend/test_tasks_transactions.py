@@ -221,6 +221,14 @@ async def test_a_task_runs_only_if_every_open_transaction_commits(project, two_d
                 with raises(TaskResultDoesNotExist):
                     each.refresh()
             assert not unsent(outer) + unsent(inner)
+
+            with transaction.atomic(outer):
+                with raises(ZeroDivisionError), transaction.atomic(inner):
+                    transaction.on_commit(lambda: 1 / 0, inner)  # Django drops the hooks after it
+                    both = [echo.enqueue(), echo.enqueue()]
+                rows = UnsentTask.objects.using(outer).order_by("id")
+                assert [row.job_id for row in rows] == [each.id for each in both]
+            assert all(map(is_sent, both))
     """)
 
 

@@ -67,6 +67,8 @@ class Sending:
         self._advance()
         for hook in self._awaited:
             hook.database.on_commit(hook)
+            if len(databases) > 1:
+                _EarlyHook(hook).register()
 
     def on_commit(self, committed: "_CommitHook") -> None:
         self._awaited.remove(committed)
@@ -149,6 +151,28 @@ class _CommitHook:
     def is_rolled_back(self) -> bool:
         """Django drops a hook when its savepoint is rolled back."""
         return self.database.needs_rollback or self not in _hooks_of(self.database)
+
+
+@dataclass(eq=False)
+class _EarlyHook:
+    """Reports a commit that is not the last, before the app's own hooks run.
+
+    If one of those raises, Django drops the hooks after it, and that would read as a rollback.
+    """
+
+    hook: _CommitHook
+
+    def register(self) -> None:
+        database = self.hook.database
+        if any(block._from_testcase for block in database.atomic_blocks):  # type: ignore[attr-defined]
+            return  # `captureOnCommitCallbacks` finds new hooks by their places in the list
+        place = sum(isinstance(each, _EarlyHook) for each in _hooks_of(database))
+        database.on_commit(self)
+        database.run_on_commit.insert(place, database.run_on_commit.pop())
+
+    def __call__(self) -> None:
+        if len(self.hook.sending._awaited) > 1:
+            self.hook()
 
 
 def uncommitted(id: str) -> TaskResult | None:
