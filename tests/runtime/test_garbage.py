@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
 import gc
+import os
+
+import pytest
 
 from aqworker.runtime.garbage import skip_futile_collections
 from aqworker.runtime.timing import spawn, stop
@@ -33,6 +36,20 @@ async def test_collections_that_find_nothing_are_skipped_but_only_for_a_while():
         finally:
             await stop(work)
         await until(lambda: gc.get_threshold()[0] == usual)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_fork_gets_the_usual_threshold_back():
+    async with skipping() as usual:
+        work = spawn(keep_making_batches(usual))
+        try:
+            while gc.get_threshold()[0] == usual:  # noqa: ASYNC110 (no await may precede the fork)
+                await asyncio.sleep(0.005)
+            if (pid := os.fork()) == 0:
+                os._exit(gc.get_threshold()[0] != usual)
+        finally:
+            await stop(work)
+    assert (await asyncio.to_thread(os.waitpid, pid, 0))[1] == 0
 
 
 async def test_collections_that_find_garbage_are_not_skipped():

@@ -6,12 +6,16 @@ short tasks does that, though all of its objects are freed by their reference co
 
 import asyncio
 import gc
+import os
 from typing import NoReturn
 
 _WATCH, _TRIAL, _REST = 0.1, 0.02, 0.5
 """The seconds for which the collector is watched, watched again after a rest, and rested."""
 _SEVERAL = 2
 _FACTOR = 30
+
+_usual_for: dict[int, int] = {}
+"""While the collector rests, its raised threshold and the usual one."""
 
 
 async def skip_futile_collections() -> NoReturn:
@@ -31,15 +35,26 @@ async def skip_futile_collections() -> NoReturn:
 
 async def _rest_the_collector() -> None:
     usual = gc.get_threshold()[0]
-    gc.set_threshold(raised := min(usual * _FACTOR, 2**31 - 1))
+    raised = min(usual * _FACTOR, 2**31 - 1)
+    _usual_for[raised] = usual
+    gc.set_threshold(raised)
     try:
         await asyncio.sleep(_REST)
     finally:
-        if gc.get_threshold()[0] == raised:  # otherwise the app has set its own meanwhile
-            gc.set_threshold(usual)
+        _end_rest()
+
+
+def _end_rest() -> None:
+    """Restore the usual threshold, unless the app has set its own meanwhile."""
+    if usual := _usual_for.get(gc.get_threshold()[0]):
+        gc.set_threshold(usual)
+    _usual_for.clear()
 
 
 def _totals() -> tuple[int, int]:
     """Return how many collections there have been, and how many objects they have freed."""
     stats = gc.get_stats()
     return sum(each["collections"] for each in stats), sum(each["collected"] for each in stats)
+
+
+os.register_at_fork(after_in_child=_end_rest)  # a task's fork has no loop that would end the rest
