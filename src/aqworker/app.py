@@ -74,8 +74,10 @@ class App(Registry):
         self._variables = set(environment.settings())
         """The settings that the environment had when the app read it."""
         self._task_sets: set[TaskSet] = set()
-        self._unimported: tuple[str, ...] = ()
+        self._lazy_modules: tuple[str, ...] = ()
         """Modules with further tasks, which a sender imports only if it must know them by name."""
+        self._task_searches: list[Callable[[], None]] = []
+        """Each searches a project for further tasks. Only a worker and its pool run these."""
         self._row_sources: list[Callable[[], Sequence[RowSource]]] = []
         """Each returns an integration's own tables of committed jobs, for a worker to relay."""
         project = Project(sys._getframe(1).f_globals, self._tasks)
@@ -152,7 +154,7 @@ class App(Registry):
         """Return a scheduler to run in this process, with `async with app.scheduler():`."""
         from aqworker.scheduler import Scheduler
 
-        self._import_the_rest()
+        self._import_lazy_modules()
         return Scheduler(self.schedules.values(), self._client, find_task=self._find_task)
 
     def control_command(self, function: Handler) -> Handler:
@@ -259,7 +261,7 @@ class App(Registry):
         require_extra("monitor", "the dashboard", "starlette", "prometheus_client")
         from aqworker.monitor.web import Dashboard, Guard
 
-        self._import_the_rest()
+        self._import_lazy_modules()
         return Dashboard(self, Guard(token, authorize, unauthenticated, hosts, read_only))
 
     def backend(self) -> Backend:
@@ -269,7 +271,7 @@ class App(Registry):
     @contextlib.contextmanager
     def redirected(self, url: str) -> Iterator[Client]:
         """Use another broker for the length of a block. For aqworker's own test harness."""
-        self._import_the_rest()
+        self._import_lazy_modules()
         with contextlib.ExitStack() as block:
             for task_set in self._task_sets:
                 block.enter_context(task_set._sent_only_by(self.name, self))
@@ -352,14 +354,18 @@ class App(Registry):
 
     def _look_up(self, name: str) -> Task[..., Any] | None:
         """Find a task, even if its module has yet to be imported."""
-        if self._unimported and self._find_task(name) is None:
-            self._import_the_rest()
+        if self._lazy_modules and self._find_task(name) is None:
+            self._import_lazy_modules()
         return self._find_task(name)
 
-    def _import_the_rest(self) -> None:
-        for module in self._unimported:
+    def _import_lazy_modules(self) -> None:
+        for module in self._lazy_modules:
             importlib.import_module(module)
-        self._unimported = ()
+        self._lazy_modules = ()
+
+    def _search_for_tasks(self) -> None:
+        for search in self._task_searches:
+            search()
 
     def _find_codec(self, name: str) -> TaskCodec | None:
         return task.codec if (task := self._look_up(name)) else None

@@ -33,8 +33,6 @@ class Registry(ABC):
         """The declared tasks, by name."""
         self.resources: dict[Hashable, Resource[Any]] = {}
         """The declared resources, in the order in which they are opened."""
-        self._finders: list[Callable[[], None]] = []
-        """Each declares further tasks, which only a process that runs tasks needs to look for."""
 
     @overload
     def task(  # type: ignore[overload-overlap]
@@ -124,10 +122,6 @@ class Registry(ABC):
         resource = Resource(function, where, queues)
         self._add_resource(resource)
         return resource
-
-    def _find_more_tasks(self) -> None:
-        for find in self._finders:
-            find()
 
     def _find_task(self, name: str) -> Task[..., Any] | None:
         """Look a task up by its name or an alias."""

@@ -43,13 +43,13 @@ async def send(backend: Backend, chain: Recipient, signal: ChainSignal) -> PostR
     journals = backend.store.journals
     reminder = Reminder(v=REMINDER_VERSION, recipient=chain, signal=signal)
     left = await reminders.leave(journals, f"signal:{signal.id}", reminder, waking.LEASE)
-    if (receipt := await _post_signal(journals, chain, signal)) is not PostResult.STORED:
+    if (posted := await _post_signal(journals, chain, signal)) is not PostResult.STORED:
         await journals.dismiss([left])
-        return receipt
+        return posted
     with contextlib.suppress(AqworkerError):
         await _follow_up(backend, chain, signal)
         await journals.dismiss([left])
-    return receipt
+    return posted
 
 
 async def deliver(backend: Backend, chain: Recipient, signal: ChainSignal) -> None:
@@ -166,8 +166,8 @@ class ChainSignals:
         return min(offers, key=lambda offer: offer.signal.at, default=None)
 
     async def _post(self, key: str, line: EncodedEntry, terms: PostTerms) -> PostResult:
-        receipt, _ = await self._journal.request(lambda s: s.post(key, line, terms, waking.LEASE))
-        return receipt
+        posted, _ = await self._journal.request(lambda s: s.post(key, line, terms, waking.LEASE))
+        return posted
 
 
 async def _entries(store: Journals, key: str, start: int) -> list[JournalEntry]:

@@ -218,13 +218,13 @@ class Emitter:
         batch = self._in_flight = self._in_flight or self._take_batch()
         bodies = [each.body for each in batch]
         try:
-            standing = await journal.request(
+            ownership = await journal.request(
                 lambda store: store.emit(journal.key, journal.holder, start, bodies)
             )
         except PermanentRefusal as refusal:
             largest = max(batch, key=lambda each: len(each.body))
             journal.fail(f"{_describe(largest.item)} cannot be stored: {refusal}")
-        journal.require(standing)
+        journal.require(ownership)
         for position, each in enumerate(batch, start):
             self._note_stored(each.item, position)
         self._length, self._in_flight = start + len(batch), []

@@ -43,9 +43,9 @@ class Activity(NamedTuple):
     background: list[Task]
     """At work, and not awaited. A heartbeat is one, and so is a library's connection reader."""
     deadline: float
-    """When the first timeout around its waiting calls expires, other than those around a Hold."""
+    """When the first timeout around its waiting calls expires, unless that call is a ReplayHold."""
     awaits_cancellation: bool
-    """Whether it has a Hold, and a timeout or foreground work that may be about to cancel it."""
+    """Whether it has a ReplayHold, and a timeout or foreground work that may soon cancel that."""
 
 
 _Question = tuple[Task | None, asyncio.Future[Activity]]

@@ -69,15 +69,15 @@ class Journal:
         """Wait out an outage of the store, so that a step which has run is not lost to it."""
         return _outages.retry_until_available(lambda: operation(self.store), but=PermanentRefusal)
 
-    def require(self, standing: Ownership) -> None:
+    def require(self, ownership: Ownership) -> None:
         """Halt the run unless it still holds the journal."""
-        if standing is Ownership.MISSING:
+        if ownership is Ownership.MISSING:
             self.fail(
                 "the job's journal is no longer in the store, "
                 "so going on would repeat the steps that had finished"
             )
-        if standing is not Ownership.HELD:
-            self._halt.unwind(Displacement(standing is Ownership.SUPERSEDED))
+        if ownership is not Ownership.HELD:
+            self._halt.unwind(Displacement(ownership is Ownership.SUPERSEDED))
             self._halt.check()
 
     def add(self, kind: Kind, name: str, **fields: Any) -> None:
@@ -131,8 +131,8 @@ class Journal:
     async def _open(self) -> None:
         self._halt.check()
         terms = self.key, self.holder, UNFINISHED_JOURNAL_TTL, not self.message.journal
-        standing, head = await self.request(lambda store: store.open(*terms))
-        self.require(standing)
+        ownership, head = await self.request(lambda store: store.open(*terms))
+        self.require(ownership)
         assert head is not None
         self.head, self.message.journal = head, self.key
         self._host.on_journal(self.key)
@@ -155,11 +155,11 @@ class Journal:
             size += len(line.body)
         lines = [line for _, line in batch]
         try:
-            standing, length = await self.request(lambda s: s.append(self.key, self.holder, lines))
+            ownership, length = await self.request(lambda s: s.append(self.key, self.holder, lines))
         except PermanentRefusal as refusal:
             largest, _ = max(batch, key=lambda each: len(each[1].body))
             self.fail(f"the step {largest.name!r} cannot be stored: {refusal}")
-        self.require(standing)
+        self.require(ownership)
         if length == self.history.length + len(batch):
             found = [(entry, len(line.body)) for entry, line in batch]
         else:  # others have posted, and only the store knows in which order

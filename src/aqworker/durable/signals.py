@@ -52,16 +52,16 @@ async def send(job: Tracker, name: str, value: object, continuation: Continuatio
     if record.is_chain:
         chain = Recipient(lineage.origin(record.id), is_chain=True, recorded_until=until)
         signal = ChainSignal(name, line.id, Raw(line.body), ttl, *limits)
-        receipt = await chain_signals.send(backend, chain, signal)
+        posted = await chain_signals.send(backend, chain, signal)
     else:
-        receipt = await waking.post(backend, key_of(record), line, terms)
-        if receipt is PostResult.STORED and not record.journal:  # the job may never open one
+        posted = await waking.post(backend, key_of(record), line, terms)
+        if posted is PostResult.STORED and not record.journal:  # the job may never open one
             recipient = Recipient(record.id, record.token, recorded_until=until)
             with contextlib.suppress(AqworkerError):  # the journal then expires instead
                 await reminders.clean_up_later(backend.store.journals, recipient, entry.at)
-    if receipt is PostResult.ENDED:
+    if posted is PostResult.ENDED:
         raise _refusal(name, f"job {record.id!r} has ended")
-    if receipt is PostResult.FULL:
+    if posted is PostResult.FULL:
         raise _refusal(
             name,
             f"the journal of job {record.id!r} is full. It may have {terms.max_entries:,} entries "

@@ -29,11 +29,11 @@ def unpack(queue: str, payload: bytes) -> Outgoing:
 
 async def post(backend: Backend, key: str, line: EncodedEntry, terms: PostTerms) -> PostResult:
     """Add an entry to a journal from outside, and wake its job."""
-    receipt, woken = await backend.store.journals.post(key, line, terms, LEASE)
+    posted, woken = await backend.store.journals.post(key, line, terms, LEASE)
     if woken is not None:
         with contextlib.suppress(AqworkerError):  # the entry is stored, which is what counts
             await publish(backend, [woken])
-    return receipt
+    return posted
 
 
 async def publish(backend: Backend, woken: Sequence[Woken]) -> list[AqworkerError | None]:

@@ -20,7 +20,7 @@ LAST = Position(0, "")
 """The bound of a source whose remaining jobs come after those of all others."""
 
 _PAGE_BYTES = 32 * 2**20
-_LOOK_AHEAD = 0.1
+_TIME_TO_FIND_MORE = 0.1
 """How many seconds a full page spends on finding out whether any job is left."""
 
 
@@ -135,7 +135,7 @@ class Merge:
         self._last = min(self._last, row.position)
 
     async def _has_more(self) -> bool:
-        deadline = time.monotonic() + _LOOK_AHEAD
+        deadline = time.monotonic() + _TIME_TO_FIND_MORE
         while source := self._next():
             if time.monotonic() > deadline or await source.step():
                 return True

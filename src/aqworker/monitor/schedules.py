@@ -8,7 +8,7 @@ from aqworker.formats.message import Undecodable
 from aqworker.formats.search import Search, fold
 from aqworker.runtime.best_effort import BestEffort
 from aqworker.scheduler.status import ScheduleStatus, declared_statuses, row_of
-from aqworker.schedules.roll_call import RollCall, ScheduleRow, call_roll, lack_warning
+from aqworker.schedules.roll_call import RollCall, ScheduleSummary, call_roll, lack_warning
 
 MAX_SCANNED = 100_000
 """How many saved schedules' names a listing reads."""
@@ -16,7 +16,7 @@ MAX_SCANNED = 100_000
 
 @dataclass(frozen=True, slots=True)
 class ListedSchedule:
-    row: ScheduleRow
+    row: ScheduleSummary
     can_run: bool
     """Whether this process has its work, which it needs to run the schedule now."""
     warning: str | None = None
@@ -82,7 +82,7 @@ async def _saved(app: App, names: list[str], roll_call: RollCall) -> list[Listed
             try:
                 schedule = saved.codec.decode(row)
             except Undecodable as error:
-                listed.append(ListedSchedule(ScheduleRow(row.name, "saved"), False, str(error)))
+                listed.append(ListedSchedule(ScheduleSummary(row.name, "saved"), False, str(error)))
                 continue
             is_shadowed = row.name in app.schedules or row.name in roll_call.declared
             warning = "A declared schedule has this name, so this one is not sent."

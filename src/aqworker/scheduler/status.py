@@ -9,7 +9,7 @@ import msgspec
 from aqworker.client import Client
 from aqworker.scheduler.ticks import ticks_of
 from aqworker.schedules import SavedSchedule, Schedule
-from aqworker.schedules.roll_call import ScheduleRow
+from aqworker.schedules.roll_call import ScheduleSummary
 
 
 class ScheduleStatus(NamedTuple):
@@ -34,8 +34,8 @@ class ScheduleStatus(NamedTuple):
         }
 
 
-def row_of(status: ScheduleStatus) -> ScheduleRow:
-    return msgspec.convert(status.as_row() | {"zone": str(status.schedule.zone)}, ScheduleRow)
+def row_of(status: ScheduleStatus) -> ScheduleSummary:
+    return msgspec.convert(status.as_row() | {"zone": str(status.schedule.zone)}, ScheduleSummary)
 
 
 async def declared_statuses(

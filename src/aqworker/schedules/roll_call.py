@@ -19,7 +19,7 @@ COMMAND = "declared"
 _PATIENCE = 2.0
 
 
-class ScheduleRow(msgspec.Struct):
+class ScheduleSummary(msgspec.Struct):
     """A schedule as text. Times are ISO 8601, in its own zone."""
 
     name: str
@@ -35,7 +35,7 @@ class ScheduleRow(msgspec.Struct):
 class RollCall:
     schedulers: list[str] = field(default_factory=list)
     """The names of those that have answered."""
-    declared: dict[str, ScheduleRow] = field(default_factory=dict)
+    declared: dict[str, ScheduleSummary] = field(default_factory=dict)
     """The declared schedules that any of them sends, by name."""
     is_complete: bool = True
     """Whether every scheduler on the roster has answered."""
@@ -67,11 +67,11 @@ async def call_roll(client: Client) -> RollCall:
         return RollCall()
     with contextlib.closing(Caller(broker, client.settings, TOPIC)) as caller:
         answers = await caller.ask(COMMAND, {}, Audience(timeout=_PATIENCE))
-    declared: dict[str, ScheduleRow] = {}
+    declared: dict[str, ScheduleSummary] = {}
     is_complete = answers.from_everyone
     for reply in answers.replies.values():
         try:
-            declared |= {row.name: row for row in msgspec.convert(reply, list[ScheduleRow])}
+            declared |= {row.name: row for row in msgspec.convert(reply, list[ScheduleSummary])}
         except msgspec.ValidationError:
             is_complete = False
     return RollCall(list(answers.replies), declared, is_complete)

@@ -92,6 +92,7 @@ class PrefetchWindow:
         self.returning: set[Reservation] = set()
         """The surplus of a wide window, until the broker has it back."""
         self._lookahead = 0
+        """How many further deliveries to take while a batch is gathered. See `look_further`."""
         self._freed = asyncio.Event()
 
     @property

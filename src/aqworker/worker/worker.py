@@ -66,7 +66,7 @@ class Worker:
             require_extra("monitor", "--http-port", "prometheus_client")
         for module in settings.imports:
             importlib.import_module(module)
-        app._find_more_tasks()
+        app._search_for_tasks()
         self.hostname = node.node_name(hostname)
         """The name by which remote control and events know the worker."""
         self.bridges = bridges

@@ -78,8 +78,8 @@ class Callers:
         line = EncodedEntry(names.digest(flow.id, entry.kind is Kind.SUCCEEDED), encode(entry))
         terms = PostTerms(None, _NO_LIMIT, max_bytes)
         with contextlib.suppress(TooLargeForServer):
-            receipt = await waking.post(self._backend, flow.caller.journal, line, terms)
-            return receipt is not PostResult.FULL
+            posted = await waking.post(self._backend, flow.caller.journal, line, terms)
+            return posted is not PostResult.FULL
         return False
 
 

@@ -48,8 +48,8 @@ class Scene:
                 raise
 
     def count_ahead(self):
-        self.slots.lookahead.wake()  # nothing is sent while the loop lags, as it may in a test
-        return len(self.slots.lookahead)
+        self.slots.send_ahead.wake()  # nothing is sent while the loop lags, as it may in a test
+        return len(self.slots.send_ahead)
 
     async def count_ahead_at_rest(self):
         self.count_ahead()
@@ -162,7 +162,7 @@ async def test_limits_and_run_times_count_from_the_true_start(scene):
 
 
 def queues(scene):
-    return list(scene.slots.lookahead._queues)
+    return list(scene.slots.send_ahead._queues)
 
 
 async def test_a_limit_that_falls_due_after_its_task_has_ended_kills_nothing(scene, tmp_path):

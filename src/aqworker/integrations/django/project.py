@@ -71,7 +71,7 @@ def _adopt_new() -> Adopted:
 
 def _adopt(app: App, base: Callable[[], Settings]) -> Adopted:
     app.middleware.scope = scope_for
-    app._unimported = (AUTODISCOVER,)
+    app._lazy_modules = (AUTODISCOVER,)
     return Adopted(app, Overlay(app.conf, base))
 
 

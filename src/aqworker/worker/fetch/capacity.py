@@ -139,11 +139,11 @@ class Capacity:
         self.pool.resize(self.pool_size)
         multiplier = self.settings.worker_prefetch_multiplier or DEFAULT_PREFETCH_MULTIPLIER
         # An autoscaler has to see one more task than fits, to know that it should grow.
-        lookahead = self.autoscaler is not None and multiplier == 1
+        one_more = self.autoscaler is not None and multiplier == 1
         for track, size in ((lanes.INLINE, self.coroutines), (lanes.POOL, self.pool_size)):
             self.slots[track].resize(size)
             # Even with no pool its track is read, so that a task which no worker knows is reported.
-            window = max(1, size) * multiplier + lookahead
+            window = max(1, size) * multiplier + one_more
             if track == self._used_tracks()[0]:
                 window = max(1, window + self._extra_prefetch)
             self.consumers.set_window(track, window)

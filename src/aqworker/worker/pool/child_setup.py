@@ -76,7 +76,7 @@ def load_app(setup: Setup) -> App:
             importlib.import_module(module)
         app = _find_app(setup)
         if set(setup.tasks).difference(app.tasks):
-            app._find_more_tasks()
+            app._search_for_tasks()
     for name in setup.tasks:
         if name not in app.tasks:
             raise ImproperlyConfigured(

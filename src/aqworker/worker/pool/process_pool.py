@@ -58,7 +58,7 @@ class ProcessPool:
     def serve(self, slots: Slots) -> None:
         """Take the runs that wait for these slots early, if they are short."""
         self.slots = slots
-        slots.lookahead = self._ahead = SendAhead(slots, self._queues.values(), self._room_in)
+        slots.send_ahead = self._send_ahead = SendAhead(slots, self._queues.values(), self._room_in)
 
     async def start(self, size: int) -> None:
         """Return when every child is ready. Raises ImproperlyConfigured if one cannot be."""
@@ -95,7 +95,7 @@ class ProcessPool:
         """Run a task in an idle child. Cancelling this stops that child."""
         queue = await self._acquire()
         ended = queue.start(run, begin)
-        self._ahead.wake()
+        self._send_ahead.wake()
         try:
             return await ended
         except asyncio.CancelledError:
@@ -121,7 +121,7 @@ class ProcessPool:
                 child.kill()
 
     def on_measured(self, run: Run, seconds: float) -> None:
-        self._ahead.on_measured(run, seconds)
+        self._send_ahead.on_measured(run, seconds)
 
     def on_idle(self, queue: ChildQueue) -> None:
         child = queue.child

@@ -72,6 +72,6 @@ class SendAhead:
 
         latest_start = time.time() + child_queue.START_WITHIN
         runs: list[Run] = []
-        while len(runs) < most and (run := self._slots.take_ahead(fits)):
+        while len(runs) < most and (run := self._slots.take_to_send_ahead(fits)):
             runs.append(run)
         return runs

@@ -129,7 +129,7 @@ class Runner:
         # A fresh context each time, or a task would see the variables of the one before it.
         run.asyncio_task = self._loop.create_task(self._execute(run), context=self._context.copy())
 
-    def may_go_ahead(self, run: Run) -> bool:
+    def may_be_sent_ahead(self, run: Run) -> bool:
         """Whether a run could begin now, with nothing to ask or wait for first."""
         return not (run.message.deaths or run.isolated or self.checks.are_needed(run))
 

@@ -29,7 +29,7 @@ class WaitGate(Protocol):
     def on_end(self, run: Run) -> None: ...
 
 
-class Lookahead(Protocol):
+class SendsAhead(Protocol):
     """Sends queued runs to the processes of busy slots. See pool/send_ahead.py."""
 
     def __len__(self) -> int:
@@ -63,8 +63,8 @@ class Slots:
         """How many slots only keyed jobs may have, with those that they are in."""
         self.changed = asyncio.Event()
         """Is set when a slot may have come free for a keyed job."""
-        self.lookahead: Lookahead | None = None
-        self._lowest_ahead = math.inf
+        self.send_ahead: SendsAhead | None = None
+        self._lowest_sent_ahead = math.inf
         """No run that has been sent ahead has a lower priority."""
         self._returning: OrderedDict[Run, asyncio.Future[None]] = OrderedDict()
         self._most_running = 0
@@ -83,7 +83,7 @@ class Slots:
     @property
     def waiting(self) -> int:
         """Count the runs that need only a slot, here or in a pool process."""
-        return len(self.queued) + len(self.lookahead or ())
+        return len(self.queued) + len(self.send_ahead or ())
 
     @property
     def may_be_stuck(self) -> bool:
@@ -110,7 +110,7 @@ class Slots:
 
     def offer(self, run: Run) -> None:
         """Have a run wait behind those of its own priority or a higher one."""
-        if (priority := run.message.priority) > self._lowest_ahead:
+        if (priority := run.message.priority) > self._lowest_sent_ahead:
             self.recall()
         queued = self.queued
         if queued and queued[-1].message.priority < priority:
@@ -118,7 +118,7 @@ class Slots:
             queued.insert(len(queued) - len(list(overtaken)), run)
         else:
             queued.append(run)
-        if len(self.running) < self._most_running or self.lookahead is not None:
+        if len(self.running) < self._most_running or self.send_ahead is not None:
             self._fill()
 
     def offer_first(self, run: Run) -> None:
@@ -130,22 +130,22 @@ class Slots:
         self.queued.insert(place, run)
         self._fill()
 
-    def offer_ahead(self, run: Run) -> None:
+    def offer_first_of_priority(self, run: Run) -> None:
         """Like `offer_first`, but a run from the broker also waits behind higher priorities."""
         self.recall()
-        self._insert_ahead(run)
+        self._insert_first_of_priority(run)
         self._fill()
 
-    def take_ahead(self, fits: Which) -> Run | None:
-        """Give up the next run, if it fits and could inherit a busy slot with no more ado."""
+    def take_to_send_ahead(self, fits: Which) -> Run | None:
+        """Dequeue the next run, if it fits and needs no check before it inherits a busy slot."""
         if not self.queued or self.kept or self._closed or len(self.running) != self.size:
             return None
         name = (run := self.queued[0]).spec.name
         if run.permit or name in self.throttles or name in self.gate.tasks:
             return None
-        if not (fits(run) and run.runner.may_go_ahead(run)):
+        if not (fits(run) and run.runner.may_be_sent_ahead(run)):
             return None
-        self._lowest_ahead = run.message.priority
+        self._lowest_sent_ahead = run.message.priority
         return self.queued.popleft()
 
     def pass_on(self, ending: Run, successor: Run) -> None:
@@ -163,7 +163,7 @@ class Slots:
     def take_back(self, runs: Sequence[Run]) -> None:
         """Queue runs that were sent ahead and have not started. The first may have a slot."""
         for run in reversed(runs):
-            self._insert_ahead(run)
+            self._insert_first_of_priority(run)
         if runs[0] in self.running:
             self._free(runs[0])
         else:
@@ -174,12 +174,12 @@ class Slots:
 
         Nothing starts meanwhile, so that the caller can first deal with the queued ones.
         """
-        if self.lookahead is None or self._lowest_ahead == math.inf:
+        if self.send_ahead is None or self._lowest_sent_ahead == math.inf:
             return
-        self._lowest_ahead = math.inf
+        self._lowest_sent_ahead = math.inf
         was_closed, self._closed = self._closed, True
         try:
-            self.lookahead.recall()
+            self.send_ahead.recall()
         finally:
             self._closed = was_closed
         asyncio.get_running_loop().call_soon(self._fill)
@@ -197,7 +197,7 @@ class Slots:
         self.blocked.add(run)
 
     def line_up(self, run: Run) -> asyncio.Future[None]:
-        """Give a run that is slotless the next free slot, ahead of any new run."""
+        """Give a run that is slotless the next free slot, before any new run."""
         self._returning[run] = turn = asyncio.get_running_loop().create_future()
         self._refill()
         return turn
@@ -237,11 +237,11 @@ class Slots:
                 self.keyed.add(run)
             self.running.add(run)
             run.runner.start(run, self._free)
-        if self.lookahead is not None and self.queued:
-            self.lookahead.wake()
+        if self.send_ahead is not None and self.queued:
+            self.send_ahead.wake()
         return None
 
-    def _insert_ahead(self, run: Run) -> None:
+    def _insert_first_of_priority(self, run: Run) -> None:
         place, above = 0, math.inf if run.permit else run.message.priority + 1
         while place < len(self.queued) and not self.queued[place].yields_to(above):
             place += 1

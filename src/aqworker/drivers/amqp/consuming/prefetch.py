@@ -36,6 +36,7 @@ class Prefetch:
         self._aside: set[int] = set()
         self._refilled_by = 0.0
         self._lookahead = 0
+        """How many further deliveries to take while a batch is gathered."""
 
     @property
     def is_full(self) -> bool:

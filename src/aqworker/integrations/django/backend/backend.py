@@ -67,7 +67,7 @@ class AqworkerBackend(BaseTaskBackend):
         super().__init__(alias, params)
         self._params = params
         self._app = app = project_app()
-        _add_once(app._finders, _declare_project_tasks)
+        _add_once(app._task_searches, _declare_project_tasks)
         _add_once(app._row_sources, _leftovers)
         with contextlib.suppress(ImproperlyConfigured):  # which the system checks report
             _add_once(app.conf._spreads, _priority_spread)

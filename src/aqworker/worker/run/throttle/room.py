@@ -38,7 +38,7 @@ class ThrottleRoom:
         return run in self.batch_parts
 
     def resume(self, run: Run) -> None:
-        self.slots_for(run).offer_ahead(run)
+        self.slots_for(run).offer_first_of_priority(run)
 
     def awaits_slot(self, run: Run) -> bool:
         return run in self.slots_for(run).queued
