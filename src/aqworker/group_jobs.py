@@ -9,8 +9,8 @@ from aqworker.client.portal import refuse_on_loop
 from aqworker.client.tracking import require_success
 from aqworker.config import units
 from aqworker.control import revoking
-from aqworker.errors import NotResumable, TaskFailed, read
-from aqworker.formats.records import REVOKED, JobState, Progress, Record
+from aqworker.errors import NotResumable, read
+from aqworker.formats.records import REVOKED, JobState, Progress, Record, task_failed
 from aqworker.jobs import Job, JobStatus, forget_all
 from aqworker.runtime.timing import stop
 from aqworker.workflows import resuming
@@ -161,6 +161,5 @@ async def _value_of(handle: Any, end: _End, seconds: float | None) -> Any:
         pairs = zip(handle.members, end, strict=True)
         return [await _value_of(member, each, seconds) for member, each in pairs]
     if _is_failure(end):
-        failure = end.failure or REVOKED
-        return TaskFailed(end.id, failure.type, failure.message, failure.traceback)
+        return task_failed(end.id, end.failure or REVOKED)
     return await handle._value(end, seconds)

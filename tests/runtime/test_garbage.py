@@ -43,7 +43,7 @@ async def test_a_fork_gets_the_usual_threshold_back():
     async with skipping() as usual:
         work = spawn(keep_making_batches(usual))
         try:
-            while gc.get_threshold()[0] == usual:  # noqa: ASYNC110 (no await may precede the fork)
+            while gc.get_threshold()[0] == usual:  # not `until`, so that the rest cannot end first
                 await asyncio.sleep(0.005)
             if (pid := os.fork()) == 0:
                 os._exit(gc.get_threshold()[0] != usual)

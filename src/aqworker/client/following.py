@@ -16,7 +16,7 @@ from aqworker.errors import AqworkerError, BrokerUnavailable, ResultUnavailable
 from aqworker.formats.journal import job_name
 from aqworker.formats.message import Undecodable
 from aqworker.formats.records import JobState, Record, decode_record
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import in_batches
 from aqworker.runtime.timing import Backoff, together, wait_for_event
 
 RECHECK_INTERVAL = 10.0
@@ -108,10 +108,11 @@ def tombstone(state: JobState, token: str) -> bytes:
 
 
 async def forget(store: Store, ended: Sequence[Record]) -> None:
-    rows = [(each.token, each.id, tombstone(each.state, each.token)) for each in ended]
-    for start in range(0, len(rows), MAX_ITEMS):
-        await store.overwrite(rows[start : start + MAX_ITEMS])
-        await _forget_history(store, ended[start : start + MAX_ITEMS])
+    for batch in in_batches(ended):
+        await store.overwrite(
+            [(job.token, job.id, tombstone(job.state, job.token)) for job in batch]
+        )
+        await _forget_history(store, batch)
     # Only now, so that a reader who finds no more items also finds that the job is forgotten.
     durable = [each for each in ended if each.journal]
     await together([store.journals.forget_items(job.journal, job_name(job)) for job in durable])

@@ -12,7 +12,7 @@ from aqworker.errors import AqworkerError
 from aqworker.formats import records
 from aqworker.formats.journal import job_name
 from aqworker.formats.records import Record
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import in_batches
 from aqworker.runtime.timing import together
 
 logger = logging.getLogger("aqworker")
@@ -40,8 +40,7 @@ async def release(store: Store, jobs: Sequence[Holder]) -> None:
     """Call this for jobs whose dead letters are gone. Each stays listed while it has a record."""
     if not store.keeps_records:
         return
-    for start in range(0, len(jobs), MAX_ITEMS):
-        part = jobs[start : start + MAX_ITEMS]
+    for part in in_batches(jobs):
         lifetimes = await together([_time_left(store, job) for job in part])
         by_lifetime: dict[float, list[tuple[str, str]]] = {}
         for job, left in zip(part, lifetimes, strict=True):

@@ -10,7 +10,7 @@ from aqworker.drivers.journals import Journals
 from aqworker.formats import revocations
 from aqworker.formats.journal import Kind, decode_entry, job_name
 from aqworker.formats.message import Undecodable
-from aqworker.formats.records import EXPIRED, REVOKED, JobState, Record
+from aqworker.formats.records import REVOKED, Record, has_failed
 from aqworker.runtime.timing import together
 
 UNFINISHED_JOURNAL_TTL = 366 * units.DAY
@@ -36,8 +36,7 @@ async def _end(backend: Backend, settings: Settings, record: Record) -> None:
     if record.failure == REVOKED:
         await keep_work_revoked(backend, record.journal)
     ttl = entries.final_ttl(record, settings.result_expires)
-    has_dead_letter = record.state is JobState.FAILURE or record.failure == EXPIRED
-    if has_dead_letter:
+    if has_dead_letter := has_failed(record):
         ttl = max(ttl, settings.dead_letter_expires + _MARGIN)
     await backend.store.journals.end(record.journal, job_name(record), ttl, has_dead_letter)
 

@@ -21,7 +21,7 @@ from aqworker.drivers.transaction import Transaction
 from aqworker.errors import JobExists
 from aqworker.formats.message import Message
 from aqworker.formats.records import Record, decode_record
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import in_batches
 from aqworker.runtime.best_effort import BestEffort
 from aqworker.runtime.timing import together
 
@@ -87,8 +87,8 @@ class Stager:
             uncontested, own = await self._outbox.reserve(transaction, names)
             for record in map(decode_record, own):
                 taken |= dict.fromkeys(_names(record), Holder(record.id, record.token))
-            for start in range(0, len(jobs), MAX_ITEMS):
-                look = functools.partial(self._look_up, jobs[start : start + MAX_ITEMS])
+            for batch in in_batches(jobs):
+                look = functools.partial(self._look_up, batch)
                 taken |= await self._best_effort.ask(look) or {}
             jobs = [job for job in jobs if taken.keys().isdisjoint(_names(job.message))]
             if uncontested or time.monotonic() > deadline:

@@ -11,10 +11,10 @@ from aqworker.client.plans import Draft
 from aqworker.client.waiting import Waiting
 from aqworker.context import running_job
 from aqworker.drivers.backend import Backend
-from aqworker.errors import ResultUnavailable, TaskFailed, TaskRevoked, no_store
+from aqworker.errors import ResultUnavailable, TaskRevoked, no_store
 from aqworker.flow_control.waiters import full_sequence
 from aqworker.formats.previews import HIDDEN
-from aqworker.formats.records import Failure, JobState, Record
+from aqworker.formats.records import Failure, JobState, Record, task_failed
 
 
 class Tracker:
@@ -152,7 +152,7 @@ def require_success(final: Record) -> Record:
     """Raise TaskFailed or TaskRevoked, unless the job has succeeded."""
     failure = final.failure or Failure("Unknown", "no reason was recorded")
     if final.state is JobState.FAILURE:
-        raise TaskFailed(final.id, failure.type, failure.message, failure.traceback)
+        raise task_failed(final.id, failure)
     if final.state is JobState.REVOKED:
         raise TaskRevoked(f"job {final.id!r} was revoked: {failure.message}")
     return final

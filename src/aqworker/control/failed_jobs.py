@@ -10,7 +10,7 @@ from aqworker.client import Client, due_times, letter_notes
 from aqworker.client.following import KnownJob
 from aqworker.config import units
 from aqworker.formats import lineage, revocations
-from aqworker.formats.records import Record
+from aqworker.formats.records import Record, has_failed
 from aqworker.runtime.timing import together
 from aqworker.workflows import resuming
 from aqworker.workflows.generations import Generations
@@ -54,6 +54,6 @@ def _maybe_failed(jobs: Found) -> list[KnownJob]:
     for job, record in jobs:
         if record is None or job.token not in (None, record.token):
             failed.append(job)
-        elif resuming.has_failed(record):
+        elif has_failed(record):
             failed.append(job._replace(token=record.token))
     return failed

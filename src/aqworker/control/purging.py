@@ -19,7 +19,7 @@ from aqworker.durable import waking
 from aqworker.flow_control.waiters import body_of
 from aqworker.formats.message import Message, decode_or_none
 from aqworker.formats.records import JobState, has_record, record_of
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import MAX_ITEMS, in_batches
 from aqworker.workflows.purged import PURGED, PurgedSteps
 
 _PATIENCE = 5.0
@@ -139,8 +139,7 @@ async def ending_vanished(client: Client, queues: Iterable[str]) -> AsyncIterato
     listed = [claim for queue in queues for claim in await backend.store.claims(queue)]
     claims = [KnownJob(id, token) for token, id in listed]
     yield
-    for start in range(0, len(claims), MAX_ITEMS):
-        page = claims[start : start + MAX_ITEMS]
+    for page in in_batches(claims):
         records = await records_of(backend, page)
         unfinished = [
             job

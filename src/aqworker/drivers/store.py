@@ -17,7 +17,7 @@ from aqworker.drivers.subscriptions import Listener, Unsubscribe
 from aqworker.drivers.timetable import Timetable
 from aqworker.drivers.waitlists import Waitlists
 from aqworker.formats.records import ENQUEUED_STEP
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import in_batches
 from aqworker.runtime.timing import spawn, together
 
 
@@ -165,8 +165,8 @@ class Store(ABC):
 
     async def write_in_batches(self, entries: Sequence[Entry]) -> None:
         """Like `write`, for any number of entries, without holding the server up."""
-        for start in range(0, len(entries), MAX_ITEMS):
-            await self.write(entries[start : start + MAX_ITEMS])
+        for batch in in_batches(entries):
+            await self.write(batch)
 
     @abstractmethod
     async def read(self, id: str, space: Space = Space.JOB) -> bytes | None: ...
@@ -254,8 +254,8 @@ class Store(ABC):
         key, terms = entry.membership
         if (count := await self.join(key, entry.name, b"", terms)).closed:
             jobs = list(map(token_and_id, await self.joined(key)))
-            for start in range(0, len(jobs), MAX_ITEMS):
-                await self.expire(jobs[start : start + MAX_ITEMS], terms.closed_ttl)
+            for batch in in_batches(jobs):
+                await self.expire(batch, terms.closed_ttl)
             cohort = key.removesuffix(":ended")  # whose id is also that of the group's outline
             await unless_refused(self.finalize(Space.OUTLINE, cohort, terms.closed_ttl))
         elif count.ttl > terms.open_ttl + 60:  # the set was prolonged, for a member that waits

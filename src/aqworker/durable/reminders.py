@@ -9,6 +9,7 @@ import time
 from aqworker.client.entries import UNFINISHED_TTL
 from aqworker.config import units
 from aqworker.drivers.journals import NO_QUEUE, Journals, Woken
+from aqworker.formats.journal import job_name
 from aqworker.formats.message import encode, new_id
 from aqworker.formats.reminders import VERSION, Recipient, Reminder
 
@@ -50,4 +51,4 @@ def recorded_until(time_left: float) -> float:
 
 def _clean_up_key(reminder: Reminder) -> str:
     kind = "listeners" if reminder.signalled is None else "signals"
-    return f"{kind}:{reminder.recipient.token}:{reminder.recipient.id}"
+    return f"{kind}:{job_name(reminder.recipient)}"

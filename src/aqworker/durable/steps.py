@@ -25,7 +25,6 @@ from aqworker.durable.waits import Wait, Waits
 from aqworker.errors import (
     InvalidArgument,
     NotResumable,
-    TaskFailed,
     TaskRevoked,
     read,
 )
@@ -33,7 +32,7 @@ from aqworker.formats import revocations
 from aqworker.formats.codec import return_codec, value_codec
 from aqworker.formats.journal import JournalEntry, Kind
 from aqworker.formats.message import Caller
-from aqworker.formats.records import Awaited
+from aqworker.formats.records import Awaited, task_failed
 from aqworker.formats.step_errors import rebuild_error
 from aqworker.runtime.soft_limits import current_limit
 
@@ -263,4 +262,4 @@ def _error_of(end: JournalEntry) -> Exception:
     assert end.failure is not None
     if end.kind is Kind.REVOKED:
         return TaskRevoked(f"job {end.job!r} was revoked: {end.failure.message}")
-    return TaskFailed(end.job, end.failure.type, end.failure.message, end.failure.traceback)
+    return task_failed(end.job, end.failure)

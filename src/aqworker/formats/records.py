@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from aqworker.errors import TaskFailed
 from aqworker.formats import lineage, masking
 from aqworker.formats.codec.classes import class_name
 from aqworker.formats.masking import HIDDEN, MAX_INLINE, Secrets
@@ -340,3 +341,13 @@ def clip(text: str, limit: int = _MAX_MESSAGE) -> str:
     if len(text) > limit:
         text = f"{text[: limit // 2]} [{len(text) - limit} characters cut] {text[-limit // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
+
+
+def has_failed(record: Record) -> bool:
+    """A job that expired reads as revoked, but it has a dead letter too."""
+    has_expired = record.state is JobState.REVOKED and record.failure == EXPIRED
+    return record.state is JobState.FAILURE or has_expired
+
+
+def task_failed(job_id: str, failure: Failure) -> TaskFailed:
+    return TaskFailed(job_id, failure.type, failure.message, failure.traceback)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from aqworker.errors import BrokerUnavailable
@@ -14,6 +14,11 @@ Reply = TypeVar("Reply")
 MAX_ITEMS = 1000
 MAX_BYTES = 4 * 2**20
 SMALLEST_HALF = 30
+
+
+def in_batches(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    """Split items, in order, into parts that are small enough for one request each."""
+    return (items[start : start + MAX_ITEMS] for start in range(0, len(items), MAX_ITEMS))
 
 
 class BatchQueue(Generic[Item]):

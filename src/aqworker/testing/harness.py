@@ -17,9 +17,10 @@ from aqworker.config import names, units
 from aqworker.config.plugins import require_extra
 from aqworker.drivers.backend import Backend
 from aqworker.durable import waking
-from aqworker.errors import ImproperlyConfigured, InvalidArgument, TaskFailed, WouldDeadlock, read
+from aqworker.errors import ImproperlyConfigured, InvalidArgument, WouldDeadlock, read
 from aqworker.formats import previews
 from aqworker.formats.letters import DeathReason
+from aqworker.formats.records import task_failed
 from aqworker.jobs import Job
 from aqworker.resources import Resource
 from aqworker.runtime.timing import stop
@@ -392,8 +393,7 @@ class Harness:
         handed_on = self._reader.failing_as_values() if raises and new else ()
         for letter in sorted(new, key=lambda each: each.died):
             if raises and letter.reason is not DeathReason.EXPIRED and letter.id not in handed_on:
-                failure = letter.failure
-                raise TaskFailed(letter.id, failure.type, failure.message, failure.traceback)
+                raise task_failed(letter.id, letter.failure)
 
 
 def _has_worker(app: App) -> bool:

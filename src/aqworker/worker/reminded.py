@@ -12,7 +12,7 @@ from aqworker.durable import chain_signals, reminders
 from aqworker.errors import TooLargeForServer
 from aqworker.formats import lineage
 from aqworker.formats.journal import job_name
-from aqworker.formats.records import EXPIRED, JobState
+from aqworker.formats.records import has_failed
 from aqworker.formats.reminders import Recipient, decode_reminder
 from aqworker.workflows.generations import Generations
 
@@ -59,8 +59,7 @@ class Reminded:
             if not record.state.final:
                 return reminders.recorded_until(time_left)
             # A chain's last step records its failure before it lists itself as failed.
-            has_failed = record.state is JobState.FAILURE or record.failure == EXPIRED
-            return reminders.recorded_until(UNFINISHED_TTL) if has_failed else None
+            return reminders.recorded_until(UNFINISHED_TTL) if has_failed(record) else None
         # In this order, since a resumption gives a chain its new id before it takes the letters.
         if await self._has_dead_letter(recipient) or await self._current_id(recipient) != id:
             return reminders.recorded_until(UNFINISHED_TTL)  # as a resumed job's record would last

@@ -12,7 +12,7 @@ from aqworker.drivers.backend import Backend
 from aqworker.formats import revocations
 from aqworker.formats.message import NO_ARGS, NO_KWARGS, Flow, Message
 from aqworker.formats.records import Failure
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import in_batches
 from aqworker.runtime.timing import together
 from aqworker.workflows.failing import Failures
 
@@ -49,9 +49,7 @@ class PurgedSteps:
 
     async def finish(self) -> None:
         """Send what follows from the failures. If it was sent earlier, it could be purged too."""
-        waiting = list(self._to_tell.values())
-        for start in range(0, len(waiting), MAX_ITEMS):
-            page = waiting[start : start + MAX_ITEMS]
+        for page in in_batches(list(self._to_tell.values())):
             await together([self._failures.tell(flow, step, PURGED) for flow, step in page])
 
     async def _told_before(

@@ -26,7 +26,7 @@ from aqworker.errors import EnqueueFailed, NotResumable
 from aqworker.formats import journal, lineage, message, revocations
 from aqworker.formats.message import Flow, Keys, Message, Step
 from aqworker.formats.records import REVOKED, JobState, Record
-from aqworker.runtime.batching import MAX_ITEMS
+from aqworker.runtime.batching import in_batches
 from aqworker.runtime.timing import together
 from aqworker.workflows import steps
 from aqworker.workflows.generations import (
@@ -215,9 +215,9 @@ def revocation_keys(failed: Message, note: LetterNote | None = None) -> set[str]
 
 
 async def revocations_among(store: Store, keys: Iterable[str]) -> set[str]:
-    listed, found = list(keys), set[str]()
-    for start in range(0, len(listed), MAX_ITEMS):
-        found |= await store.revoked_among(listed[start : start + MAX_ITEMS])
+    found = set[str]()
+    for batch in in_batches(list(keys)):
+        found |= await store.revoked_among(batch)
     return found
 
 

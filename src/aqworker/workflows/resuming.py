@@ -16,7 +16,7 @@ from aqworker.drivers.store import Store
 from aqworker.errors import NotResumable
 from aqworker.formats import lineage
 from aqworker.formats.message import Message
-from aqworker.formats.records import EXPIRED, JobState, Record
+from aqworker.formats.records import JobState, Record, has_failed
 from aqworker.runtime.timing import Backoff, together
 from aqworker.workflows.generations import WAS_REVOKED, Generation, Generations
 from aqworker.workflows.letter_reader import Letter, LetterReader
@@ -201,12 +201,6 @@ class _Resumption:
 async def _record_of(client: Client, job: KnownJob) -> Record | None:
     record = await following.look_up(client.session().backend, job.id, job.token)
     return record if record and job.token in (None, record.token) else None
-
-
-def has_failed(record: Record) -> bool:
-    """A job that expired reads as revoked, but it has a dead letter."""
-    has_expired = record.state is JobState.REVOKED and record.failure == EXPIRED
-    return record.state is JobState.FAILURE or has_expired
 
 
 def _not_failed(record: Record) -> NotResumable:

@@ -14,6 +14,7 @@ from aqworker.control import revoking
 from aqworker.errors import InvalidArgument, NotTerminated, SignalRefused
 from aqworker.formats import lineage
 from aqworker.formats.outline import CallShape, GroupShape, Shape, numbered_id
+from aqworker.formats.records import has_failed
 from aqworker.monitor.actions.refusals import NotObeyed
 from aqworker.monitor.workflows.boxes import Box, BoxState, Picture
 from aqworker.monitor.workflows.pictures import Pictures
@@ -105,7 +106,7 @@ async def _resume_members(app: App, pictures: Pictures, picture: Picture) -> str
         found = await reading.each(lambda member: reading.find(member[0]), batch)
         for (_, is_chosen), (id, record, *_) in zip(batch, found, strict=True):
             is_own = not is_chosen or (record and record.workflow == picture.workflow_id)
-            if is_own and (record is None or resuming.has_failed(record)):
+            if is_own and (record is None or has_failed(record)):
                 failed.append(KnownJob(id, record.token if record else ""))
     count = sum(map(bool, await resuming.resume_members(app._client, failed)))
     more = ". If others have failed, resume again" if is_cut else ""

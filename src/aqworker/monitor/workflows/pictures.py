@@ -13,7 +13,7 @@ from aqworker.drivers.store import Space
 from aqworker.formats import lineage, revocations
 from aqworker.formats.message import Undecodable
 from aqworker.formats.outline import Outline, decode_outline
-from aqworker.formats.records import REVOKED, Record
+from aqworker.formats.records import REVOKED, Record, has_failed
 from aqworker.history import Jobs
 from aqworker.monitor.workflows.boxes import UNDER_WAY, Box, BoxState, Picture
 from aqworker.monitor.workflows.children import enqueued_by
@@ -21,7 +21,6 @@ from aqworker.monitor.workflows.journals import Journals
 from aqworker.monitor.workflows.reading import Found, IsLost, Reading, box_of, box_of_job
 from aqworker.monitor.workflows.steps import Steps
 from aqworker.monitor.workflows.tallies import Tallies
-from aqworker.workflows import resuming
 from aqworker.workflows.generations import WAS_REVOKED, Generations
 
 PATIENCE = 0.5
@@ -194,7 +193,7 @@ async def _add_actions(reading: Reading, picture: Picture, record: Record | None
     if (whole := picture.whole) is None:
         return
     states = {whole.state, *whole.counts}
-    is_stopped_chain = whole.state is BoxState.NEVER_RAN and record and resuming.has_failed(record)
+    is_stopped_chain = whole.state is BoxState.NEVER_RAN and record and has_failed(record)
     if BoxState.FAILED in states or is_stopped_chain:
         picture.not_resumable = await _why_not_resumable(reading, picture, record)
         if picture.not_resumable is None:

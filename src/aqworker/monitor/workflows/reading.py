@@ -10,7 +10,14 @@ from aqworker.client import following, history
 from aqworker.client.statuses import status_of
 from aqworker.formats import lineage, previews, records
 from aqworker.formats.masking import HIDDEN
-from aqworker.formats.records import FINAL_STATES, NO_RESULT, UNKNOWN_ARGS, JobState, Record
+from aqworker.formats.records import (
+    FINAL_STATES,
+    NO_RESULT,
+    UNKNOWN_ARGS,
+    JobState,
+    Record,
+    has_failed,
+)
 from aqworker.formats.redaction import redacted
 from aqworker.history import Jobs
 from aqworker.monitor.workflows.boxes import Box, BoxState, Window
@@ -130,7 +137,7 @@ class Reading:
 
     async def _find(self, id: str, seeks_letter: bool) -> Found:
         record = await self.record(id, seeks_letter)
-        if resuming.has_failed(record) if record else seeks_letter:
+        if has_failed(record) if record else seeks_letter:
             token = record.token if record else "" if lineage.is_generated(id) else None
             if newest := await resuming.continuation(self.store, self.settings, id, token):
                 is_named = lineage.origin(id) != lineage.origin(newest.id)
@@ -166,7 +173,7 @@ def box_of(found: Found) -> Box:
     if box.state in (BoxState.QUEUED, BoxState.RETRYING) and (record.due or 0) > time.time():
         box.until = record.due
         box.state = BoxState.DELAYED if box.state is BoxState.QUEUED else box.state
-    if resuming.has_failed(record):
+    if has_failed(record):
         box.state = BoxState.FAILED
     elif record.failure == records.REVOKED:
         box.error = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from aqworker.drivers.postgres.connection.connection import PostgresConnection
 from aqworker.errors import PermanentRefusal
-from aqworker.runtime.batching import MAX_ITEMS, Batcher
+from aqworker.runtime.batching import Batcher, in_batches
 
 Row = tuple[object, ...]
 
@@ -28,8 +28,8 @@ class Calls:
     async def call_for(self, function: str, rows: Sequence[Row], *values: object) -> list[Any]:
         """Like `call`, with the columns of any number of rows before `values`."""
         found = []
-        for start in range(0, len(rows), MAX_ITEMS):
-            columns = zip(*rows[start : start + MAX_ITEMS], strict=True)
+        for batch in in_batches(rows):
+            columns = zip(*batch, strict=True)
             found += await self.call(function, *columns, *values)
         return found
 

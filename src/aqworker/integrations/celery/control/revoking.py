@@ -8,7 +8,7 @@ elected worker then does the caller's part, and writes REVOKED to Celery's backe
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from signal import Signals
@@ -28,7 +28,7 @@ from aqworker.formats.records import IDLE_STATES, JobState
 from aqworker.integrations.celery.control.election import Election
 from aqworker.integrations.celery.control.requests import ControlRequest
 from aqworker.integrations.celery.jobs import is_name
-from aqworker.runtime.batching import MAX_ITEMS, Batcher
+from aqworker.runtime.batching import Batcher, in_batches
 from aqworker.runtime.outages import Outages
 from aqworker.runtime.supervisor import Supervisor
 from aqworker.runtime.timing import mark_retrieved, spawn
@@ -120,10 +120,10 @@ class Revocations:
                 {key: stored[key] for key in keys if key in stored} | new, None
             )
             await self._store(new)
-            for new_ids in _in_batches(_ids_among(new)):
+            for new_ids in in_batches(_ids_among(new)):
                 await self._revoke_waiting_jobs(new_ids)
 
-    async def _revoke_waiting_jobs(self, ids: list[str]) -> None:
+    async def _revoke_waiting_jobs(self, ids: Sequence[str]) -> None:
         """Revoke the jobs that wait in aqworker's queues. Most ids belong to no such job."""
         if not self.backend.store.keeps_records:
             await self._extend_past_delays(ids)
@@ -158,11 +158,11 @@ class Revocations:
         for stamps in filter(None, (each.stamps for each in ours)):
             await self._retry(self.app.control.revoke_by_stamped_headers, stamps)
         unstarted: set[str] = set()
-        for ids in _in_batches([id for each in ours for id in each.ids]):
+        for ids in in_batches([id for each in ours for id in each.ids]):
             unstarted |= await self._retry(self._revoke_jobs, ids)
         return [[id for id in each.ids if id in unstarted] for each in batch]
 
-    async def _revoke_jobs(self, ids: list[str]) -> set[str]:
+    async def _revoke_jobs(self, ids: Sequence[str]) -> set[str]:
         """Return the jobs that will never start. Workers report the end of any other."""
         if not self.backend.store.keeps_records:
             await self._extend_past_delays(ids)
@@ -173,7 +173,7 @@ class Revocations:
         await self._retry(self.mark_revoked, [id for ids in batch for id in ids])
         return [None] * len(batch)
 
-    async def _extend_past_delays(self, ids: list[str]) -> None:
+    async def _extend_past_delays(self, ids: Sequence[str]) -> None:
         """With no store, a job's due time is unknown. So keep its revocation past every delay."""
         if delay := await self.backend.broker.longest_delay():
             lifetime = delay + self.revoker.cache.usual_lifetime
@@ -183,7 +183,7 @@ class Revocations:
         work = functools.partial(operation, argument)
         return self.outages.retry_until_available(work, but=PermanentRefusal)
 
-    async def _started_among(self, ids: list[str]) -> set[str]:
+    async def _started_among(self, ids: Sequence[str]) -> set[str]:
         if not self.backend.store.keeps_records:
             replies = await self.app.control.inspect(timeout=PATIENCE).query_task(*ids)
             return {id for reply in replies.values() for id in reply}
@@ -195,15 +195,11 @@ class Revocations:
         return await self.backend.store.revocations(self.revoker.cache.settings.worker_revoke_max)
 
     async def _store(self, lifetimes: Mapping[str, float]) -> None:
-        for batch in _in_batches(list(lifetimes.items())):
+        for batch in in_batches(list(lifetimes.items())):
             await self.backend.store.revoke(dict(batch))
 
     def _lifetimes(self, keys: Iterable[str]) -> dict[str, float]:
         return dict.fromkeys(keys, self.revoker.cache.usual_lifetime)
-
-
-def _in_batches(items: list[T]) -> Iterator[list[T]]:
-    return (items[start : start + MAX_ITEMS] for start in range(0, len(items), MAX_ITEMS))
 
 
 def _keys_of(ids: Iterable[str]) -> list[str]:
