@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import socket
 
 from tests.support.servers import free_port
 
@@ -20,20 +21,23 @@ class Proxy:
         self.refusing = False
         self.observe = lambda data: None
         """Is called with what either end has written, before that is passed on."""
-        self._links = set()
+        self._links, self._tasks = set(), set()
         self._flowing = asyncio.Event()
         self._flowing.set()
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        # asyncio's own server leaks a connection that it accepts just before it is closed.
+        self._listener = socket.create_server(("127.0.0.1", self.port))
+        self._listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._listener, self._accept)
         return self
 
     async def __aexit__(self, *exc_info):
-        self._server.close()
+        asyncio.get_running_loop().remove_reader(self._listener)
+        self._listener.close()
         self._flowing.set()
-        links = list(self._links)
-        self.cut()
-        await asyncio.gather(*(link.task for link in links), return_exceptions=True)
+        self.go_down()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @property
     def connections(self):
@@ -73,7 +77,15 @@ class Proxy:
         for link in self._links:
             link.drops = (requests, replies)
 
-    async def _serve(self, reader, writer):
+    def _accept(self):
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            client, _ = self._listener.accept()
+            self._tasks.add(task := asyncio.create_task(self._serve(client)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, client):
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        reader, writer = await asyncio.open_connection(sock=client)
         link = _Link(writer)
         self._links.add(link)
         try:
@@ -106,6 +118,5 @@ class Proxy:
 
 class _Link:
     def __init__(self, writer):
-        self.task = asyncio.current_task()
         self.writers = [writer]
         self.drops = (False, False)
