@@ -41,7 +41,7 @@ INTERNAL = {
     "Settings": "broker load masked outbox priorities store",
     "State": "add",
     "Subscription": "is_listening on_listening on_lost on_message until_listening",
-    "Task": "codec hides_arguments modules spec",
+    "Task": "apply_async codec delay hides_arguments modules request retry s si spec",
     "TaskSet": "instances",
     "TaskState": "add",
     "Worker": "fail is_embedded is_torn_down parts running stop_requests",
