@@ -142,10 +142,10 @@ async def backlog(server, folder, options):
 PARTS = {"drain": drain, "tenants": tenants, "backlog": backlog}
 
 
-async def measure(store, folder, options):
+async def measure(parts, store, folder, options):
     with STORES[store](folder / store) as server:
         for part in options.parts:
-            async for text, met in PARTS[part](server, folder, options):
+            async for text, met in parts[part](server, folder, options):
                 yield f"{store}: {text}", met
 
 
@@ -160,7 +160,7 @@ def main():
     options.tasks = options.jobs
     with tempfile.TemporaryDirectory() as name:
         for store in options.stores:
-            yield from asyncio.run(report_each(measure(store, Path(name), options)))
+            yield from asyncio.run(report_each(measure(PARTS, store, Path(name), options)))
     with tempfile.TemporaryDirectory() as name:
         yield from (report(*line) for line in plain_drain(Path(name), options))
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from aqworker import App
 from benchmarks.driving import running_worker, send
-from benchmarks.flow_control import STORES
+from benchmarks.flow_control import STORES, measure
 from benchmarks.reporting import report_each, run_benchmark
 
 MOST_DRAIN_COST = 0.10
@@ -154,13 +154,6 @@ async def search(server, folder, options):
 PARTS = {"drain": drain, "search": search}
 
 
-async def measure(store, folder, options):
-    with STORES[store](folder / store) as server:
-        for part in options.parts:
-            async for text, met in PARTS[part](server, folder, options):
-                yield f"{store}: {text}", met
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
@@ -171,7 +164,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         for store in options.stores:
-            yield from asyncio.run(report_each(measure(store, Path(name), options)))
+            yield from asyncio.run(report_each(measure(PARTS, store, Path(name), options)))
 
 
 if __name__ == "__main__":
